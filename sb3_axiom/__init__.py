@@ -1,0 +1,41 @@
+"""Fast off-policy agents for Stable-Baselines3, from one line to an ONNX file.
+
+Names are imported on first use, so that ``sb3_axiom.runtime`` works where torch is not installed.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN
+    from sb3_axiom.envs.wrapper import wrap_env as wrap_env
+    from sb3_axiom.hookspecs import hookimpl as hookimpl
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "AxiomDQN": "algorithms.dqn",
+    "AxiomQRDQN": "algorithms.qrdqn",
+    "AxiomTD3": "algorithms.td3",
+    "AxiomDDPG": "algorithms.ddpg",
+    "AxiomHybrid": "algorithms.hybrid",
+    "PriorityRule": "replay.rules",
+    "Transitions": "data",
+    "record_demos": "data",
+    "wrap_env": "envs.wrapper",
+    "export_onnx": "export",
+    "save_safetensors": "export",
+    "load_safetensors": "export",
+    "hookimpl": "hookspecs",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

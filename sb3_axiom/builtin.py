@@ -1,0 +1,35 @@
+"""The built-in features, offered through the same entry point and hooks as any plugin's."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sb3_axiom.hookspecs import hookimpl
+
+# Each hook imports what it offers, so that asking one does not load torch for the others.
+
+
+@hookimpl
+def axiom_algorithms() -> dict[str, type]:
+    return {}
+
+
+@hookimpl
+def axiom_trap_rules() -> dict[str, Callable[..., Any]]:
+    from sb3_axiom.replay.traps import CounterTrap, InfoTrap
+
+    return {"info": InfoTrap, "counters": CounterTrap}
+
+
+@hookimpl
+def axiom_load_transitions(source: Any) -> Any:
+    from sb3_axiom.data.loaders import load_builtin
+
+    return load_builtin(source)
+
+
+@hookimpl
+def axiom_zoo_configs() -> list[Path]:
+    package = Path(__file__).parent
+    in_wheel, in_checkout = package / "zoo_configs", package.parent / "zoo_configs"
+    return [in_wheel if in_wheel.is_dir() else in_checkout]

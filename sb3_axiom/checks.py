@@ -1,0 +1,54 @@
+"""Checks on arguments, with errors that name the cause and the fix."""
+
+import math
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+
+import numpy as np
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """The end of an error about an unknown name: the nearest known one, or else all of them."""
+    names = sorted(known)
+    close = get_close_matches(str(name), names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(names) or 'none'}"
+
+
+def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword that ``owner`` does not take."""
+    for name in given:
+        if name not in known:
+            raise TypeError(f"{owner} takes no argument {name!r}; {suggestion(name, known)}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def check_integer(name: str, value: object, low: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
+        raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}")
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf, *, above: bool = False) -> None:
+    """Refuse all but a number from ``low`` to ``high``; with ``above``, refuse ``low`` itself too."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):
+        lower = f"above {low:g}" if above else f"of at least {low:g}"
+        upper = f" and at most {high:g}" if math.isfinite(high) else ""
+        raise ValueError(f"{name} must be a number {lower}{upper}, not {value!r}")
+
+
+def check_option(name: str, value: object, options: tuple[object, ...]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
+
+
+def check_widths(name: str, value: object) -> None:
+    """Refuse all but a list of layer widths."""
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{name} must be a list of layer widths, such as [256, 256], not {value!r}")
+    for width in value:
+        check_integer(f"each width in {name}", width, 1)

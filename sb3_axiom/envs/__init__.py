@@ -1,0 +1,1 @@
+"""The way from a user's environment to the VecEnv that a model trains on."""

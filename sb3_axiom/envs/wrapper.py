@@ -1,0 +1,74 @@
+"""``wrap_env``: nested observations and action masks, in a form that SB3's VecEnvs can carry."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from sb3_axiom.spaces.description import describe, flatten, is_flat
+
+MASK_METHOD = "action_masks"
+
+
+def has_mask_key(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+
+def wrap_env(env: gym.Env) -> gym.Env:
+    """Flatten a nested observation, and put the result of ``env.action_masks()`` into it.
+
+    Nested keys are joined with dots. With a mask, a plain observation becomes ``{"obs": ..., "action_mask": ...}``.
+    An environment that needs neither is returned as it is. A model wraps a raw environment itself; call this for one
+    that goes into your own VecEnv or ``EvalCallback``: ``make_vec_env(env_id, wrapper_class=wrap_env)``.
+    """
+    if not isinstance(env, gym.Env):
+        raise TypeError(
+            f"wrap_env takes a Gymnasium env, not a {type(env).__name__}; for a VecEnv, wrap each env inside it: "
+            "make_vec_env(env_id, wrapper_class=wrap_env)"
+        )
+    add_mask = not has_mask_key(env.observation_space) and env.has_wrapper_attr(MASK_METHOD)
+    describe(env.observation_space)  # Refuses a part that no model can take.
+    return FlatObservation(env, add_mask) if add_mask or not is_flat(env.observation_space) else env
+
+
+class FlatObservation(gym.Wrapper):
+    """The wrapper behind ``wrap_env``.
+
+    The mask is read with each observation because a VecEnv resets at once when an episode ends: asked any later,
+    ``action_masks()`` would describe the next episode.
+    """
+
+    def __init__(self, env: gym.Env, add_mask: bool) -> None:
+        super().__init__(env)
+        self.n_actions = ActionCodec(describe(env.action_space, "action")).n_actions if add_mask else None
+        if self.n_actions == 0:
+            raise ValueError(f"the env has {MASK_METHOD}(), but its action space has no discrete choice to mask")
+        self.observation_space = flatten(env.observation_space, self.n_actions)
+        codec = ObservationCodec(describe(self.observation_space))
+        self._leaves = codec.inputs if add_mask else codec.leaves
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._flat(observation), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._flat(observation), reward, terminated, truncated, info
+
+    def _flat(self, observation: Any) -> dict[str, Any]:
+        flat = {}
+        for leaf in self._leaves:
+            try:
+                flat[leaf.name] = leaf.pick(observation)
+            except LookupError:
+                raise ValueError(f"the env's observation has no {leaf.name!r}, which its space declares") from None
+        if self.n_actions is not None:
+            mask = self.env.get_wrapper_attr(MASK_METHOD)()
+            # One mask for each branch may have rows of different lengths.
+            mask = np.concatenate(mask) if isinstance(mask, list | tuple) and np.ndim(mask[0]) else np.ravel(mask)
+            if mask.size != self.n_actions:
+                raise ValueError(f"{MASK_METHOD}() gave {mask.size} entries for {self.n_actions} actions")
+            flat[MASK_KEY] = (mask != 0).astype(np.int8)
+        return flat

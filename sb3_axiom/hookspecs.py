@@ -1,0 +1,57 @@
+"""The hooks that a plugin may implement.
+
+A plugin is a module named in the entry-point group ``sb3_axiom``, whose functions carry ``@hookimpl``. Installing one
+changes no run: an algorithm or a rule acts only when it is named.
+"""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from sb3_axiom.data import Transitions
+
+PROJECT = "sb3_axiom"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec
+def axiom_algorithms() -> "dict[str, type[BaseAlgorithm]] | None":
+    """Return algorithm classes by the name that ``--algo`` takes."""
+
+
+@hookspec
+def axiom_trap_rules() -> dict[str, Callable[..., Any]] | None:
+    """Return factories of trap rules by name.
+
+    ``traps="name"`` calls ``factory()``, ``traps={"name": value}`` calls ``factory(value)``, and a mapping as the value
+    gives keywords. The factory returns ``f(obs, action, reward, next_obs, info) -> bool``.
+    """
+
+
+@hookspec
+def axiom_priority_rules() -> dict[str, Callable[..., Any]] | None:
+    """Return factories of priority rules by name.
+
+    Entries of ``priority_rules`` name them as ``traps`` names a trap rule. The factory returns a ``PriorityRule``.
+    """
+
+
+@hookspec(firstresult=True)
+def axiom_load_transitions(source: Any) -> "Transitions | None":
+    """Read logged steps from ``source``, or return None to leave it to another plugin."""
+
+
+@hookspec
+def axiom_zoo_configs() -> Iterable[Path] | None:
+    """Return folders that hold zoo configs, one ``<algorithm>.yml`` for each algorithm."""
+
+
+@hookspec
+def axiom_register_envs() -> None:
+    """Register environments with Gymnasium. Called once in each process that makes an environment from its id."""

@@ -1,0 +1,11 @@
+"""Observations and actions as named arrays.
+
+The codecs work from a space's JSON description and need only NumPy, so that training and the ONNX runtime share them.
+``sb3_axiom.spaces.description`` converts Gymnasium's spaces to and from that form.
+"""
+
+from sb3_axiom.spaces.actions import ActionCodec
+from sb3_axiom.spaces.leaves import Description, Leaf
+from sb3_axiom.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationCodec
+
+__all__ = ["MASK_KEY", "PLAIN_KEY", "ActionCodec", "Arrays", "Description", "Leaf", "ObservationCodec"]

@@ -1,0 +1,124 @@
+"""Actions as one float32 row: a zero-based index for each discrete branch, then each parameter in [-1, 1]."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from sb3_axiom.spaces.leaves import Description, Leaf, assemble, leaves_of
+
+
+class ActionCodec:
+    """Converts between the environment's actions and the rows that a model learns on.
+
+    :param description: The action space, from ``describe``.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.leaves = leaves_of(description, "action")
+        choices = [leaf for leaf in self.leaves if leaf.kind != "box"]
+        boxes = [leaf for leaf in self.leaves if leaf.kind == "box"]
+        self.is_nested = description["type"] in ("Dict", "Tuple")
+
+        #: The number of actions in each branch, and where each begins when they lie end to end, as in a mask.
+        self.branches = _join([leaf.counts for leaf in choices], np.int64)
+        self.offsets = np.concatenate([[0], np.cumsum(self.branches)])
+        self.starts = _join([leaf.low for leaf in choices], np.int64)
+        self.low = _join([leaf.low for leaf in boxes], np.float64)
+        self.high = _join([leaf.high for leaf in boxes], np.float64)
+        self.n_branches, self.n_actions, self.n_parameters = len(self.branches), int(self.offsets[-1]), len(self.low)
+        self.width = self.n_branches + self.n_parameters
+        if not self.width:
+            raise ValueError("the action space is empty: it has neither a choice nor a parameter")
+        self.kind: Literal["discrete", "continuous", "hybrid"] = (
+            "continuous" if not choices else "hybrid" if boxes else "discrete"
+        )
+        for leaf in boxes:
+            _check_box(leaf)
+
+        #: Each leaf's columns in an encoded row.
+        self.columns: dict[str, slice] = {}
+        end = 0
+        for leaf in choices + boxes:
+            self.columns[leaf.name] = slice(end, end + leaf.size)
+            end += leaf.size
+        #: ``[actions, parameters]``: 1 where the choice owns the parameter. None where all choices share them.
+        self.ownership = self._ownership(boxes) if self.kind == "hybrid" else None
+
+    def _ownership(self, boxes: list[Leaf]) -> np.ndarray | None:
+        if not self.n_parameters:
+            raise ValueError("every Box of the action space is empty; use its Discrete part alone, with AxiomDQN")
+        if len(boxes) == 1 and len(boxes[0].path) == 1:
+            return None
+        if self.n_branches > 1:
+            raise ValueError(f"an action space with several choices takes one Box that they share, not {len(boxes)}")
+        if len(boxes) != self.n_actions:
+            raise ValueError(
+                f"the action space has {self.n_actions} choices and {len(boxes)} Boxes: AxiomHybrid needs one Box for "
+                "each choice (of shape (0,) for a choice with no parameters), or one beside the Discrete that all share"
+            )
+        return np.repeat(np.eye(self.n_actions, dtype=np.float32), [leaf.size for leaf in boxes], axis=1)
+
+    def encode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Rows from each leaf's batch of values in the environment's units, unchecked."""
+        rows = np.empty((len(parts[self.leaves[0].name]), self.width), np.float32)
+        for leaf in self.leaves:
+            values = np.reshape(parts[leaf.name], (len(rows), leaf.size)) - leaf.low.ravel()
+            if leaf.kind == "box":
+                span = (leaf.high - leaf.low).ravel()
+                values = np.clip(2 * values / np.where(span > 0, span, 1) - 1, -1, 1)
+            rows[:, self.columns[leaf.name]] = values
+        return rows
+
+    def split(self, actions: Sequence[Any]) -> dict[str, np.ndarray]:
+        """Each leaf's batch of values, from a sequence of the environment's actions."""
+        return {leaf.name: np.array([leaf.pick(action) for action in actions]) for leaf in self.leaves}
+
+    def decode(self, rows: np.ndarray) -> Any:
+        """The environment's actions: an array, or a list of nested actions."""
+        choices = rows[:, : self.n_branches].astype(np.int64) + self.starts
+        if self.kind == "discrete" and not self.is_nested:
+            return _shaped(self.leaves[0], choices)
+        scaled = rows[:, self.n_branches :]
+        return self.native(choices, np.minimum(self.low + (scaled + 1) * (0.5 * (self.high - self.low)), self.high))
+
+    def native(self, choices: np.ndarray, parameters: np.ndarray) -> Any:
+        """As ``decode``, from ``[rows, branches]`` and ``[rows, parameters]`` in the environment's units."""
+        values = np.concatenate([choices, parameters], axis=1)
+        parts = [_shaped(leaf, values[:, self.columns[leaf.name]]) for leaf in self.leaves]
+        if not self.is_nested:
+            return parts[0]
+        # A Discrete part is a Python integer, which every environment can index and hash with.
+        columns = [
+            p.tolist() if x.kind == "discrete" and not x.shape else p for x, p in zip(self.leaves, parts, strict=True)
+        ]
+        return [assemble(self.description, (column[row] for column in columns)) for row in range(len(values))]
+
+    def single(self, actions: Any) -> Any:
+        """The one action of a batch of one, in the form that SB3's ``predict`` gives it."""
+        return actions[0] if self.is_nested else actions.squeeze(axis=0)
+
+    def check_mask(self, mask: np.ndarray) -> None:
+        """Refuse a ``[rows, actions]`` mask that leaves a branch with nothing to choose."""
+        legal = np.logical_or.reduceat(mask, self.offsets[:-1], axis=1)
+        if not legal.all():
+            row, branch = np.argwhere(~legal)[0]
+            where = f" in branch {branch}" if self.n_branches > 1 else ""
+            raise ValueError(f"'action_mask', row {row}: no action is legal{where}; at least one must be")
+
+
+def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.concatenate([np.zeros(0, dtype), *(part.ravel() for part in parts)]).astype(dtype)
+
+
+def _shaped(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    return values.astype(leaf.dtype, copy=False).reshape(len(values), *leaf.shape)
+
+
+def _check_box(leaf: Leaf) -> None:
+    name = f"the action space's Box {leaf.name!r}" if leaf.path else "the action space's Box"
+    if not (np.abs([leaf.low, leaf.high]) < np.finfo(np.float32).max).all():
+        raise ValueError(f"{name} is unbounded; give it finite low and high, since actions are scaled to them")
+    if leaf.dtype.kind != "f":
+        raise ValueError(f"{name} holds {leaf.dtype}; use a float Box, or MultiDiscrete for whole numbers")

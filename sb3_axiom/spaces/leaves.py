@@ -1,0 +1,139 @@
+"""The leaves of a space: its arrays, each with a name and the path that reaches it in a nested value."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+Description = dict[str, Any]
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array of a space. ``low`` and ``high`` have its shape and are inclusive, for discrete values too."""
+
+    name: str
+    path: Path
+    kind: Literal["box", "discrete", "binary"]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many values each entry of a discrete or binary leaf takes, flattened."""
+        return (self.high - self.low + 1).ravel()
+
+    @cached_property
+    def is_image(self) -> bool:
+        """SB3's test: three axes of bytes from 0 to 255."""
+        is_bytes = self.kind == "box" and len(self.shape) == 3 and self.dtype == np.uint8
+        return bool(is_bytes and (self.low == 0).all() and (self.high == 255).all())
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a nested value. Raises ``LookupError`` where there is none."""
+        for step in self.path:
+            if not isinstance(value, Mapping) and not (isinstance(step, int) and isinstance(value, tuple | list)):
+                raise KeyError(step)
+            value = value[step]  # type: ignore[call-overload]
+        return value
+
+    def first_fault(self, values: np.ndarray, *, bounded: bool = False) -> tuple[int, str] | None:
+        """The first row of a batch that holds a value this leaf cannot, and what is wrong with it.
+
+        :param bounded: Hold a Box to its bounds. Observations are not held to them: environments often overstep.
+        """
+        exact = self.kind != "box" or self.is_image
+        tests = []
+        if values.dtype.kind == "f":
+            tests.append((~(np.abs(values) <= np.finfo(np.float32).max), "is not a finite float32"))
+            if exact:
+                tests.append((values != np.round(values), "is not a whole number"))
+        if bounded or (exact and not (self.is_image and values.dtype == np.uint8)):
+            # Bounds rounded to float32, or values rounded in a text file, miss by a little.
+            slack = 0 if exact else 1e-5 * (self.high - self.low)
+            tests.append(((values < self.low - slack) | (values > self.high + slack), None))  # type: ignore[arg-type]
+        for failed, reason in tests:
+            if failed.any():
+                row, *entry = np.argwhere(failed)[0].tolist()
+                reason = reason or f"is outside [{self.low[tuple(entry)]:g}, {self.high[tuple(entry)]:g}]"
+                return row, f"{values[(row, *entry)].item():g}{f' at {entry}' if entry else ''} {reason}"
+        return None
+
+
+def channels_last(shape: Sequence[int]) -> bool:
+    """Whether a grid with three axes has its channels last: the two equal axes are its sides, else the two longest."""
+    first, middle, last = shape
+    if first != last and middle in (first, last):
+        return first == middle
+    return first > min(middle, last)
+
+
+def children(description: Description) -> list[tuple[str | int, Description]] | None:
+    """The keys and parts of a Dict or Tuple; None for a leaf."""
+    if description["type"] == "Dict":
+        return [(key, part) for key, part in description["spaces"]]
+    return list(enumerate(description["spaces"])) if description["type"] == "Tuple" else None
+
+
+def _walk(description: Description, path: Path) -> Iterator[tuple[Path, Description]]:
+    parts = children(description)
+    if parts is None:
+        yield path, description
+    for key, part in parts or ():
+        yield from _walk(part, (*path, key))
+
+
+def _names(paths: list[Path], root: str) -> dict[Path, str]:
+    """Keys joined with dots. Of two paths with one name, the shorter keeps it and the other gets a suffix."""
+    joined = {path: ".".join(map(str, path)) if path else root for path in paths}
+    names: dict[Path, str] = {}
+    for path in sorted(paths, key=lambda path: (len(path), repr(path))):
+        name, suffix = joined[path], 1
+        while name in names.values() or (suffix > 1 and name in joined.values()):
+            suffix += 1
+            name = f"{joined[path]}_{suffix}"
+        names[path] = name
+    return names
+
+
+def _bound(value: Any, unbounded: float, shape: tuple[int, ...]) -> np.ndarray:
+    bound = np.array(value, dtype=np.float64)  # None, JSON's stand-in for infinity, becomes NaN.
+    return np.broadcast_to(np.where(np.isnan(bound), unbounded, bound), shape)
+
+
+def _leaf(name: str, path: Path, description: Description) -> Leaf:
+    shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
+    if description["type"] == "Box":
+        low, high = _bound(description["low"], -np.inf, shape), _bound(description["high"], np.inf, shape)
+        return Leaf(name, path, "box", shape, dtype, low, high)
+    if description["type"] == "MultiBinary":
+        return Leaf(name, path, "binary", shape, dtype, np.zeros(shape, np.int64), np.ones(shape, np.int64))
+    start = np.array(description["start"], np.int64)
+    return Leaf(name, path, "discrete", shape, dtype, start, np.asarray(start + description["n"] - 1))
+
+
+def leaves_of(description: Description, root: str) -> list[Leaf]:
+    """A space's leaves, in its own order. A space that is itself a leaf gets the name ``root``."""
+    found = dict(_walk(description, ()))
+    names = _names(list(found), root)
+    origins = description.get("paths", {})
+    return [_leaf(names[path], tuple(origins.get(names[path], path)), part) for path, part in found.items()]
+
+
+def assemble(description: Description, values: Iterator[Any]) -> Any:
+    """The nested value whose leaves, in the space's own order, are the next items of ``values``."""
+    parts = children(description)
+    if parts is None:
+        return next(values)
+    built = {key: assemble(part, values) for key, part in parts}
+    return built if description["type"] == "Dict" else tuple(built.values())

@@ -1,0 +1,126 @@
+"""Observations as a flat mapping from names to batches of arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.spaces.leaves import Description, Leaf, leaves_of
+
+Arrays = dict[str, np.ndarray]
+
+PLAIN_KEY = "obs"
+MASK_KEY = "action_mask"
+
+
+class ObservationCodec:
+    """Names the arrays of an observation, and checks those that a caller gives.
+
+    :param description: The observation space, from ``describe``.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.leaves = leaves_of(description, PLAIN_KEY)
+        self.is_dict = description["type"] == "Dict"
+        self.mask = next((leaf for leaf in self.leaves if leaf.name == MASK_KEY), None)
+        #: What the network sees: every leaf but the mask.
+        self.inputs = [leaf for leaf in self.leaves if leaf is not self.mask]
+        #: Whether the environment's own observation is one array, whatever mask was put beside it.
+        self.is_plain = len(self.inputs) == 1 and not self.inputs[0].path
+
+    def to_arrays(self, observations: Any) -> Arrays:
+        """A VecEnv's batch by leaf name, unchecked."""
+        return observations if self.is_dict else {PLAIN_KEY: observations}
+
+    def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
+        """The inverse of ``to_arrays``."""
+        return arrays if self.is_dict else arrays[PLAIN_KEY]
+
+    def batch(self, observation: Any, action_masks: Any = None, n_actions: int | None = None) -> tuple[Arrays, bool]:
+        """Check one observation or a batch, flat or nested.
+
+        :param action_masks: Takes the place of the observation's own mask.
+        :param n_actions: The length of a mask, where one is welcome although the space has none.
+        :return: Each leaf with a batch axis, the mask as booleans, and whether the input was a batch.
+        """
+        arrays, leading = {}, {}
+        for leaf in self.inputs:
+            arrays[leaf.name], leading[leaf.name] = _as_batch(leaf, self._find(leaf, observation))
+        sizes = set(leading.values())
+        if len(sizes) > 1:
+            found = ", ".join(f"{name!r} has {'no batch axis' if n is None else n}" for name, n in leading.items())
+            raise ValueError(f"the observation's parts disagree on the batch size: {found}")
+        size = sizes.pop()
+        if action_masks is None and isinstance(observation, Mapping):
+            action_masks = observation.get(MASK_KEY)
+        if action_masks is not None:
+            width = self.mask.size if self.mask else n_actions
+            arrays[MASK_KEY] = _as_mask(action_masks, 1 if size is None else size, width)
+        return arrays, size is not None
+
+    def require_mask(self, arrays: Arrays) -> None:
+        """Refuse to act without a mask if the space has one."""
+        if self.mask is not None and MASK_KEY not in arrays:
+            raise ValueError(
+                f"this model was trained with action masks, and the observation has no {MASK_KEY!r}: pass "
+                "action_masks=env.action_masks(), or wrap the env (an evaluation env too) with sb3_axiom.wrap_env"
+            )
+
+    def _find(self, leaf: Leaf, observation: Any) -> Any:
+        if isinstance(observation, Mapping) and leaf.name in observation:
+            return observation[leaf.name]
+        try:
+            value = leaf.pick(observation)
+            if not isinstance(value, Mapping) and not _is_reset_pair(value):
+                return value
+        except LookupError:
+            pass
+        if _is_reset_pair(observation):
+            raise ValueError("the observation is the pair that env.reset() returns; unpack it: obs, info = env.reset()")
+        given = f"the keys {list(observation)}" if isinstance(observation, Mapping) else type(observation).__name__
+        raise ValueError(f"the observation has no {leaf.name!r}: it needs {[x.name for x in self.inputs]}, got {given}")
+
+
+def _is_reset_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"observation {name!r} has rows of different lengths") from error
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"observation {name!r} must hold numbers, not {value!r:.80}")
+    return array
+
+
+def _as_batch(leaf: Leaf, value: Any) -> tuple[np.ndarray, int | None]:
+    array = _numbers(leaf.name, value)
+    if leaf.is_image and array.ndim in (3, 4) and array.shape[-3:] != leaf.shape:
+        # As in SB3, an image may come in the other channel order, from a VecTransposeImage for one.
+        turned = (np.moveaxis(array, -1, -3), np.moveaxis(array, -3, -1))
+        array = next((other for other in turned if other.shape[-3:] == leaf.shape), array)
+    if array.shape == leaf.shape:
+        array, size = array[None], None
+    elif array.ndim and array.shape[1:] == leaf.shape:
+        size = len(array)
+    else:
+        batched = ", ".join(map(str, ("batch", *leaf.shape)))
+        raise ValueError(f"observation {leaf.name!r} has shape {array.shape}; expected {leaf.shape} or ({batched})")
+    if fault := leaf.first_fault(array):
+        raise ValueError(f"observation {leaf.name!r}{'' if size is None else f', row {fault[0]}'}: {fault[1]}")
+    dtype = np.int64 if leaf.kind == "discrete" else np.uint8 if leaf.is_image else np.float32
+    return np.ascontiguousarray(array, dtype), size
+
+
+def _as_mask(value: Any, rows: int, width: int | None) -> np.ndarray:
+    if width is None:
+        raise ValueError(f"{MASK_KEY!r} was given, but this model's actions have no discrete choice to mask")
+    mask = _numbers(MASK_KEY, value)
+    if mask.size != rows * width or (rows > 1 and len(mask) != rows):
+        raise ValueError(f"{MASK_KEY!r} has shape {mask.shape}; expected {width} entries for each of {rows} row(s)")
+    if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
+        raise ValueError(f"{MASK_KEY!r} must hold only 0 and 1; is it among VecNormalize's norm_obs_keys?")
+    return np.ascontiguousarray(mask, bool).reshape(rows, width)
