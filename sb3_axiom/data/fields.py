@@ -1,0 +1,173 @@
+"""The fields of a log: their spellings, and their values as arrays with one row a step."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.spaces import Arrays
+
+#: One array, or one for each leaf of a Dict or Tuple.
+Field = np.ndarray | Arrays
+
+_SPELLINGS = {
+    "observations": "observation obs states state",
+    "next_observations": "next_observation next_obs next_states next_state obs_next new_obs",
+    "actions": "action acts",
+    "rewards": "reward rews",
+    "terminations": "termination terminated terminals terminal",
+    "truncations": "truncation truncated timeouts timeout",
+    "dones": "done",
+    "infos": "info",
+}
+#: The field that each spelling stands for.
+FIELDS = {spelling: field for field, others in _SPELLINGS.items() for spelling in (field, *others.split())}
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a log came from, so that an error can point into the user's own file."""
+
+    source: str | None = None
+    #: Each step's place in the source, where steps were dropped or put in order.
+    rows: np.ndarray | None = None
+    #: Whether those places are the lines of a text file.
+    in_lines: bool = False
+
+    def at(self, field: str, row: int) -> str:
+        place = row if self.rows is None else self.rows[row]
+        return f"{field} on line {place}" if self.in_lines else f"{field}[{place}]"
+
+    def take(self, index: np.ndarray) -> "Origin":
+        return Origin(self.source, index if self.rows is None else self.rows[index], self.in_lines)
+
+
+def loose(name: object) -> str:
+    """A name without its case, spacing and punctuation: ``Next Obs`` and ``next_obs`` are the same."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", str(name)).casefold()).strip("_")
+
+
+def apply(function: Callable[..., np.ndarray], *fields: Any) -> Field:
+    """Call ``function`` on each leaf of fields that have the same keys."""
+    if isinstance(fields[0], dict):
+        return {key: function(*(field[key] for field in fields)) for key in fields[0]}
+    return function(*fields)
+
+
+def take(field: Field, index: np.ndarray) -> Field:
+    return apply(lambda values: values[index], field)
+
+
+def concatenate(fields: list[Field]) -> Field:
+    return apply(lambda *parts: np.concatenate(parts), *fields)
+
+
+def named(name: str, field: Field) -> Arrays:
+    """A field's arrays under their keys in an ``.npz`` file."""
+    return {f"{name}/{key}": values for key, values in field.items()} if isinstance(field, dict) else {name: field}
+
+
+def check_lengths(fields: Mapping[str, Field]) -> int:
+    """The number of rows, which every array must share."""
+    lengths = {key: len(values) for name, field in fields.items() for key, values in named(name, field).items()}
+    ((usual, _),) = Counter(lengths.values()).most_common(1)
+    for key, length in lengths.items():
+        if length != usual:
+            other = next(name for name in lengths if lengths[name] == usual)
+            raise ValueError(f"{key} has {length} rows and {other} has {usual}; each needs one row for each step")
+    if not usual:
+        raise ValueError("the log is empty: it has no steps")
+    return usual
+
+
+def as_field(name: str, value: Any) -> Field:
+    """An array or arrays by leaf name, from a batch in any nesting or from a list with one value a step."""
+    leaves: Arrays = {}
+    for path, part in _walk(name, value, ()):
+        if not path:
+            return _as_array(name, part)
+        key = ".".join(map(str, path))
+        if key in leaves:
+            raise ValueError(f"two parts of {name} are both named {key!r}; give a flat dict, named as wrap_env does")
+        leaves[key] = _as_array(f"{name}/{key}", part)
+    if not leaves:
+        raise ValueError(f"{name} is empty: it has no arrays")
+    return leaves
+
+
+def _walk(name: str, value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple) and not _is_vector(value[0]):
+        value = _by_key(name, value)
+    if isinstance(value, tuple) and not _is_vector(value):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _walk(name, part, (*path, key))
+    else:
+        yield path, value
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, tuple) and all(np.isscalar(entry) for entry in value)
+
+
+def _by_key(name: str, rows: list[Any]) -> dict[Any, list[Any]]:
+    keys = list(rows[0]) if isinstance(rows[0], Mapping) else range(len(rows[0]))
+    parts: dict[Any, list[Any]] = {key: [] for key in keys}
+    for index, row in enumerate(rows):
+        for key in keys:
+            try:
+                parts[key].append(row[key])
+            except (LookupError, TypeError):
+                raise ValueError(f"{name}[{index}] has no part {key!r}, which {name}[0] has") from None
+    return parts
+
+
+def _as_array(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, list):
+        shape = next((np.shape(row) for row in value if row is not None), ())
+        value = [np.full(shape, np.nan) if row is None else row for row in value]
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(np.float64)
+    except (ValueError, TypeError):
+        raise ValueError(_irregular(name, value)) from None
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise ValueError(f"{name} must hold numbers, one row for each step, not {value!r:.80}")
+    return array
+
+
+def _irregular(name: str, rows: Any) -> str:
+    shapes = [np.array(row, dtype=object).shape for row in rows] if np.iterable(rows) else []
+    for index, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            return f"{name}[{index}] has shape {shape} and {name}[0] has {shapes[0]}; every row needs the same"
+    return f"{name} must hold numbers, one row for each step, not {rows!r:.80}"
+
+
+def as_column(name: str, value: Any) -> np.ndarray:
+    """One number a row, from ``(N,)`` or ``(N, 1)``."""
+    array = _as_array(name, value)
+    if array.size != len(array):
+        raise ValueError(f"{name} has shape {array.shape}; expected one number for each step")
+    return array.reshape(len(array))
+
+
+def as_flags(name: str, value: Any, origin: Origin) -> np.ndarray:
+    column = as_column(name, value)
+    wrong = (column != 0) & (column != 1)
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise ValueError(f"{origin.at(name, row)} = {column[row]:g}; a flag must be 0 or 1")
+    return column.astype(bool)
+
+
+def numeric_infos(infos: Any) -> Arrays:
+    """Those ``info`` fields that hold one number a row."""
+    arrays = {key: np.asarray(values) for key, values in infos.items()} if isinstance(infos, Mapping) else {}
+    return {key: x for key, x in arrays.items() if x.dtype.kind in "biuf" and x.ndim and x.size == len(x)}

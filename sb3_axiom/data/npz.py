@@ -1,0 +1,83 @@
+"""The ``.npz`` format, in our spelling and in those of other libraries."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.data.episodes import split_dones
+from sb3_axiom.data.fields import FIELDS, Origin, loose, numeric_infos
+from sb3_axiom.files import PathLike, atomic_write, check_format_version
+from sb3_axiom.spaces import Arrays
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "format_version"
+# What zipfile and NumPy's header parser raise for damaged bytes.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError)
+
+
+def write_npz(path: PathLike, arrays: Arrays) -> None:
+    contents: dict[str, Any] = {_VERSION_KEY: FORMAT_VERSION, **arrays}
+    with atomic_write(Path(path).expanduser()) as file:
+        np.savez(file, **contents)
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    """The arguments of ``Transitions.from_arrays``. Nothing is unpickled."""
+    arrays = {}
+    with path.open("rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        except _DAMAGE as error:
+            raise ValueError("the file is cut short, or is not an .npz archive; copy or save it again") from error
+        for key in archive.files:
+            # A bare "infos" is a pickled list of dicts, which the steps can do without.
+            is_used = key == _VERSION_KEY or (_field(key) and (_field(key) != "infos" or "/" in key))
+            arrays[key] = _read(archive, key) if is_used else None
+    version = arrays.pop(_VERSION_KEY, np.array(FORMAT_VERSION))
+    if version.size != 1 or version.dtype.kind not in "iu":
+        raise ValueError(f"{_VERSION_KEY} must be one whole number, not {version!r:.80}")
+    check_format_version("the file", "transitions", version.item(), FORMAT_VERSION)
+    return from_keys(arrays)
+
+
+def _read(archive: Any, key: str) -> np.ndarray:
+    try:
+        return np.asarray(archive[key])
+    except (*_DAMAGE, MemoryError) as error:
+        if "allow_pickle" in str(error):
+            raise ValueError(
+                f"{key} holds pickled objects, which are never loaded; save arrays of numbers with rows of one length, "
+                "and each part of a dict under its own key, such as observations/position"
+            ) from None
+        raise ValueError(f"{key} cannot be read ({error}); the file is damaged or cut short") from error
+
+
+def _field(key: object) -> str | None:
+    return FIELDS.get(loose(str(key).partition("/")[0]))
+
+
+def from_keys(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of ``Transitions.from_arrays``, from arrays under any of the known spellings."""
+    fields: dict[str, Any] = {}
+    spellings: dict[str, tuple[str, str]] = {}
+    for key, values in arrays.items():
+        if (field := _field(key)) is None:
+            continue
+        spelling, slash, leaf = key.partition("/")
+        if spellings.setdefault(field, (spelling, slash)) != (spelling, slash):
+            raise ValueError(f"{''.join(spellings[field])!r} and {key!r} both hold the {field}; keep one")
+        fields[field] = {**fields.get(field, {}), leaf: values} if slash else values
+
+    found = f"it has {', '.join(map(repr, arrays)) or 'no arrays'}"
+    for field in ("observations", "actions", "rewards"):
+        if field not in fields:
+            raise ValueError(f"the log has no {field!r}; {found}")
+    if not fields.keys() & {"terminations", "dones"}:
+        raise ValueError(f"the log has no 'terminations', 'terminals' or 'dones' (all zeros if none ends); {found}")
+    fields["infos"] = numeric_infos(fields.get("infos"))
+    return split_dones(fields, Origin())

@@ -1,0 +1,182 @@
+"""``record_demos``: running a policy in an environment and keeping its steps."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_axiom import registry
+from sb3_axiom.checks import check_integer
+from sb3_axiom.data.fields import Field
+from sb3_axiom.data.transitions import Transitions
+from sb3_axiom.envs.wrapper import MASK_METHOD, has_mask_key, wrap_env
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec
+from sb3_axiom.spaces.description import describe
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+_TIME_LIMIT = "TimeLimit.truncated"
+
+
+class _Step(NamedTuple):
+    observation: Any
+    action: Any
+    reward: float
+    next_observation: Any
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+
+def record_demos(env: "gym.Env | VecEnv | str", policy: Any, n_episodes: int, seed: int | None = None) -> Transitions:
+    """Run a policy for whole episodes and return its steps, with raw observations and rewards.
+
+    :param env: A Gymnasium environment, its id, or a VecEnv. Masks are recorded as ``wrap_env`` gives them.
+    :param policy: ``f(obs) -> action``, which sees one of the environment's own observations, or a model, which acts
+        deterministically and sees observations normalised as they were in training.
+    :param n_episodes: How many episodes to keep. A VecEnv's environments each give an equal share.
+    :param seed: For the first reset and for the action space.
+    """
+    check_integer("n_episodes", n_episodes, 1)
+    if seed is not None:
+        check_integer("seed", seed, 0)
+        seed = int(seed)
+    if not callable(policy) and not hasattr(policy, "predict"):
+        raise TypeError(f"policy must be a function f(obs) -> action or a model with predict(), not {policy!r:.80}")
+    with ExitStack() as cleanup:
+        if isinstance(env, str):
+            registry.register_envs()
+            env = cleanup.enter_context(gym.make(env))
+        if isinstance(env, gym.Env):
+            steps = list(_run_env(env, policy, n_episodes, seed))
+        else:
+            steps = _run_vec_env(env, policy, n_episodes, seed, cleanup)
+        return _gather(steps, env.action_space)
+
+
+class _RawObservation(gym.Wrapper):
+    """Remembers the last observation as it was before ``wrap_env``."""
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.raw, info = self.env.reset(**kwargs)
+        return self.raw, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        self.raw = result[0]
+        return result
+
+
+def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> Iterator[_Step]:
+    inner = _RawObservation(env)
+    flat = wrap_env(inner)
+    predict = _predictor(policy) if hasattr(policy, "predict") else None
+    if seed is not None:
+        env.action_space.seed(seed)
+    for episode in range(n_episodes):
+        # Copies, because an environment or a policy may write into the same array at every step.
+        observation = copy.deepcopy(flat.reset(seed=None if episode else seed)[0])
+        done = False
+        while not done:
+            action = predict(observation) if predict else policy(inner.raw)
+            if isinstance(action, np.ndarray) and isinstance(env.action_space, gym.spaces.Discrete):
+                action = action.item()
+            logged = copy.deepcopy(action)
+            following, reward, terminated, truncated, info = flat.step(action)
+            following = copy.deepcopy(following)
+            yield _Step(observation, logged, float(reward), following, terminated, truncated, _numbers(info))
+            observation, done = following, terminated or truncated
+
+
+def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, cleanup: ExitStack) -> list[_Step]:
+    from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+    if not isinstance(env, VecEnv):
+        raise TypeError(f"env must be a Gymnasium env, its id or an SB3 VecEnv, not a {type(env).__name__}")
+    if not has_mask_key(env.observation_space) and env.has_attr(MASK_METHOD):
+        raise ValueError(
+            f"the VecEnv's environments have {MASK_METHOD}(), which cannot be recorded from outside them; build it "
+            "with make_vec_env(env_id, wrapper_class=wrap_env), or pass one environment"
+        )
+    normalizer = unwrap_vec_normalize(env)
+    predict = _predictor(policy, normalizer) if hasattr(policy, "predict") else None
+    if normalizer is not None:
+        # Switched off, since its clipping cannot be undone afterwards and its statistics should not move.
+        for switch in ("norm_obs", "norm_reward", "training"):
+            cleanup.callback(setattr, normalizer, switch, getattr(normalizer, switch))
+            setattr(normalizer, switch, False)
+    if seed is not None:
+        env.seed(seed)
+        env.action_space.seed(seed)
+
+    # A fixed share for each environment: taking the first episodes to finish would favour short ones.
+    wanted = [len(range(index, n_episodes, env.num_envs)) for index in range(env.num_envs)]
+    steps: list[list[_Step]] = [[] for _ in wanted]
+    is_nested = isinstance(env.action_space, gym.spaces.Tuple | gym.spaces.Dict)
+    batch = env.reset()
+    while any(wanted):
+        observations = [_row(batch, index) for index in range(env.num_envs)]
+        actions: Any = predict(batch) if predict else [policy(_row(batch, index)) for index in range(env.num_envs)]
+        logged = copy.deepcopy(actions)
+        batch, rewards, dones, infos = env.step(actions if is_nested else np.asarray(actions))
+        for i in np.flatnonzero(wanted):
+            following = copy.deepcopy(infos[i]["terminal_observation"]) if dones[i] else _row(batch, i)
+            cut = dones[i] and infos[i].get(_TIME_LIMIT, False)
+            step = observations[i], logged[i], rewards[i], following, dones[i] and not cut, cut, _numbers(infos[i])
+            steps[i].append(_Step(*step))
+            wanted[i] -= int(dones[i])
+    return [step for own in steps for step in own]
+
+
+def _row(batch: Any, index: int) -> Any:
+    if isinstance(batch, tuple):
+        return tuple(_row(part, index) for part in batch)
+    return {key: _row(part, index) for key, part in batch.items()} if isinstance(batch, dict) else batch[index].copy()
+
+
+def _predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Callable[[Any], Any]:
+    """The model's action for a raw observation in ``wrap_env``'s form."""
+    normalizer = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
+    # A model that was loaded with no environment relies on the statistics of the one it runs in.
+    if env_normalizer is not None and (
+        normalizer is env_normalizer or (normalizer or getattr(model, "env", None)) is None
+    ):
+        normalizer = copy.copy(env_normalizer)
+    space = getattr(model, "observation_space", None)
+    takes_masks = "action_masks" in inspect.signature(model.predict).parameters
+
+    def predict(observation: Any) -> Any:
+        masks = {}
+        if isinstance(observation, dict) and MASK_KEY in observation and space is not None and not has_mask_key(space):
+            observation = dict(observation)
+            mask = observation.pop(MASK_KEY)
+            masks = {"action_masks": mask.astype(bool)} if takes_masks else {}
+            if not isinstance(space, gym.spaces.Dict):
+                observation = observation[PLAIN_KEY]
+        if normalizer is not None:
+            observation = normalizer.normalize_obs(
+                observation if isinstance(observation, dict) else np.asarray(observation)
+            )
+        return model.predict(observation, deterministic=True, **masks)[0]
+
+    return predict
+
+
+def _numbers(info: dict[str, Any]) -> dict[str, Any]:
+    kinds = (int, float, np.bool_, np.integer, np.floating)
+    return {str(key): value for key, value in info.items() if isinstance(value, kinds) and key != _TIME_LIMIT}
+
+
+def _gather(steps: list[_Step], action_space: gym.Space) -> Transitions:
+    observations, actions, rewards, following, terminations, truncations, infos = map(list, zip(*steps, strict=True))
+    logged: Field | list[Any] = actions
+    if isinstance(action_space, gym.spaces.Tuple | gym.spaces.Dict):
+        logged = ActionCodec(describe(action_space, "action")).split(actions)
+    keys = dict.fromkeys(key for info in infos for key in info)
+    columns = {key: np.array([info.get(key, False) for info in infos]) for key in keys}
+    return Transitions.from_arrays(observations, logged, rewards, following, terminations, truncations, columns)

@@ -1,0 +1,199 @@
+"""``Transitions``: logged steps in the environment's own units."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sb3_axiom import registry
+from sb3_axiom.data.encoding import encode
+from sb3_axiom.data.episodes import successors
+from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, check_lengths, named, take
+from sb3_axiom.data.npz import write_npz
+from sb3_axiom.data.steps import Steps
+from sb3_axiom.files import PathLike
+from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@contextmanager
+def errors_from(source: object) -> Iterator[None]:
+    """Begin the message of a ``ValueError`` with the log that it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error.__cause__
+
+
+@dataclass(eq=False, repr=False)
+class Transitions:
+    """Logged steps, one row each, in the environment's own units. The steps of an episode are adjacent and in order.
+
+    Make one with ``record_demos``, ``load``, ``from_arrays`` or ``from_dataframe``.
+
+    :param observations: An array or, for a Dict or Tuple space, a dict of arrays by leaf name (keys joined with dots).
+    :param actions: In the same form.
+    :param rewards: One number a step.
+    :param next_observations: What each step led to: at the end of an episode, its last observation.
+    :param terminations: Whether the step reached a terminal state.
+    :param truncations: Whether the episode was cut after the step, by a time limit for one.
+    :param infos: One number a step for each ``info`` field that was logged.
+    :param origin: The file and rows that errors name.
+    """
+
+    observations: Field
+    actions: Field
+    rewards: np.ndarray
+    next_observations: Field
+    terminations: np.ndarray
+    truncations: np.ndarray
+    infos: Arrays = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+
+    def __post_init__(self) -> None:
+        for name in ("observations", "actions", "next_observations"):
+            setattr(self, name, as_field(name, getattr(self, name)))
+        self.rewards = as_column("rewards", self.rewards)
+        self.terminations = as_flags("terminations", self.terminations, self.origin)
+        self.truncations = as_flags("truncations", self.truncations, self.origin)
+        self.infos = _as_infos(self.infos)
+        check_lengths(self._fields())
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        source = f" from {self.origin.source}" if self.origin.source else ""
+        return f"<Transitions: {len(self)} steps{source}>"
+
+    def _fields(self) -> dict[str, Field]:
+        names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations", "infos")
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def load(cls, source: Any, **options: Any) -> "Transitions":
+        """Read logged steps with the first plugin that knows the source.
+
+        :param source: The path of an ``.npz`` or CSV file, a Minari dataset or its id, a replay buffer, a DataFrame, a
+            dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is returned as it is.
+        :param options: For a CSV file, those of ``from_dataframe``, ``separator`` and ``encoding``.
+        """
+        if isinstance(source, Mapping) and "path" in source:
+            options = {**source, **options}
+            source = options.pop("path")
+        if isinstance(source, Transitions) and not options:
+            return source
+        request = {"path": source, **options} if options else source
+        loaded = registry.plugin_manager().hook.axiom_load_transitions(source=request)
+        if isinstance(loaded, Transitions):
+            return loaded
+        if loaded is not None:
+            raise TypeError(f"a plugin's axiom_load_transitions gave a {type(loaded).__name__}, not a Transitions")
+        is_path = isinstance(source, str | os.PathLike)
+        if is_path and not os.path.exists(os.path.expanduser(source)):
+            raise FileNotFoundError(f"{source}: no such file")
+        raise ValueError(
+            f"no loader reads {source if is_path else f'a {type(source).__name__}'}; give a Transitions, an .npz or "
+            ".csv file, a Minari id or a replay buffer, or use Transitions.from_arrays or .from_dataframe"
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        next_observations: Any = None,
+        terminations: Any = None,
+        truncations: Any = None,
+        infos: Mapping[str, Any] | None = None,
+        *,
+        origin: Origin | None = None,
+    ) -> "Transitions":
+        """Logged steps from arrays, from dicts or tuples of arrays, or from lists with one value a step.
+
+        :param next_observations: If None, each is the following row. An episode may then have one observation more than
+            it has steps; if it has not, and did not terminate, its last step is dropped.
+        :param terminations: If None, no step terminates.
+        :param truncations: If None, no episode is cut.
+        """
+        origin = origin or Origin()
+        observations, actions = as_field("observations", observations), as_field("actions", actions)
+        rewards, infos = as_column("rewards", rewards), _as_infos(infos)
+        terminations, truncations = (
+            np.zeros(len(rewards), bool) if flags is None else as_flags(name, flags, origin)
+            for name, flags in (("terminations", terminations), ("truncations", truncations))
+        )
+        if next_observations is not None:
+            return cls(observations, actions, rewards, next_observations, terminations, truncations, infos, origin)
+
+        flags = {"terminations": terminations, "truncations": truncations}
+        check_lengths({"actions": actions, "rewards": rewards, **flags, "infos": infos})
+        ends = terminations | truncations
+        ends[-1] = True
+        steps, before, after = successors(observations, terminations, ends)
+        # The step before a dropped one is now the last of its episode.
+        cut = (np.diff(steps, append=len(ends)) > 1) & ~ends[steps]
+        return cls(
+            take(observations, before),
+            take(actions, steps),
+            rewards[steps],
+            take(observations, after),
+            terminations[steps],
+            truncations[steps] | cut,
+            {key: values[steps] for key, values in infos.items()},
+            origin.take(steps),
+        )
+
+    @classmethod
+    def from_dataframe(
+        cls,
+        frame: "pd.DataFrame",
+        columns: Mapping[str, Any] | None = None,
+        *,
+        episode: str | Sequence[str] | None = None,
+        order: str | Sequence[str] | None = None,
+        action_labels: Mapping[Any, float] | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+    ) -> "Transitions":
+        """Logged steps from a table with one row a step.
+
+        :param columns: For each field whose columns are not named after it, a column, a list of columns (a vector), or
+            a mapping from leaf names to either: ``{"observations": ["level", "flow"], "rewards": "profit"}``.
+        :param episode: The columns that together name a row's episode or machine. Their rows may be interleaved.
+        :param order: The columns of numbers or dates that put an episode's rows in order.
+        :param action_labels: The number for each action that is logged as text: ``{"off": 0, "on": 1}``.
+        :param decimal: The decimal mark of numbers held as text, where the values leave it open.
+        :param date_format: The ``strptime`` format of the ``order`` dates, where the values leave it open.
+        """
+        from sb3_axiom.data.columns import find_layout
+        from sb3_axiom.data.tables import read_table
+
+        layout = find_layout(list(frame.columns), columns, episode, order)
+        return cls.from_arrays(**read_table(frame, layout, Origin(), action_labels, decimal, date_format))
+
+    def save(self, path: PathLike) -> None:
+        """Write an ``.npz`` file at exactly this path. An earlier file stays whole until the new one is."""
+        arrays = {key: values for name, part in self._fields().items() for key, values in named(name, part).items()}
+        write_npz(path, arrays)
+
+    def encode(self, observation_codec: ObservationCodec, action_codec: ActionCodec, name: str = "demos") -> Steps:
+        """Check every step against a model's spaces, and convert it to the form that the replay buffer stores.
+
+        :param name: What errors call the log, before its file, field and row.
+        """
+        with errors_from(f"{name} ({self.origin.source})" if self.origin.source else name):
+            self.__post_init__()  # The attributes may have been replaced.
+            return encode(self, observation_codec, action_codec)
+
+
+def _as_infos(infos: Mapping[str, Any] | None) -> Arrays:
+    if infos is not None and not isinstance(infos, Mapping):
+        raise ValueError(f"infos must be a dict with one array for each key, not a {type(infos).__name__}")
+    return {key: as_column(f"infos/{key}", values) for key, values in (infos or {}).items()}
