@@ -1,0 +1,60 @@
+"""Numbers as people and spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "y", "t", "wahr", "vrai", "verdadero"), 1.0),
+    **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux", "falso"), 0.0),
+    **dict.fromkeys(("", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "none", "null", "\\n"), math.nan),
+}
+_NOISE = re.compile(r"[\s$€£¥'’]")
+# Digits in groups of three, with spaces or apostrophes between them, are one number; "1 2" is not.
+_BROKEN = re.compile(r"\d[\s'’]+(?!\d{3}(?!\d))\d")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_FORMS = {
+    mark: re.compile(
+        rf"[-+]?(\d*|[1-9]\d{{0,2}}({re.escape(group)}\d{{2,3}})*{re.escape(group)}\d{{3}})({re.escape(mark)}\d*)?(e[-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+def _bare(text: str) -> str:
+    text = _NOISE.sub("", text).replace("−", "-").lower()
+    if text.startswith("(") and text.endswith(")"):
+        return f"-{text[1:-1]}"
+    return f"-{text[:-1]}" if len(text) > 1 and text.endswith("-") else text
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark that the cells show, or None where they show neither or both."""
+    shown = set()
+    for text in map(_bare, cells):
+        marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+        if len(marks) == 1:
+            shown.add(marks[0])
+    return shown.pop() if len(shown) == 1 else None
+
+
+def parse_number(cell: str, decimal: str | None) -> float:
+    """The number, flag or blank (NaN) in a cell.
+
+    :param decimal: Decides what ``1,234`` and ``1.234`` mean. Every other form speaks for itself.
+    """
+    if decimal is not None and ("," if decimal == "." else ".") not in cell and "_" not in cell:
+        try:
+            return float(cell.replace(",", "."))
+        except ValueError:
+            pass
+    text = _bare(cell)
+    if text in _WORDS or text.lstrip("+-") in ("nan", "inf"):
+        return _WORDS[text] if text in _WORDS else float(text)
+    if _AMBIGUOUS.fullmatch(text) and decimal is None:
+        raise ValueError("may have a decimal mark or a thousands separator; pass decimal='.' or decimal=','")
+    if any(map(str.isdigit, text.partition("e")[0])) and not _BROKEN.search(cell):
+        for mark, group in (",.", ".,") if decimal == "," else (".,", ",."):
+            if _FORMS[mark].fullmatch(text):
+                return float(text.replace(group, "").replace(mark, "."))
+    raise ValueError("is not a number")

@@ -1,0 +1,154 @@
+"""Which columns of a table hold which field: by their names, or by the user's mapping."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sb3_axiom.checks import suggestion
+from sb3_axiom.data.fields import FIELDS, loose
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY
+
+_EPISODE_NAMES = {
+    f"{name}{suffix}" for name in ("episode", "machine", "device", "env", "run") for suffix in ("", "_id", "id")
+}
+_ORDER_NAMES = ("step", "timestep", "time_step", "t", "timestamp", "datetime", "date", "time")
+_MASKS = {MASK_KEY: "observations", f"next_{MASK_KEY}": "next_observations"}
+_ONE_COLUMN = ("rewards", "terminations", "truncations", "dones")
+# A spelling, then perhaps a leaf's key, then perhaps an index: obs0, Next Obs 1, observations/arm.angle[2].
+_PREFIXES = {spelling.replace("_", ""): spelling for spelling in sorted([*FIELDS, *_MASKS], key=len, reverse=True)}
+_NAME = re.compile(
+    f"({'|'.join(name.replace('_', '[_.]?') for name in _PREFIXES.values())})" + r"(?:_?(\d+)|[_.](.+?)(?:_(\d+))?)?"
+)
+
+#: A column's position, several for a vector, or either for each leaf.
+Columns = int | list[int] | dict[str, Any]
+
+
+@dataclass
+class Layout:
+    """Where a table keeps each thing, as positions in its header."""
+
+    header: list[Any]
+    fields: dict[str, Columns]
+    episode: list[int]
+    order: list[int]
+
+    @property
+    def values(self) -> list[int]:
+        return list(flattened(self.fields))
+
+
+def flattened(columns: Any) -> Iterator[Any]:
+    """Each column of a column, a list or a mapping."""
+    if isinstance(columns, Mapping | list | tuple):
+        for part in columns.values() if isinstance(columns, Mapping) else columns:
+            yield from flattened(part)
+    elif columns is not None:
+        yield columns
+
+
+def parse_name(name: object) -> tuple[str, str | None, int | None] | None:
+    """The field (or mask), key and index that a column's name spells, if any."""
+    text = ".".join(loose(part) for part in str(name).split("."))
+    if text.replace("_", "") == "istrap":
+        return "infos", "is_trap", None
+    if not (match := _NAME.fullmatch(text)):
+        return None
+    spelling, key, index = _PREFIXES[re.sub("[_.]", "", match[1])], match[3], match[2] or match[4]
+    field = FIELDS.get(spelling, spelling)
+    if field == "infos":
+        return (field, text[match.start(3) :], None) if key else None
+    if field in _ONE_COLUMN and (key or index):
+        return None
+    return field, key, None if index is None else int(index)
+
+
+def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: Any, order: Any) -> Layout:
+    """Resolve the arguments of ``Transitions.from_dataframe`` against a header."""
+    if not isinstance(columns, Mapping | None):
+        raise ValueError(f"columns must map fields to columns, as in {{'rewards': 'profit'}}, not {columns!r:.80}")
+    fields: dict[str, Columns] = {}
+    for name, given in (columns or {}).items():
+        if (field := FIELDS.get(loose(name))) is None:
+            raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(FIELDS.values()))}")
+        if field == "infos" and not isinstance(given, Mapping):
+            given = {column: column for column in flattened(given)}
+        fields[field] = _positions(header, given)
+    episodes, orders = (list(flattened(_positions(header, given))) for given in (episode, order))
+
+    taken = {*flattened(fields), *episodes, *orders}
+    free = {at: name for at, name in enumerate(header) if at not in taken}
+    fields = {field: at for field, at in {**_by_name(free, skip=set(fields)), **fields}.items() if at not in ([], {})}
+    for field in ("observations", "actions", "rewards"):
+        if field not in fields:
+            raise ValueError(
+                f"no column holds the {field}; the columns are {header!s:.400}: name theirs with "
+                f"columns={{{field!r}: ...}}"
+            )
+    if episode is None:
+        episodes = [at for at, name in free.items() if loose(name) in _EPISODE_NAMES]
+    if order is None:
+        orders = _default_order({loose(name): at for at, name in free.items()})
+    return Layout(header, fields, episodes, orders)
+
+
+def _default_order(positions: dict[str, int]) -> list[int]:
+    found = [name for name in _ORDER_NAMES if name in positions]
+    return [positions[name] for name in (found if found[:1] == ["date"] else found[:1])]
+
+
+def _positions(header: list[Any], given: Any) -> Any:
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        return {str(key): _positions(header, part) for key, part in given.items()}
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return [_positions(header, name) for name in given]
+    matches = [at for at, name in enumerate(header) if str(name) == str(given)]
+    matches = matches or [at for at, name in enumerate(header) if loose(name) == loose(given)]
+    if not matches:
+        raise ValueError(f"there is no column {given!r}; {suggestion(given, map(str, header))}")
+    if len(matches) > 1:
+        raise ValueError(f"{len(matches)} columns are named {given!r}; rename all but one")
+    return matches[0]
+
+
+def _by_name(names: dict[int, Any], skip: set[str]) -> dict[str, Columns]:
+    groups: dict[str, dict[str | None, dict[int | None, int]]] = {}
+    for at, name in names.items():
+        if (parsed := parse_name(name)) is None or _MASKS.get(parsed[0], parsed[0]) in skip:
+            continue
+        field, key, index = parsed
+        first = groups.setdefault(field, {}).setdefault(key, {}).setdefault(index, at)
+        if first != at:
+            raise ValueError(f"the columns {names[first]!r} and {name!r} both hold the {field}; choose with columns=")
+    fields = {field: _field(field, leaves, names) for field, leaves in groups.items()}
+    for mask, field in _MASKS.items():
+        columns = fields.pop(mask, None)
+        if columns is not None and field in fields:
+            own = fields[field]
+            fields[field] = {**(own if isinstance(own, dict) else {PLAIN_KEY: own}), MASK_KEY: columns}
+    return fields
+
+
+def _field(field: str, leaves: dict[Any, dict[Any, int]], names: dict[int, Any]) -> Columns:
+    def vector(entries: dict[Any, int]) -> int | list[int]:
+        if list(entries) == [None]:
+            return entries[None]
+        if None in entries or sorted(entries) not in (list(range(len(entries))), list(range(1, len(entries) + 1))):
+            raise unclear
+        return [entries[index] for index in sorted(entries)]
+
+    unclear = ValueError(
+        f"the columns {[names[at] for at in flattened(leaves)]} do not make up the {field}: one is missing or does "
+        f"not belong; list the right ones with columns={{{field!r}: [...]}}"
+    )
+    unnamed = leaves.get(None, {})
+    if list(leaves) == [None]:
+        return vector(unnamed)
+    if None in unnamed:
+        raise unclear
+    # Beside action_1_0 and action_1_1, action_0 is a Tuple's first part.
+    parts = {str(index): at for index, at in unnamed.items()}
+    return {**parts, **{key: vector(entries) for key, entries in leaves.items() if key is not None}}
