@@ -4,7 +4,11 @@ import pytest
 from axiom_fleet import TRANSITIONS, BridgeFleetEnv, Fleet
 from axiom_fleet.env import COLOURS
 from gymnasium.utils.env_checker import check_env
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
+
+from sb3_axiom.zoo.config import find_block, tidy
+from sb3_axiom.zoo.hyperparameters import class_list
 
 # One work, which always moves a bridge on: Good to Fair, Fair to Poor, Poor to Good.
 CYCLE = [[[0, 1, 0], [0, 0, 1], [1, 0, 0]]]
@@ -86,3 +90,13 @@ def test_refuses_bad_actions(action):
     env.reset(seed=0)
     with pytest.raises(ValueError, match="work"):
         env.step(action)
+
+
+def test_the_zoo_finds_the_configs():
+    file, block = find_block("qrdqn", "BridgeFleet-v0", atari=False)
+    assert block["policy_kwargs"]["shared_components"]
+    _, large = find_block("qrdqn", "BridgeFleet-v0", atari=False, path=file.with_name("qrdqn_large.yml"))
+    assert large["policy_kwargs"]["n_quantiles"] == 200
+    for config in (block, large):
+        ((callback, kwargs),) = class_list(tidy(config, file.parent), "callback")
+        assert isinstance(callback(**kwargs), BaseCallback)
