@@ -28,7 +28,7 @@ N_FEATURES = 300
 Action = tuple[int, np.ndarray]
 
 
-class ArticleExtractionEnv(gym.Env[np.ndarray, Action]):
+class ArticleExtractionEnv(gym.Env):
     """Pull the article out of a new page in each episode, in at most three steps.
 
     Each choice but ``STOP`` extracts again, with its six thresholds. The reward is the change in token F1, so an

@@ -78,8 +78,8 @@ def _fit_thresholds(pages: Sequence[Page], selections: Sequence[slice]) -> tuple
             before = total
             for measure in range(N_MEASURES):
                 thresholds[measure] = -1
-                kept_by_others = (measures >= thresholds).all(-1)
-                shared, extracted = ((counts * kept_by_others[:, None]) @ reaches[measure]).swapaxes(0, 1)
+                kept_by_others = (measures[:, None] >= thresholds).all(-1)
+                shared, extracted = ((counts * kept_by_others) @ reaches[measure]).swapaxes(0, 1)
                 totals = token_f1(shared, extracted, article).sum(0)
                 thresholds[measure], total = _GRID[totals.argmax()], float(totals.max())
         return total, thresholds

@@ -9,6 +9,8 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sb3_axiom.zoo.config import find_block
+
 KEEP_ALL = np.full(6, -1, dtype=np.float32)
 
 
@@ -78,3 +80,10 @@ def test_refuses_bad_actions(action):
     env.reset(seed=0)
     with pytest.raises(ValueError, match=r"choice|thresholds"):
         env.step(action)
+
+
+def test_the_zoo_finds_the_configs():
+    file, _ = find_block("hybrid", "ArticleExtraction-v0", atari=False)
+    assert file.parent.parent.name == "axiom_extraction"
+    _, large = find_block("hybrid", "ArticleExtraction-v0", atari=False, path=file.with_name("hybrid_large.yml"))
+    assert large["policy_kwargs"]["net_arch"] == [512, 256, 128]
