@@ -26,6 +26,7 @@ def _report(args: argparse.Namespace) -> None:
     from axiom_fleet.history import read_history
     from axiom_fleet.report import write_report
     from sb3_axiom.zoo.runs import Run
+    from sb3_axiom.zoo.trained import load_trained
 
     run = Run(args.run)
     config = run.experiment.config
@@ -37,12 +38,9 @@ def _report(args: argparse.Namespace) -> None:
                 f"{args.run} was trained with {key}, and the report plays the bare fleet; "
                 "call axiom_fleet.report.write_report with a policy that applies it"
             )
-    path = run.best_model if args.load_best else run.model
-    if not path.exists():
-        raise ValueError(f"there is no {path}; let the run finish first")
     fleet = Fleet(**{key: value for key, value in config.get("env_kwargs", {}).items() if key != "render_mode"})
     folder = args.output or run.folder / "report"
-    model = run.experiment.cls.load(path, device="cpu")
+    model = load_trained(run.folder, best=args.load_best).model
     figures = write_report(model, fleet, folder, read_history(run), args.episodes, args.risk, args.seed)
     for name, value in figures.items():
         print(f"{name:<20}{value:>14,.2f}")

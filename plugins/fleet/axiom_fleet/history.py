@@ -1,18 +1,17 @@
 """Recording how a run learns, and reading it back."""
 
-import io
-import json
+from contextlib import suppress
 
 import pandas as pd
 from stable_baselines3.common.callbacks import BaseCallback
 
 from axiom_fleet.scoring import score
 from sb3_axiom.checks import check_integer
-from sb3_axiom.zoo.history import STEP, whole_lines
+from sb3_axiom.zoo.curves import curve
 from sb3_axiom.zoo.runs import Run
 
 EXPECTED_RETURN = "fleet/expected_return"
-COLUMNS = ["reward", "cost", "loss", "expected_return"]
+_METRICS = {"reward": "return", "cost": "episode_cost", "loss": "train/loss", "expected_return": EXPECTED_RETURN}
 
 
 class ScoreCallback(BaseCallback):
@@ -54,11 +53,8 @@ class ScoreCallback(BaseCallback):
 
 def read_history(run: Run) -> pd.DataFrame:
     """A run's ``reward``, ``cost``, ``loss`` and ``expected_return`` by step, NaN where one was not recorded."""
-    # The first line of a monitor file is a comment.
-    monitors = ["\n".join(whole_lines(path)[1:]) for path in run.folder.glob("*.monitor.csv")]
-    tables = [pd.read_csv(io.StringIO(text)) for text in monitors if text]
-    tables.append(pd.DataFrame(map(json.loads, whole_lines(run.progress))))
-    names = {"timestep": "step", STEP: "step", "r": "reward", "episode_cost": "cost", "train/loss": "loss"}
-    names[EXPECTED_RETURN] = "expected_return"
-    tables = [table.rename(columns=names).reindex(columns=["step", *COLUMNS]).astype(float) for table in tables]
-    return pd.concat(tables).groupby("step").mean()
+    curves = {}
+    for name, metric in _METRICS.items():
+        with suppress(LookupError):
+            curves[name] = curve(run, metric)
+    return pd.DataFrame(curves, columns=list(_METRICS), dtype=float)

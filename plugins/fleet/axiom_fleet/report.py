@@ -119,7 +119,7 @@ def plot_learning(fleet: Fleet, history: pd.DataFrame) -> Figure:
 def _curve(ax: Axes, values: pd.Series, **style: Any) -> None:
     values = values.dropna()
     if len(values):
-        ax.plot(values.rolling(1 + len(values) // 200, min_periods=1, center=True).mean(), **style)
+        ax.plot(values, **style)
     elif not ax.lines:
         ax.text(0.5, 0.5, "not recorded", ha="center", color="grey", transform=ax.transAxes)
 

@@ -88,7 +88,7 @@ def test_the_command_reports_a_run(tmp_path, capsys):
 def test_the_command_refuses_in_one_line(tmp_path, capsys):
     refused = {
         "not a run folder": tmp_path,
-        "let the run finish": make_run(tmp_path).folder,
+        "is unfinished": make_run(tmp_path).folder,
         "trained with frame_stack": make_run(tmp_path, frame_stack=2).folder,
         "a run on CartPole-v1": Run.create(Experiment("sb3_a2c", "CartPole-v1", {}), tmp_path).folder,
     }
