@@ -1,0 +1,149 @@
+"""Checkpoints of the whole learner, written as it trains and when it is told to stop."""
+
+import pickle
+import random
+import signal
+import threading
+import zipfile
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.checks import check_integer
+from sb3_axiom.files import PathLike, atomic_write, check_format_version
+
+FORMAT_VERSION = 1
+_STOCK_STATE = "learner.pkl"
+Model = TypeVar("Model", bound=BaseAlgorithm)
+
+
+def save_checkpoint(model: BaseAlgorithm, path: PathLike) -> None:
+    """``model.save_checkpoint(path)``, also for SB3's own algorithms, which have no such method."""
+    if hasattr(model, "save_checkpoint"):
+        model.save_checkpoint(path)
+        return
+    # SB3 offers its buffers and statistics only as pickles, and its zip holds others already.
+    state = {
+        "format_version": FORMAT_VERSION,
+        "replay_buffer": getattr(model, "replay_buffer", None),
+        "vec_normalize": model.get_vec_normalize_env(),
+        "generators": (random.getstate(), np.random.get_state(), th.get_rng_state()),
+    }
+    with atomic_write(path) as file:
+        model.save(file)  # type: ignore[arg-type]
+        with zipfile.ZipFile(file, "a") as archive, archive.open(_STOCK_STATE, "w", force_zip64=True) as entry:
+            pickle.dump(state, entry, pickle.HIGHEST_PROTOCOL)
+
+
+def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str = "auto") -> Model:
+    """``cls.load_checkpoint(path, env)``, also for SB3's own algorithms."""
+    if hasattr(cls, "load_checkpoint"):
+        return cls.load_checkpoint(path, env, device=device)
+    with zipfile.ZipFile(path) as archive:
+        if _STOCK_STATE not in archive.namelist():
+            raise ValueError(f"{path} is not a checkpoint of {cls.__name__}; read a saved model with load()")
+        with archive.open(_STOCK_STATE) as entry:
+            state = pickle.load(entry)
+    check_format_version(path, "checkpoint", state["format_version"], FORMAT_VERSION)
+    model: Any = cls.load(Path(path), env, device=device)
+    copy_statistics(state["vec_normalize"], model.get_vec_normalize_env())
+    if (buffer := state["replay_buffer"]) is not None:
+        model.replay_buffer, buffer.device = buffer, model.device
+        if hasattr(buffer, "truncate_last_trajectory"):  # SB3's HER buffer.
+            buffer.set_env(model.env)
+            buffer.truncate_last_trajectory()
+    python_state, numpy_state, torch_state = state["generators"]
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    th.set_rng_state(torch_state)
+    return model
+
+
+def copy_statistics(source: VecNormalize | None, target: VecNormalize | None) -> None:
+    """Give an env's ``VecNormalize`` the running statistics that a model was trained with."""
+    if source is None:
+        return
+    if target is None or source.norm_obs != target.norm_obs:
+        raise ValueError(f"the model was trained under VecNormalize(norm_obs={source.norm_obs}); wrap the env alike")
+    target.ret_rms = source.ret_rms
+    if source.norm_obs:
+        target.obs_rms = source.obs_rms
+
+
+class CheckpointCallback(BaseCallback):
+    """Keep one checkpoint of the whole learner up to date.
+
+    On Ctrl-C or SIGTERM it lets the step finish, writes the checkpoint, and then gives the signal its usual effect. A
+    second Ctrl-C does not wait. Use it in a ``with`` block to cover a signal that also ends the envs' subprocesses.
+
+    :param path: The checkpoint's zip. Each save replaces it atomically.
+    :param save_freq: Steps between saves, counted over all envs. 0 saves only on a signal. The default is a tenth of
+        the budget, and at most 100,000. A save waits for the end of the rollout and its updates.
+    """
+
+    def __init__(self, path: PathLike, save_freq: int | None = None) -> None:
+        super().__init__()
+        if save_freq is not None:
+            check_integer("save_freq", save_freq, 0)
+        self.path = path
+        self.save_freq = save_freq
+        self._signal: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def save(self) -> None:
+        save_checkpoint(self.model, self.path)
+
+    def _on_training_start(self) -> None:
+        default = int(np.clip(self.model._total_timesteps // 10, 1, 100_000))
+        self._interval = default if self.save_freq is None else self.save_freq
+        self._saved_at = self.model.num_timesteps
+        self._release_signals()
+        self._signal = None
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._signal is None:
+            self._signal = number
+        elif number == signal.SIGINT:
+            self._signal = None
+            self._release_signals()
+            signal.raise_signal(number)
+
+    def _release_signals(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def _on_rollout_start(self) -> None:
+        step = self.model.num_timesteps
+        if self._interval and step // self._interval > self._saved_at // self._interval:
+            self.save()
+            self._saved_at = step
+
+    def _on_step(self) -> bool:
+        return self._signal is None
+
+    def _on_training_end(self) -> None:
+        try:
+            if self._signal is not None:
+                self.save()
+        finally:
+            self._release_signals()
+            number, self._signal = self._signal, None
+        if number is not None:
+            signal.raise_signal(number)
+
+    def __enter__(self) -> "CheckpointCallback":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._on_training_end()

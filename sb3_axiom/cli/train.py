@@ -1,0 +1,51 @@
+"""Train an agent from a zoo config, or resume a run."""
+
+import argparse
+
+from sb3_axiom.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_experiment_flags(parser)
+    options.add_run_flags(parser)
+    add = parser.add_argument
+    add("--seed", type=options.integer, help="the random seed (default: a random one)")
+    add("-P", "--progress", action="store_true", help="show a progress bar")
+    add("--verbose", type=int, choices=[0, 1, 2], help="0: nothing, 1: evaluations (default), 2: SB3's tables too")
+    add("--dry-run", action="store_true", help="check the config, print the resolved hyperparameters and stop")
+    add("--resume", metavar="RUN_FOLDER", help="finish the budget of a run that was stopped")
+
+
+def run(args: argparse.Namespace) -> None:
+    from sb3_axiom.zoo.yaml_files import to_yaml
+
+    if args.resume:
+        _resume(args)
+        return
+    experiment = options.read_experiment(args)
+    if args.ray and experiment.vec_env != "ray":
+        raise ValueError("train uses --ray only with --vec-env ray; to spread runs over a cluster, use sweep")
+    if args.dry_run:
+        print(to_yaml(experiment.config), end="")
+        return
+
+    from sb3_axiom.zoo.cluster import cluster_for
+    from sb3_axiom.zoo.training import train
+
+    with cluster_for(experiment, args.ray):
+        train(experiment, args.log_folder or "logs", args.progress)
+
+
+def _resume(args: argparse.Namespace) -> None:
+    options.refuse_with_resume(args, ("progress", "verbose", "device", "num_threads", "save_freq"))
+
+    from sb3_axiom.zoo.cluster import cluster_for
+    from sb3_axiom.zoo.runs import Run
+    from sb3_axiom.zoo.training import resume
+
+    stopped = Run(args.resume)
+    if stopped.result is not None:
+        print(f"{stopped.folder} has finished already")
+        return
+    with cluster_for(stopped.experiment, args.ray):
+        resume(stopped.folder, args.progress, **options.fields(args))

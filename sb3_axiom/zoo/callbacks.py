@@ -1,0 +1,167 @@
+"""The callbacks of a run."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from rich import progress
+from rich.console import Console
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.callbacks import CheckpointCallback
+from sb3_axiom.zoo.envs import use_statistics
+from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, evaluate, missing_key
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.history import History
+from sb3_axiom.zoo.registration import is_atari
+from sb3_axiom.zoo.trained import save_model, saved_score
+
+# Keeps the evaluation's episodes apart from those that the training envs play.
+_EVALUATION_SEEDS = 2**20
+
+
+class Evaluate(BaseCallback):
+    """Evaluate at each multiple of ``eval_freq`` steps, counted from the start of the run and over all envs.
+
+    :param report: Is given the step and the episodes of each evaluation.
+    """
+
+    def __init__(self, experiment: Experiment, env: VecEnv, report: Callable[[int, list[Episode]], None]) -> None:
+        super().__init__()
+        self.experiment, self.env, self.report = experiment, env, report
+        # A greedy agent can wait for ever in an Atari game.
+        self.deterministic = not is_atari(experiment.env)
+        # The key is looked for in the first training episode too, so that a misspelt one fails at once.
+        self._unseen_key = None if experiment.eval_env_kwargs else experiment.best_on
+
+    def _on_training_start(self) -> None:
+        self._due = self._next_multiple()
+
+    def _next_multiple(self) -> int:
+        return (self.model.num_timesteps // self.experiment.eval_freq + 1) * self.experiment.eval_freq
+
+    def _on_step(self) -> bool:
+        if self._unseen_key:
+            infos = self.locals["infos"]
+            if any(self._unseen_key in info for info in infos):
+                self._unseen_key = None
+            elif "episode" in infos[0]:
+                raise missing_key(self._unseen_key, infos[0])
+        if self.num_timesteps >= self._due:
+            self.evaluate()
+            self._due = self._next_multiple()
+        return True
+
+    def evaluate(self) -> None:
+        experiment, step = self.experiment, self.model.num_timesteps
+        use_statistics(self.env, self.model.get_vec_normalize_env())
+        self.env.seed((experiment.seed + _EVALUATION_SEEDS + step) % 2**31)
+        options = {"deterministic": self.deterministic, "masks": asks_env_for_masks(type(self.model))}
+        self.report(
+            step, evaluate(self.model, self.env, experiment.eval_episodes, info_key=experiment.best_on, **options)
+        )
+
+
+class Record(BaseCallback):
+    """Log each episode and evaluation. Keep the best model and, given ``--save-freq``, one at each multiple."""
+
+    def __init__(self, history: History, verbose: int) -> None:
+        super().__init__(verbose)
+        self.history, self.run = history, history.run
+        # Read from the zip, since it may be from after the checkpoint that the run goes on from.
+        self.best_score = saved_score(self.run.best_model) if self.run.best_model.exists() else -math.inf
+        self.snapshot_freq = max(self.run.experiment.save_freq or 0, 0)
+
+    def _on_step(self) -> bool:
+        infos = self.locals["infos"]
+        for index, info in enumerate(infos):
+            if "episode" in info:
+                self.history.add_episode(index, info["episode"], self.num_timesteps)
+        if self.snapshot_freq and self.num_timesteps % self.snapshot_freq < len(infos):
+            save_model(self.model, self.run.snapshot(self.num_timesteps))
+        return True
+
+    def add_evaluation(self, step: int, episodes: list[Episode]) -> None:
+        key = self.run.experiment.best_on
+        columns: dict[str, list[Any]] = {
+            "results": [episode.reward for episode in episodes],
+            "ep_lengths": [episode.length for episode in episodes],
+        }
+        metrics = {"mean_reward": np.mean(columns["results"]), "mean_ep_length": np.mean(columns["ep_lengths"])}
+        score = float(np.mean([episode.score for episode in episodes]))
+        if key:
+            columns["scores"], metrics[f"mean_{key}"] = [episode.score for episode in episodes], score
+        # Decided by the first evaluation, so that the arrays keep one length.
+        known = self.history.evaluations
+        if "successes" in known if known else any(episode.success is not None for episode in episodes):
+            columns["successes"] = [bool(episode.success) for episode in episodes]
+            metrics["success_rate"] = np.mean(columns["successes"])
+        is_best = score > self.best_score
+        if is_best:
+            save_model(self.model, self.run.best_model, score)
+            self.best_score = score
+        self.history.add_evaluation(step, columns)
+        for name, value in metrics.items():
+            self.logger.record(f"eval/{name}", float(value))
+        self.logger.dump(step)
+        if self.verbose:
+            line = f"step {step:,}: return {metrics['mean_reward']:.2f} +/- {np.std(columns['results']):.2f}"
+            print(line + f", {key} {score:.2f}" * bool(key) + " (best)" * is_best, flush=True)
+
+
+class RunCheckpoint(CheckpointCallback):
+    """The checkpoint of a run, which never gets ahead of its logs."""
+
+    def __init__(self, history: History) -> None:
+        save_freq = history.run.experiment.save_freq
+        super().__init__(history.run.checkpoint, None if save_freq is None else max(save_freq, 0))
+        self.history = history
+
+    def save(self) -> None:
+        self.history.sync()
+        super().save()
+
+
+class ProgressBar(BaseCallback):
+    """A bar on standard error, with the recent mean return and the steps per second. Use it in a ``with`` block."""
+
+    def __init__(self, total: int) -> None:
+        super().__init__()
+        self.bar = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.TextColumn("{task.completed:,}/{task.total:,}  {task.description}"),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            redirect_stdout=Console().is_terminal,
+        )
+        self.task = self.bar.add_task("", total=total)
+
+    def __enter__(self) -> "ProgressBar":
+        self.bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.bar.stop()
+
+    def _on_training_start(self) -> None:
+        self._started = self._drawn = time.perf_counter()
+        self._first_step = self.model.num_timesteps
+
+    def _on_step(self) -> bool:
+        if time.perf_counter() - self._drawn > 0.2:
+            self._draw()
+        return True
+
+    def _on_training_end(self) -> None:
+        self._draw()
+
+    def _draw(self) -> None:
+        self._drawn, step = time.perf_counter(), self.model.num_timesteps
+        returns = [episode["r"] for episode in self.model.ep_info_buffer or ()]
+        text = f"{(step - self._first_step) / (self._drawn - self._started):,.0f} steps/s"
+        text = f"return {np.mean(returns):.1f}  {text}" if returns else text
+        self.bar.update(self.task, completed=step, description=text, refresh=True)

@@ -1,0 +1,103 @@
+"""Learning curves: one metric of one run, and the interquartile mean over many."""
+
+import io
+import json
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+from scipy.stats import trim_mean
+
+from sb3_axiom.checks import suggestion
+from sb3_axiom.zoo.history import SECONDS, STEP, whole_lines
+from sb3_axiom.zoo.runs import Run
+
+N_POINTS = 200
+N_RESAMPLES = 2000
+
+
+def _episodes(run: Run) -> pd.DataFrame:
+    logs = [whole_lines(path)[1:] for path in sorted(run.folder.glob("*monitor.csv"))]
+    tables = [pd.read_csv(io.StringIO("\n".join(lines))) for lines in logs if len(lines) > 1]
+    if not tables:
+        return pd.DataFrame()
+    table = pd.concat(tables).sort_values("t", kind="stable")
+    if "timestep" not in table:  # RL Zoo's files.
+        table["timestep"] = table["l"].cumsum()
+    return table.rename(columns={"r": "return", "l": "length", "t": "seconds", "timestep": "steps"})
+
+
+def _logged(run: Run) -> pd.DataFrame:
+    if run.from_rl_zoo and run.evaluations.exists():
+        with np.load(run.evaluations) as stored:
+            means = {"steps": stored["timesteps"], "eval/mean_reward": stored["results"].mean(axis=1)}
+        episodes = _episodes(run)
+        seconds = np.interp(means["steps"], episodes["steps"], episodes["seconds"]) if len(episodes) else np.nan
+        return pd.DataFrame({**means, "seconds": seconds})
+    table = pd.DataFrame([json.loads(line) for line in whole_lines(run.progress)])
+    return table.rename(columns={STEP: "steps", SECONDS: "seconds"})
+
+
+def curve(run: Run, metric: str = "return", x: str = "steps", window: int = 20) -> pd.Series:
+    """A metric of one run, indexed by steps or seconds.
+
+    :param metric: ``return``, ``length``, an ``info`` key in the monitor files, or any key of the logger.
+    :param window: How many episodes the mean of a metric of episodes looks back over.
+    """
+    episodes = _episodes(run)
+    table = episodes if metric in episodes else _logged(run)
+    if metric not in table:
+        known = {*episodes, *table} - {"steps", "seconds"}
+        raise LookupError(f"{run.folder} has logged no {metric!r}; {suggestion(metric, known)}")
+    values = pd.Series(pd.to_numeric(table[metric], errors="coerce").to_numpy(float), index=table[x]).dropna()
+    if values.empty:
+        raise LookupError(f"{run.folder} has logged no number for {metric!r}")
+    if table is episodes:
+        values = values.rolling(window, min_periods=1).mean()
+    return values.groupby(level=0).last()
+
+
+def aggregate(curves: list[pd.Series]) -> pd.DataFrame:
+    """The interquartile mean of some curves where all have data, with a 95% bootstrap band (Agarwal et al. 2021)."""
+    first, last = max(each.index[0] for each in curves), min(each.index[-1] for each in curves)
+    if first > last:
+        raise ValueError("the runs of one group have no range in common; plot them by steps, or one at a time")
+    grid = np.unique(np.concatenate([each.index for each in curves]))
+    grid = grid[(first <= grid) & (grid <= last)]
+    if len(grid) > N_POINTS:
+        grid = np.linspace(first, last, N_POINTS)
+    values = np.stack([np.interp(grid, each.index, each) for each in curves])  # [runs, points]
+    picks = np.random.default_rng(0).integers(len(curves), size=(len(curves), N_RESAMPLES if curves[1:] else 1))
+    low, high = np.transpose([np.percentile(trim_mean(point[picks], 0.25), [2.5, 97.5]) for point in values.T])
+    return pd.DataFrame({"x": grid, "iqm": trim_mean(values, 0.25), "low": low, "high": high, "runs": len(curves)})
+
+
+def groups(runs: list[Run]) -> dict[tuple[str, str], list[Run]]:
+    """Runs that differ in nothing but their seed, by env and by a label that says what sets them apart."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[run.experiment.env, run.experiment.algo].append(run)
+    grouped = defaultdict(list)
+    for (env, algo), members in alike.items():
+        settings = [_flat({**run.experiment.config, "-i": run.experiment.trained_agent}) for run in members]
+        keys = sorted({key for one in settings for key in one if any(one[key] != other.get(key) for other in settings)})
+        for run, own in zip(members, settings, strict=True):
+            grouped[env, " ".join([algo, *(f"{key}={own.get(key)}" for key in keys)])].append(run)
+    return dict(sorted(grouped.items()))
+
+
+def _flat(config: dict, prefix: str = "") -> dict:
+    flat = {}
+    for key, value in config.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window: int = 20) -> pd.DataFrame:
+    """A tidy table: one row for each env, group of runs and point on the x axis."""
+    tables = [
+        aggregate([curve(run, metric, x, window) for run in members]).assign(env=env, group=label, metric=metric)
+        for (env, label), members in groups(runs).items()
+    ]
+    table = pd.concat(tables, ignore_index=True).rename(columns={"x": x})
+    return table[["env", "group", "metric", x, "iqm", "low", "high", "runs"]]

@@ -1,0 +1,111 @@
+"""Building an experiment's environments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from sb3_axiom.envs.wrapper import wrap_env
+from sb3_axiom.spaces import MASK_KEY
+from sb3_axiom.zoo.config import Config
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.hyperparameters import class_list, is_axiom
+from sb3_axiom.zoo.names import import_names
+from sb3_axiom.zoo.registration import register_env
+
+
+def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.Env:
+    """One environment inside the config's ``env_wrapper``.
+
+    :param env_kwargs: Arguments of the environment that replace the config's.
+    """
+    config = experiment.config
+    register_env(experiment.env, experiment.gym_packages)
+    try:
+        env = gym.make(experiment.env, **import_names({**config.get("env_kwargs", {}), **(env_kwargs or {})}))
+    except gym.error.Error as error:
+        hint = " If a package registers it, name that with --gym-packages."
+        raise ValueError(f"{experiment.env}: {error}{hint * isinstance(error, gym.error.NameNotFound)}") from error
+    monitor_kwargs = {**config.get("monitor_kwargs", {}), "info_keywords": info_keywords(config)}
+    env = Monitor(env, **monitor_kwargs)
+    for wrapper, kwargs in class_list(config, "env_wrapper"):
+        env = wrapper(env, **kwargs)
+    return wrap_env(env) if is_axiom(experiment.cls) else env
+
+
+def info_keywords(config: Config) -> tuple[str, ...]:
+    """The ``info`` keys that the monitor files hold for each episode."""
+    keys = config.get("monitor_kwargs", {}).get("info_keywords", ())
+    return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | None = None) -> VecEnv:
+    """Environments with neither normalisation nor frame stacking: what an ONNX file is given."""
+    makers: list[Callable[[], gym.Env]] = [partial(make_env, experiment, env_kwargs)] * n_envs
+    env: VecEnv
+    if experiment.vec_env == "dummy":
+        env = DummyVecEnv(makers)
+    else:
+        makers[0]().close()  # So that a mistake is reported once, and not by every worker.
+        if experiment.vec_env == "subproc":
+            env = SubprocVecEnv(makers)
+        else:
+            from sb3_axiom.zoo.ray_vec_env import RayVecEnv
+
+            env = RayVecEnv(makers)
+    for wrapper, kwargs in class_list(experiment.config, "vec_env_wrapper"):
+        env = wrapper(env, **kwargs)
+    return env
+
+
+def make_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | None = None) -> VecEnv:
+    """Environments as the model sees them."""
+    env = make_raw_vec_env(experiment, n_envs, env_kwargs)
+    # RL Zoo stacks last. A replay buffer stores what goes into VecNormalize, so for one the frames are stacked first.
+    off_policy = issubclass(experiment.cls, OffPolicyAlgorithm)
+    try:
+        for wrap in (_stack, _normalize) if off_policy else (_normalize, _stack):
+            env = wrap(env, experiment.config)
+    except Exception:
+        env.close()
+        raise
+    return env
+
+
+def _stack(env: VecEnv, config: Config) -> VecEnv:
+    if "frame_stack" not in config:
+        return env
+    space = env.observation_space
+    for key, part in space.items() if isinstance(space, spaces.Dict) else [("the observation", space)]:
+        if not isinstance(part, spaces.Box) or key == MASK_KEY:
+            raise ValueError(
+                f"frame_stack cannot stack {key} ({type(part).__name__}); "
+                "use gymnasium.wrappers.FrameStackObservation under env_wrapper"
+            )
+    return VecFrameStack(env, config["frame_stack"])
+
+
+def _normalize(env: VecEnv, config: Config) -> VecEnv:
+    settings = config.get("normalize", False)
+    if settings is False:
+        return env
+    kwargs: dict[str, Any] = {"gamma": config.get("gamma", 0.99)}
+    if isinstance(env.observation_space, spaces.Dict):
+        parts = env.observation_space.items()
+        kwargs["norm_obs_keys"] = [key for key, part in parts if isinstance(part, spaces.Box) and key != MASK_KEY]
+    return VecNormalize(env, **{**kwargs, **({} if settings is True else settings)})
+
+
+def use_statistics(env: VecEnv, source: VecNormalize | None) -> None:
+    """Make an evaluation env normalise observations as ``source`` does, and leave its rewards and statistics alone."""
+    while isinstance(env, VecFrameStack):
+        env = env.venv
+    if source is not None and isinstance(env, VecNormalize):
+        env.training = env.norm_reward = False
+        if env.norm_obs:
+            env.obs_rms = source.obs_rms

@@ -1,0 +1,79 @@
+"""Playing whole episodes with a model or an ONNX file."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sb3_contrib import MaskablePPO
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.checks import suggestion
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One episode. ``score`` is its return, or else the sum of the ``info`` key that was asked for."""
+
+    env_index: int
+    reward: float
+    length: int
+    score: float
+    success: bool | None
+
+
+def play(
+    policy: Any,
+    env: VecEnv,
+    deterministic: bool = True,
+    info_key: str | None = None,
+    masks: bool = False,
+    before_step: Callable[[], object] | None = None,
+) -> Iterator[Episode]:
+    """Yield episodes as they end, for ever.
+
+    :param policy: Anything with SB3's ``predict``.
+    :param env: Environments that each hold a ``Monitor``, which tells where an episode really ends.
+    :param info_key: A number in ``info`` to add up over each episode.
+    :param masks: Pass each env's ``action_masks()`` to ``predict``.
+    """
+    observation, state = env.reset(), None
+    starts = np.ones(env.num_envs, dtype=bool)
+    totals: dict[int, float] = {}
+    while True:
+        if before_step:
+            before_step()
+        extra = {"action_masks": np.stack(env.env_method("action_masks"))} if masks else {}
+        action, state = policy.predict(observation, state, starts, deterministic, **extra)
+        observation, _, starts, infos = env.step(action)
+        for index, info in enumerate(infos):
+            if info_key in info:
+                totals[index] = totals.get(index, 0.0) + float(info[info_key])
+            if "episode" in info:
+                if info_key and index not in totals:
+                    raise missing_key(info_key, info)
+                reward, success = float(info["episode"]["r"]), info.get("is_success")
+                success = None if success is None else bool(success)
+                yield Episode(index, reward, int(info["episode"]["l"]), totals.pop(index, reward), success)
+
+
+def missing_key(key: str, info: dict[str, Any]) -> ValueError:
+    return ValueError(f"no step of an episode had {key!r} in its info; {suggestion(key, info)}")
+
+
+def evaluate(policy: Any, env: VecEnv, n_episodes: int, **options: Any) -> list[Episode]:
+    """Play ``n_episodes``, with ``play``'s options. Each env plays a fixed share, or short episodes would be favoured."""
+    left = [(n_episodes + index) // env.num_envs for index in range(env.num_envs)]
+    episodes = []
+    for episode in play(policy, env, **options):
+        if left[episode.env_index]:
+            left[episode.env_index] -= 1
+            episodes.append(episode)
+        if not any(left):
+            break
+    return episodes
+
+
+def asks_env_for_masks(cls: type) -> bool:
+    """Whether an algorithm takes its masks from the env, where ours find them in the observation."""
+    return issubclass(cls, MaskablePPO)

@@ -1,0 +1,103 @@
+"""An experiment: everything that decides a run, as plain data that can be stored or sent to a worker."""
+
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sb3_axiom import registry
+from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.files import PathLike
+from sb3_axiom.zoo import hyperparameters
+from sb3_axiom.zoo.config import Config, as_number, find_block, override, tidy
+from sb3_axiom.zoo.registration import is_atari
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The resolved hyperparameters in ``config``, and the value of each of ``train``'s flags under its own name."""
+
+    algo: str
+    env: str
+    config: Config
+    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
+    device: str = "auto"
+    num_threads: int | None = None
+    vec_env: str = "dummy"
+    gym_packages: list[str] = field(default_factory=list)
+    eval_freq: int = 25_000
+    eval_episodes: int = 5
+    n_eval_envs: int = 1
+    eval_env_kwargs: Config | None = None
+    best_on: str | None = None
+    save_freq: int | None = None
+    save_replay_buffer: bool = False
+    trained_agent: str | None = None
+    tensorboard_log: str | None = None
+    log_interval: int | None = None
+    verbose: int = 1
+
+    def __post_init__(self) -> None:
+        check_integer("seed", self.seed, 0)
+        if self.seed >= 2**32:
+            raise ValueError(f"seed must be below 2**32, not {self.seed}")
+        check_integer("--eval-episodes", self.eval_episodes, 1)
+        check_integer("--n-eval-envs", self.n_eval_envs, 1)
+        check_integer("verbose", self.verbose, 0)
+        check_option("--vec-env", self.vec_env, ("dummy", "subproc", "ray"))
+        if self.eval_freq <= 0 and (self.best_on or self.eval_env_kwargs):
+            raise ValueError("--best-on and --eval-env-kwargs need evaluations; give an --eval-freq above 0")
+
+    @property
+    def cls(self) -> Any:
+        return registry.algorithm(self.algo)
+
+    @property
+    def env_name(self) -> str:
+        """The env's id as the name of a file."""
+        return file_name(self.env)
+
+    @classmethod
+    def from_config(
+        cls,
+        algo: str,
+        env: str,
+        conf_file: PathLike | None = None,
+        overrides: Config | None = None,
+        defaults: str = "axiom",
+        **options: Any,
+    ) -> "Experiment":
+        """Read and check a zoo config. No environment is built.
+
+        :param conf_file: A YAML file. Without one, the installed config of the algorithm is read.
+        :param overrides: Hyperparameters that replace the file's.
+        :param defaults: Whose defaults fill the rest: "axiom" or "sb3".
+        :param options: The other fields of an experiment.
+        """
+        check_option("--defaults", defaults, ("axiom", "sb3"))
+        algorithm = registry.algorithm(algo)
+        file, block = find_block(algo, env, is_atari(env), Path(conf_file) if conf_file else None)
+        try:
+            config = tidy(block, file.parent if file else Path())
+            config = override(config, tidy(overrides or {}, Path()))
+            in_config = {key: as_number(config.pop(key, None), int) for key in hyperparameters.FLAG_KEYS}
+            options = {**{key: value for key, value in in_config.items() if value is not None}, **options}
+            # A trained agent keeps its own value of whatever the config leaves out.
+            fill = {} if options.get("trained_agent") else hyperparameters.defaults(algorithm, sb3=defaults == "sb3")
+            config = hyperparameters.resolve(algorithm, config, fill)
+        except (ValueError, TypeError) as error:
+            source = " with ".join(filter(None, [file and str(file), overrides and "the flags"]))
+            raise ValueError(f"{source or algo}: {error}") from error
+        if options.get("save_replay_buffer") and not hasattr(algorithm, "save_replay_buffer"):
+            raise ValueError(f"--save-replay-buffer does not apply: {algo} has no replay buffer")
+        if options.get("trained_agent") and not Path(options["trained_agent"]).exists():
+            raise ValueError(f"there is no trained agent at {options['trained_agent']}")
+        for key in ("trained_agent", "tensorboard_log"):
+            if options.get(key):
+                options[key] = str(Path(options[key]).resolve())
+        return cls(algo, env, config, **options)
+
+
+def file_name(env_id: str) -> str:
+    """An env's id with the characters that a file's name cannot hold replaced, as in RL Zoo."""
+    return env_id.replace("/", "-").replace(":", "-")

@@ -1,0 +1,34 @@
+"""Recording an episode as a GIF."""
+
+from PIL import Image
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.files import PathLike, atomic_write
+
+MAX_FRAMES = 1000
+
+
+class Recording:
+    """Collects the first ``MAX_FRAMES`` frames of an env that was made with ``render_mode="rgb_array"``."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.env = env
+        self.frames: list[Image.Image] = []
+        self.stopped = False
+
+    def add_frame(self) -> None:
+        if self.stopped or len(self.frames) == MAX_FRAMES:
+            return
+        frame = self.env.get_images()[0]
+        if frame is None:
+            raise ValueError("--gif needs an environment that renders to rgb_array, and this one gave no picture")
+        self.frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
+
+    def stop(self) -> None:
+        self.stopped = True
+
+    def save(self, path: PathLike) -> None:
+        # Browsers slow down a frame that is shorter than 20 ms.
+        duration = max(20, round(1000 / (self.env.metadata.get("render_fps") or 30)))
+        with atomic_write(path) as file:
+            self.frames[0].save(file, "GIF", save_all=True, append_images=self.frames[1:], duration=duration, loop=0)

@@ -1,0 +1,159 @@
+"""Checking a config against an algorithm, and turning it into the constructor's arguments."""
+
+import inspect
+import math
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.checks import check_flag, check_integer, check_names, check_number, check_option, suggestion
+from sb3_axiom.spaces import ActionCodec
+from sb3_axiom.spaces.description import describe
+from sb3_axiom.zoo.config import CLASS_LISTS, ZOO_KEYS, Config, as_number
+from sb3_axiom.zoo.names import import_name, import_names
+
+#: Constructor arguments that a flag sets. They are no part of the resolved hyperparameters.
+FLAG_KEYS = ("seed", "device", "tensorboard_log", "verbose")
+_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
+_NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
+
+
+def is_axiom(cls: Any) -> bool:
+    """Whether a class is one of this package's algorithms, or a plugin's subclass of one."""
+    return hasattr(cls, "with_sb3_defaults")
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each for each in parameters if each.default is not each.empty and not each.name.startswith("_")]
+
+
+def defaults(cls: Any, sb3: bool = False) -> Config:
+    """Each hyperparameter of a class, with its default or, given ``sb3``, with SB3's."""
+    if is_axiom(cls):
+        found = {**cls.defaults(), **(cls.sb3_defaults if sb3 else {})}
+    else:
+        found = {parameter.name: parameter.default for parameter in _parameters(cls)}
+    return {key: value for key, value in found.items() if key not in FLAG_KEYS and not key.startswith("_")}
+
+
+def resolve(cls: Any, config: Config, fill: Config) -> Config:
+    """A checked config whose numbers have the types that the class takes.
+
+    :param fill: Values for the arguments that ``config`` leaves out.
+    """
+    known = {**defaults(cls), **ZOO_KEYS}
+    for key in config:
+        if key not in known:
+            raise ValueError(f"{key} is not a key for {cls.__name__}; {suggestion(key, known)}")
+    resolved = {key: ZOO_KEYS[key] for key in ("n_timesteps", "n_envs", "policy")}
+    for key, value in {**fill, **config}.items():
+        if key in ZOO_KEYS and (value is None or value in ([], {})):
+            continue
+        value = as_number(value, float if isinstance(known[key], float) or key == "noise_std" else int)
+        resolved[key] = [as_number(part, int) for part in value] if isinstance(value, list | tuple) else value
+    _check_zoo_keys(resolved)
+    if is_axiom(cls):
+        cls.check_arguments(policy(resolved), **arguments(resolved))
+    else:
+        _check_stock(cls, resolved)
+    return resolved
+
+
+def _check_zoo_keys(config: Config) -> None:
+    for key in ("n_timesteps", "n_envs", "frame_stack"):
+        check_integer(key, config.get(key, 1), 1)
+    if not isinstance(config["policy"], str):
+        raise ValueError(f"policy must be a name, such as MlpPolicy, not {config['policy']!r}")
+    normalize = config.get("normalize", False)
+    if isinstance(normalize, dict):
+        check_names("normalize", normalize, [parameter.name for parameter in _parameters(VecNormalize)])
+    else:
+        check_flag("normalize", normalize)
+    check_names("monitor_kwargs", config.get("monitor_kwargs", {}), ["info_keywords", "allow_early_resets"])
+    if ("noise_type" in config) != ("noise_std" in config):
+        raise ValueError("noise_type and noise_std go together; give both or neither")
+    if "noise_type" in config:
+        check_option("noise_type", config["noise_type"], tuple(_NOISES))
+        check_number("noise_std", config["noise_std"])
+    if config.get("action_noise") is not None:
+        raise ValueError("action_noise is written as noise_type and noise_std in a config")
+    for key in CLASS_LISTS:
+        class_list(config, key)
+
+
+def _check_stock(cls: Any, config: Config) -> None:
+    """SB3 checks few of its arguments, so hold them to their annotations."""
+    if isinstance(policy(config), str):
+        check_option("policy", config["policy"], tuple(cls.policy_aliases))
+    if "noise_type" in config and "action_noise" not in defaults(cls):
+        raise ValueError(f"noise_type does not apply to {cls.__name__}, which takes no action noise")
+    given = arguments(config)
+    for parameter in _parameters(cls):
+        name, value = parameter.name, given.get(parameter.name, parameter.default)
+        kinds = typing.get_args(parameter.annotation) or (parameter.annotation,)
+        if callable(value) or any(isinstance(value, typing.get_origin(kind) or kind) for kind in _others(kinds)):
+            continue
+        if bool in kinds:
+            check_flag(name, value)
+        elif float in kinds:
+            check_number(name, value, -math.inf if name == "target_entropy" else 0)
+        elif int in kinds:
+            check_integer(name, value, -1 if parameter.default == -1 or name == "gradient_steps" else 0)
+
+
+def _others(kinds: tuple[Any, ...]) -> list[Any]:
+    return [kind for kind in kinds if (typing.get_origin(kind) or kind) in (str, tuple, type(None))]
+
+
+def policy(config: Config) -> Any:
+    """The policy's alias, or its class where the config gives a dotted name."""
+    return import_name(config["policy"]) if "." in config["policy"] else config["policy"]
+
+
+def class_list(config: Config, key: str) -> list[tuple[Callable[..., Any], dict[str, Any]]]:
+    """The classes under ``env_wrapper``, ``vec_env_wrapper`` or ``callback``, each with its arguments."""
+    entries = [{entry: {}} if isinstance(entry, str) else entry for entry in config.get(key, [])]
+    try:
+        return [(import_name(name), import_names(kwargs)) for entry in entries for name, kwargs in entry.items()]
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
+def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[str, Any]:
+    """The constructor's keyword arguments. Action noise has the space's shape, or one entry where there is none yet."""
+    kwargs = {}
+    for key, value in config.items():
+        if key not in ZOO_KEYS:
+            try:
+                kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key)
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+    if isinstance(kwargs.get("train_freq"), list):
+        kwargs["train_freq"] = tuple(kwargs["train_freq"])
+    if "noise_type" in config:
+        zeros = np.zeros((1,) if action_space is None else _continuous_shape(action_space))
+        kwargs["action_noise"] = _NOISES[config["noise_type"]](mean=zeros, sigma=zeros + config["noise_std"])
+    return kwargs
+
+
+def _schedule(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    start = as_number(value.removeprefix("lin_"), float)
+    if not isinstance(start, float) or start < 0:
+        raise ValueError(f"{value!r} is not a number; write 0.0005 or 5e-4, or lin_5e-4 to fall to zero")
+    return LinearSchedule(start, 0.0, 1.0)
+
+
+def _continuous_shape(space: spaces.Space) -> tuple[int, ...]:
+    size = ActionCodec(describe(space, "action")).n_parameters
+    if not size:
+        raise ValueError(f"noise_type needs continuous actions, and the env's are {space}")
+    return space.shape if isinstance(space, spaces.Box) else (size,)

@@ -1,0 +1,79 @@
+"""Building an experiment's model, environments and callbacks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.callbacks import copy_statistics, load_checkpoint
+from sb3_axiom.zoo import hyperparameters
+from sb3_axiom.zoo.envs import make_vec_env
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.trained import algorithm_of, find_model, statistics_of
+
+
+@dataclass(frozen=True)
+class Learner:
+    """A model with its env, the env to evaluate it in, if any, and the config's own callbacks."""
+
+    model: BaseAlgorithm
+    eval_env: VecEnv | None
+    callbacks: list[BaseCallback]
+
+
+@contextmanager
+def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Learner]:
+    """Build all that an experiment needs, writing nothing. The envs are closed when the block ends."""
+    with ExitStack() as cleanup:
+        if experiment.num_threads and experiment.num_threads > 0:
+            cleanup.callback(th.set_num_threads, th.get_num_threads())
+            th.set_num_threads(experiment.num_threads)
+        set_random_seed(experiment.seed)
+        env, eval_env = make_vec_env(experiment, experiment.config["n_envs"]), None
+        cleanup.callback(_close, env)
+        if experiment.eval_freq > 0:
+            eval_env = make_vec_env(experiment, experiment.n_eval_envs, experiment.eval_env_kwargs)
+            cleanup.callback(_close, eval_env)
+        if checkpoint:
+            model = load_checkpoint(experiment.cls, checkpoint, env, experiment.device)
+            # Otherwise each resumption would play the run's first episodes again.
+            env.seed((experiment.seed + model.num_timesteps) % 2**31)
+        else:
+            model = _new_model(experiment, env)
+        callbacks = [cls(**kwargs) for cls, kwargs in hyperparameters.class_list(experiment.config, "callback")]
+        yield Learner(model, eval_env, callbacks)
+
+
+def _close(env: VecEnv) -> None:
+    with suppress(EOFError, OSError):  # A signal may have ended its subprocesses already.
+        env.close()
+
+
+def _new_model(experiment: Experiment, env: VecEnv) -> BaseAlgorithm:
+    kwargs = hyperparameters.arguments(experiment.config, env.action_space)
+    kwargs |= {"seed": experiment.seed, "device": experiment.device}
+    if experiment.trained_agent:
+        return _trained_agent(experiment, find_model(experiment.trained_agent), env, kwargs)
+    return experiment.cls(hyperparameters.policy(experiment.config), env, **kwargs)
+
+
+def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
+    algo = algorithm_of(path)
+    if algo.startswith("sb3_") != experiment.algo.startswith("sb3_"):
+        raise ValueError(f"{path} was trained by {algo}, not {experiment.algo}; go on with --algo {algo}")
+    network = kwargs.pop("policy_kwargs", None) or {}
+    model = experiment.cls.load(path, env, **kwargs)
+    if different := [key for key, value in network.items() if model.policy_kwargs.get(key) != value]:
+        warnings.warn(f"{path} keeps its own network; policy_kwargs {', '.join(different)} do not apply", stacklevel=2)
+    copy_statistics(statistics_of(model, path), model.get_vec_normalize_env())
+    if path.with_name("replay_buffer.pkl").exists():
+        model.load_replay_buffer(path.with_name("replay_buffer.pkl"))
+    return model

@@ -1,0 +1,50 @@
+"""Classes and functions that a config names, and importing them."""
+
+import pkgutil
+from typing import Any
+
+# The short names that RL Zoo's configs may use without saying where they live.
+_SHORT_NAMES = {
+    "nn": "torch.nn",
+    "th": "torch",
+    "np": "numpy",
+    "gym": "gymnasium",
+    "HerReplayBuffer": "stable_baselines3.HerReplayBuffer",
+    "RMSpropTFLike": "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike",
+}
+
+
+class Name(str):
+    """A dotted name that was written without quotes, and so stands for the object and not for text."""
+
+
+def full_name(name: str) -> str:
+    """``nn.ReLU`` as ``torch.nn.ReLU``."""
+    first, dot, rest = name.strip().partition(".")
+    return _SHORT_NAMES.get(first, first) + dot + rest
+
+
+def holds_class(key: object) -> bool:
+    """Whether text under this key names an object, as under ``activation_fn`` and ``optimizer_class``."""
+    return isinstance(key, str) and key.endswith(("_class", "_cls", "_fn"))
+
+
+def import_name(name: str) -> Any:
+    """The object with this dotted name."""
+    if "." not in full_name(name):
+        raise ValueError(f"cannot import {name!r}: give a class's full name (package.module.Class), or quote text")
+    try:
+        return pkgutil.resolve_name(full_name(name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot import {name!r}: {error}") from error
+
+
+def import_names(value: Any, key: object = None) -> Any:
+    """A copy of a config's value, with each name in it replaced by the object."""
+    if isinstance(value, dict):
+        return {key: import_names(part, key) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(import_names(part) for part in value)
+    if isinstance(value, Name) or (isinstance(value, str) and holds_class(key)):
+        return import_name(value)
+    return value

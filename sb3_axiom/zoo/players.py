@@ -1,0 +1,56 @@
+"""A saved policy, from a zip or an ONNX file, together with an environment to play in."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.zoo.config import Config
+from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, play
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.registration import is_atari
+from sb3_axiom.zoo.trained import evaluation_experiment, load_trained
+
+
+@dataclass(frozen=True)
+class Player:
+    """``policy.predict`` takes the observations of ``env``, and with ``masks`` its action masks too."""
+
+    path: Path
+    policy: Any
+    env: VecEnv
+    experiment: Experiment
+    masks: bool
+
+    def play(
+        self,
+        seed: int,
+        deterministic: bool | None = None,
+        info_key: str | None = None,
+        before_step: Callable[[], object] | None = None,
+    ) -> Iterator[Episode]:
+        """Yield episodes for ever. Unless told otherwise it acts greedily, except a model in an Atari game."""
+        if deterministic is None:
+            deterministic = not (isinstance(self.policy, BaseAlgorithm) and is_atari(self.experiment.env))
+        set_random_seed(seed)
+        self.env.seed(seed)
+        return play(self.policy, self.env, deterministic, info_key, self.masks, before_step)
+
+
+def load_player(
+    source: Path,
+    best: bool = False,
+    device: str = "cpu",
+    algo: str | None = None,
+    env_id: str | None = None,
+    env_kwargs: Config | None = None,
+) -> Player:
+    """Load a run folder, a zip or an ONNX file. The arguments are those of ``load_trained`` and ``make_env``."""
+    trained = load_trained(source, best, device, algo)
+    experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
+    env = trained.make_env(env_id, env_kwargs)
+    return Player(trained.path, trained.model, env, experiment, asks_env_for_masks(type(trained.model)))

@@ -1,0 +1,133 @@
+"""A run's folder, laid out as RL Zoo's."""
+
+import dataclasses
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from sb3_axiom.files import PathLike, atomic_write, check_format_version
+from sb3_axiom.zoo.config import ZOO_KEYS, tidy
+from sb3_axiom.zoo.experiment import Experiment, file_name
+from sb3_axiom.zoo.yaml_files import read_yaml, write_yaml
+
+FORMAT_VERSION = 1
+_LOCK_SECONDS = 3
+
+
+class Run:
+    """The files of one run, of this package or of RL Zoo.
+
+    :param folder: The run's folder, ``<log folder>/<algo>/<env>_<n>``.
+    """
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        args_file = _args_file(self.folder)
+        if args_file is None:
+            raise ValueError(f"{folder} is not a run folder, such as logs/dqn/CartPole-v1_1: it has no <env>/args.yml")
+        args, config = read_yaml(args_file), read_yaml(args_file.with_name("config.yml"))
+        if not (isinstance(config, dict) and isinstance(args, dict) and {"algo", "env"} <= args.keys()):
+            raise ValueError(f"{args_file} or the config.yml beside it is damaged")
+        self.from_rl_zoo = "format_version" not in args
+        check_format_version(args_file, "run", args.get("format_version", 0), FORMAT_VERSION)
+        if self.from_rl_zoo:
+            self.experiment = _rl_zoo_experiment(args, config)
+        else:
+            options = {each.name: args[each.name] for each in dataclasses.fields(Experiment) if each.name in args}
+            self.experiment = Experiment(config=config, **options)
+        self.model = self.folder / f"{args_file.parent.name}.zip"
+        self.statistics = args_file.with_name("vecnormalize.pkl")
+        self.best_model = self.folder / "best_model.zip"
+        self.checkpoint = self.folder / "checkpoint.zip"
+        self.replay_buffer = self.folder / "replay_buffer.pkl"
+        self.evaluations = self.folder / "evaluations.npz"
+        self.progress = self.folder / "progress.json"
+        self.onnx = self.folder / "policy.onnx"
+        self.safetensors = self.folder / "policy.safetensors"
+        self.curve = self.folder / "curve.png"
+        self._result = self.folder / "result.json"
+
+    @classmethod
+    def create(cls, experiment: Experiment, log_folder: PathLike) -> "Run":
+        """Make the next free folder. It appears whole, so a run that is killed at any moment can be resumed."""
+        parent = Path(log_folder) / experiment.algo
+        staged = parent / f".{uuid.uuid4().hex}.partial"
+        args = dataclasses.asdict(experiment)
+        config = args.pop("config")
+        name = f"{experiment.cls.__module__}.{experiment.cls.__qualname__}"
+        # rl_zoo3's enjoy reads env_kwargs from here.
+        args |= {"format_version": FORMAT_VERSION, "class": name, "env_kwargs": config.get("env_kwargs")}
+        try:
+            write_yaml(staged / experiment.env_name / "args.yml", args)
+            write_yaml(staged / experiment.env_name / "config.yml", config)
+            while True:
+                folder = parent / f"{experiment.env_name}_{latest_number(parent, experiment.env) + 1}"
+                try:
+                    return cls(staged.rename(folder))
+                except OSError:
+                    if not folder.exists():  # Otherwise another run took the number first.
+                        raise
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder against a second trainer. The system frees it when a process dies."""
+        try:
+            lock = filelock.FileLock(self.folder / ".lock").acquire(timeout=_LOCK_SECONDS)
+        except filelock.Timeout:
+            raise ValueError(f"another process is still training in {self.folder}") from None
+        with lock:
+            for leftover in self.folder.rglob(".*.partial"):
+                leftover.unlink()
+            yield
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """The summary that is written last of all, or None while the run is unfinished."""
+        return json.loads(self._result.read_bytes()) if self._result.exists() else None
+
+    def finish(self, result: dict[str, Any]) -> None:
+        with atomic_write(self._result) as file:
+            file.write(json.dumps(result, indent=2).encode())
+        self.checkpoint.unlink(missing_ok=True)
+
+    def snapshot(self, step: int) -> Path:
+        return self.folder / f"rl_model_{step}_steps.zip"
+
+
+def _args_file(folder: Path) -> Path | None:
+    return next((file for file in sorted(folder.glob("*/args.yml")) if file.with_name("config.yml").exists()), None)
+
+
+def _rl_zoo_experiment(args: dict[str, Any], config: dict[str, Any]) -> Experiment:
+    algo = args["algo"].removeprefix("axiom_") if args["algo"].startswith("axiom_") else f"sb3_{args['algo']}"
+    config = tidy({**config, "env_kwargs": args.get("env_kwargs") or config.get("env_kwargs")}, Path())
+    config = {key: value for key, value in config.items() if value or key not in ZOO_KEYS}
+    return Experiment(algo, args["env"], config, gym_packages=args.get("gym_packages", []))
+
+
+def is_run(folder: Path) -> bool:
+    return _args_file(folder) is not None
+
+
+def latest_number(algo_folder: Path, env_id: str) -> int:
+    """The highest ``n`` among the folders ``<env>_<n>``, or 0."""
+    found = (re.fullmatch(rf"{re.escape(file_name(env_id))}_(\d+)", path.name) for path in algo_folder.glob("*"))
+    return max((int(match[1]) for match in found if match), default=0)
+
+
+def find_runs(folder: PathLike) -> list[Run]:
+    """The run in a folder, or every run below it."""
+    candidates = sorted({file.parent.parent for file in Path(folder).rglob("args.yml")})
+    runs = [Run(each) for each in candidates if is_run(each) and each.suffix != ".partial"]
+    if not runs:
+        raise ValueError(f"there is no run in or below {folder}")
+    return runs

@@ -1,0 +1,122 @@
+"""Training a run to the end of its budget, from nothing or from its checkpoint."""
+
+import dataclasses
+import pickle
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
+
+from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.zoo.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.history import History
+from sb3_axiom.zoo.learner import Learner, build
+from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.trained import save_model
+
+
+def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool = False) -> Run:
+    """Train in a new run folder. A mistake that shows before the first episode has ended leaves no folder.
+
+    :param progress: Show a progress bar.
+    """
+    with build(experiment) as learner:
+        run = Run.create(experiment, log_folder)
+        try:
+            with run.lock():
+                _train(run, learner, progress)
+        except Exception:
+            if not run.checkpoint.exists() and not run.model.exists() and _n_episodes(learner.model) <= 1:
+                shutil.rmtree(run.folder, ignore_errors=True)
+            raise
+    return run
+
+
+def _n_episodes(model: BaseAlgorithm) -> int:
+    return len(model.ep_info_buffer or ())
+
+
+def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
+    """Finish a run's original budget, from its checkpoint if it has one. A finished run is left as it is.
+
+    :param changes: Fields of the experiment that differ this time, such as ``device``.
+    """
+    run = Run(folder)
+    if run.from_rl_zoo:
+        raise ValueError(f"{folder} is a run of RL Zoo, which has no checkpoint; start from its model with -i")
+    run.experiment = dataclasses.replace(run.experiment, **changes)
+    with run.lock():
+        if run.result is None:
+            with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as learner:
+                _train(run, learner, progress)
+    return run
+
+
+def _train(run: Run, learner: Learner, progress: bool) -> None:
+    experiment, model = run.experiment, learner.model
+    budget, resumed = experiment.config["n_timesteps"], run.checkpoint.exists()
+    start = model.num_timesteps if resumed else 0
+    if experiment.verbose:
+        where = f"from step {start:,}" if resumed else f"with seed {experiment.seed}"
+        print(f"Training {experiment.algo} on {experiment.env} {where} in {run.folder}", flush=True)
+    with closing(History(run, start)) as history, _logger(run, history) as logger:
+        model.set_logger(logger)
+        record = Record(history, experiment.verbose)
+        evaluate = Evaluate(experiment, learner.eval_env, record.add_evaluation) if learner.eval_env else None
+        with ExitStack() as stack:
+            callbacks = [*learner.callbacks, record, *filter(None, [evaluate])]
+            if progress:
+                callbacks.append(stack.enter_context(ProgressBar(budget)))
+            callbacks.append(stack.enter_context(RunCheckpoint(history)))
+            model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
+        if evaluate and history.evaluations.get("timesteps", [-1])[-1] < min(budget, model.num_timesteps):
+            evaluate.evaluate()
+        result = {"steps": model.num_timesteps, "seconds": history.seconds}
+        if evaluate:
+            result |= {"mean_reward": np.mean(history.evaluations["results"][-1]), "best_score": record.best_score}
+    _save_outputs(run, model)
+    run.finish(result)
+    if experiment.verbose:
+        print(f"Finished {model.num_timesteps:,} steps in {result['seconds']:.1f} s: {run.folder}")
+
+
+def _logging(experiment: Experiment) -> dict[str, Any]:
+    """RL Zoo's meaning of ``--log-interval``: -1 is the algorithm's own, and anything else below 1 is never."""
+    interval = experiment.log_interval
+    return {} if interval in (None, -1) else {"log_interval": interval if interval and interval > 0 else None}
+
+
+@contextmanager
+def _logger(run: Run, history: History) -> Iterator[Logger]:
+    experiment = run.experiment
+    formats: list[KVWriter] = [history]
+    if experiment.verbose > 1:
+        formats.append(HumanOutputFormat(sys.stdout))
+    if experiment.tensorboard_log:
+        name = f"{experiment.algo}_{run.folder.name.rpartition('_')[2]}"
+        formats.append(TensorBoardOutputFormat(str(Path(experiment.tensorboard_log, experiment.env_name, name))))
+    try:
+        yield Logger(str(run.folder), formats)
+    finally:
+        for output in formats[1:]:
+            output.close()
+
+
+def _save_outputs(run: Run, model: Any) -> None:
+    from sb3_axiom.zoo.plots import save_run_curve
+
+    save_model(model, run.model)
+    if model.get_vec_normalize_env() is not None:
+        with atomic_write(run.statistics) as file:
+            pickle.dump(model.get_vec_normalize_env(), file)
+    if run.experiment.save_replay_buffer:
+        with atomic_write(run.replay_buffer) as file:
+            model.save_replay_buffer(file)
+    save_run_curve(run)

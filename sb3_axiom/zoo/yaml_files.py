@@ -1,0 +1,161 @@
+"""YAML as people write it, within limits that make any file quick to read."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.zoo.names import Name
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_EXPANDED_CHARACTERS = 1_000_000
+
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.1 reads 1e-4 and -.5 as text.
+_FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*[eE][-+]?\d+|\.\d[\d_]*([eE][-+]?\d+)?)$")
+_PADDED_INTEGER = re.compile(r"[-+]?0[\d_]+$")
+
+
+def _fault(node: Any, problem: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+class _Loader(yaml.SafeLoader):
+    """Measures each node as it is composed, before any alias is expanded."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.depth = 0
+        self.extents: dict[yaml.Node, tuple[int, int]] = {}  # Characters and depth, with aliases expanded.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if self.depth >= MAX_DEPTH:
+            raise _fault(event, f"nested more than {MAX_DEPTH} deep")
+        self.depth += 1
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self.extents[node] = self._measure(node)
+        elif node not in self.extents:
+            raise _fault(event, f"the alias *{event.anchor} is inside its own anchor")
+        return node
+
+    def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value), 1
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            _check_keys([key for key, _ in node.value])
+            children = [child for pair in node.value for child in pair]
+        size = 1 + sum(self.extents[child][0] for child in children)
+        depth = 1 + max((self.extents[child][1] for child in children), default=0)
+        if size > MAX_EXPANDED_CHARACTERS:
+            raise _fault(node, f"aliases expand to more than {MAX_EXPANDED_CHARACTERS:,} characters")
+        if depth > MAX_DEPTH:
+            raise _fault(node, f"nested more than {MAX_DEPTH} deep")
+        return size, depth
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, TypeError, LookupError):
+            what = repr(node.value) if isinstance(node, yaml.ScalarNode) else "this"
+            raise _fault(node, f"{what} is not a valid {node.tag.removeprefix(_TAG)}") from None
+
+
+def _check_keys(keys: list[yaml.Node]) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+            if key.value in lines:
+                raise _fault(key, f"{key.value} is given twice (also on line {lines[key.value]}); keep one")
+            lines[key.value] = key.start_mark.line + 1
+
+
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
+    # YAML 1.1 reads 0100 as 64 and 1:30 as 90.
+    if ":" in node.value:
+        return node.value
+    if _FLOAT.match(node.value):
+        return loader.construct_yaml_float(node)
+    return int(node.value.replace("_", "")) if _PADDED_INTEGER.match(node.value) else loader.construct_yaml_int(node)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+    _side.add_implicit_resolver(f"{_TAG}int", _PADDED_INTEGER, list("-+0"))
+_Loader.add_constructor(f"{_TAG}int", _integer)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
+# The tags in the files of RL Zoo's run folders. They give plain data here: nothing is imported or called.
+_Loader.add_constructor(f"{_TAG}python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True)))
+_Loader.add_constructor(
+    f"{_TAG}python/object/apply:collections.OrderedDict",
+    lambda loader, node: dict(*loader.construct_sequence(node, deep=True)),
+)
+_Loader.add_multi_constructor(f"{_TAG}python/name:", lambda _, name, node: Name(name))
+_Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_sequence(f"{_TAG}python/tuple", value))
+_Dumper.add_representer(Name, lambda dumper, name: dumper.represent_scalar(f"{_TAG}python/name:{name}", ""))
+
+
+def parse_yaml(text: str) -> Any:
+    """The data in ``text``. A fault is a ValueError of one line."""
+    # PyYAML takes a tab nowhere between tokens, though YAML forbids one only in the indentation.
+    text = re.sub(r"[ \t\xa0]+", lambda blank: _blank(text, blank), text)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in problem:
+            problem = "a tab in the indentation; indent with spaces"
+        mark = error.problem_mark or error.context_mark
+        raise ValueError(f"line {mark.line + 1}: {problem}" if mark else problem) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"not a text file: {str(error).splitlines()[0]}") from None
+
+
+def _blank(text: str, blank: re.Match[str]) -> str:
+    starts_line = text[blank.start() - 1 : blank.start()] in ("", "\n", "\r")
+    indents = starts_line and text[blank.end() : blank.end() + 1] not in ("", "\n", "\r", "#")
+    spaces = blank[0].replace("\xa0", " ")
+    return spaces if indents else spaces.replace("\t", " ")
+
+
+def read_yaml(path: PathLike) -> Any:
+    """The data in a file saved as UTF-8, UTF-16 or Windows-1252."""
+    with Path(path).open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    try:
+        if len(raw) > MAX_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB; split it")
+        return parse_yaml(_decode(raw))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def to_yaml(data: Any) -> str:
+    """YAML that ``parse_yaml`` reads back unchanged."""
+    return yaml.dump(data, Dumper=_Dumper, allow_unicode=True)
+
+
+def write_yaml(path: PathLike, data: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(to_yaml(data).encode())
