@@ -9,6 +9,8 @@ _WORDS = {
     **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux", "falso"), 0.0),
     **dict.fromkeys(("", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "none", "null", "\\n"), math.nan),
 }
+# The minus sign, and the full-width forms of ASCII that East Asian keyboards type.
+_TO_ASCII = {ord("−"): ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}
 _NOISE = re.compile(r"[\s$€£¥'’]")
 # Digits in groups of three, with spaces or apostrophes between them, are one number; "1 2" is not.
 _BROKEN = re.compile(r"\d[\s'’]+(?!\d{3}(?!\d))\d")
@@ -22,7 +24,7 @@ _FORMS = {
 
 
 def _bare(text: str) -> str:
-    text = _NOISE.sub("", text).replace("−", "-").lower()
+    text = _NOISE.sub("", text.translate(_TO_ASCII)).lower()
     if text.startswith("(") and text.endswith(")"):
         return f"-{text[1:-1]}"
     return f"-{text[:-1]}" if len(text) > 1 and text.endswith("-") else text

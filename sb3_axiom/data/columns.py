@@ -9,10 +9,8 @@ from sb3_axiom.checks import suggestion
 from sb3_axiom.data.fields import FIELDS, loose
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY
 
-_EPISODE_NAMES = {
-    f"{name}{suffix}" for name in ("episode", "machine", "device", "env", "run") for suffix in ("", "_id", "id")
-}
-_ORDER_NAMES = ("step", "timestep", "time_step", "t", "timestamp", "datetime", "date", "time")
+_EPISODE_NAMES = {f"{name}{suffix}" for name in ("episode", "machine", "device", "env") for suffix in ("", "_id", "id")}
+_ORDER_NAMES = ("step", "timestep", "time_step", "timestamp", "datetime", "date", "time")
 _MASKS = {MASK_KEY: "observations", f"next_{MASK_KEY}": "next_observations"}
 _ONE_COLUMN = ("rewards", "terminations", "truncations", "dones")
 # A spelling, then perhaps a leaf's key, then perhaps an index: obs0, Next Obs 1, observations/arm.angle[2].

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_NUMBER = re.compile(r"\W*\d")
+_TOTALS = ("total", "totals", "grand_total", "sum", "summe")
 #: As pandas' decimal mark, this leaves every number with a point or a comma as text.
 _NO_MARK = "\x01"
 
@@ -57,6 +60,8 @@ def read_csv(
     header = next(rows)
     n_skipped = start + rows.line_num
     layout = find_layout(header, columns, episode, order)
+    if n_skipped < len(lines) and not any(map(_NUMBER.match, _cells(lines[n_skipped], separator))):
+        n_skipped += 1  # A row of units.
     sample = [_cells(line, separator) for line in lines[n_skipped:]]
     decimal = decimal or decimal_mark(row[at] for row in sample for at in layout.values if at < len(row))
 
@@ -131,12 +136,14 @@ def _find_header(lines: list[str], separators: str, mapped: set[str]) -> tuple[s
 
 
 def _steps(frame: pd.DataFrame, width: int, origin: Origin) -> np.ndarray:
-    """Which rows are not comments. One with more cells than the header is refused."""
+    """Which rows are neither comments nor a closing total. One with more cells than the header is refused."""
     is_step = np.ones(len(frame), bool)
     if frame[0].dtype.kind == "O":
         # A machine may be named "#1", but then its row has other cells.
         alone = np.flatnonzero(frame.iloc[:, 1:width].isna().all(axis=1))
         is_step[alone] = [not str(cell).startswith("#") for cell in frame[0].iloc[alone]]
+        if (last := frame[0].last_valid_index()) is not None and loose(frame[0][last]) in _TOTALS:
+            is_step[last] = False
     too_long = frame.iloc[:, width:].notna().any(axis=1).to_numpy()
     if too_long.any():
         raise ValueError(

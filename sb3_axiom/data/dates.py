@@ -13,8 +13,7 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
 
     :param where: Names a row, for the error.
     """
-    codes, distinct = pd.factorize(cells)
-    texts = distinct.astype(str).str.strip()
+    texts = pd.Index(cells).astype(str).str.strip()
     attempts: list[dict[str, Any]] = [{"dayfirst": False}, {"dayfirst": True}]
     if date_format is not None:
         attempts = [{"format": date_format}]
@@ -25,10 +24,10 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # pandas' advice to give a format.
         readings = [pd.to_datetime(texts, errors="coerce", utc=True, **attempt) for attempt in attempts]
-    if whole := [dates.to_numpy(np.int64)[codes] for dates in readings if not dates.hasnans]:
+    if whole := [dates.to_numpy(np.int64) for dates in readings if not dates.hasnans]:
         return whole
     failed = max(int(dates.isna().argmax()) for dates in readings)
     raise ValueError(
-        f"{where(int(np.argmax(codes == failed)))}: {texts[failed]!r:.80} is neither a number nor a date in "
+        f"{where(failed)}: {texts[failed]!r:.80} is neither a number nor a date in "
         f"{repr(date_format) if date_format else 'the form of the first'}; give date_format, or change order="
     )

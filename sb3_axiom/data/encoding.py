@@ -40,7 +40,7 @@ def _rows(values: np.ndarray) -> np.ndarray:
 
 def _refuse(failed: np.ndarray, label: str, reason: str, origin: Origin) -> None:
     if failed.any():
-        raise ValueError(f"{origin.at(label, int(failed.argmax()))} {reason}")
+        raise ValueError(f"{origin.at(label, np.argwhere(failed)[0, 0])} {reason}")
 
 
 def _label(name: str, leaf: Leaf) -> str:
@@ -125,7 +125,7 @@ def _observations(name: str, field: Field, codec: ObservationCodec, origin: Orig
             stored = np.ascontiguousarray(values, leaf.dtype)
         if values.dtype != leaf.dtype:
             lost = np.isinf(stored) if leaf.dtype.kind == "f" else stored != values
-            _refuse(_rows(lost).any(axis=1), label, f"has a value that the space's {leaf.dtype} cannot hold", origin)
+            _refuse(lost, label, f"has a value that the space's {leaf.dtype} cannot hold", origin)
         arrays[leaf.name] = stored
     return arrays
 

@@ -39,7 +39,7 @@ def split_dones(fields: dict[str, Any], origin: Origin) -> dict[str, Any]:
     if "dones" not in fields:
         return fields
     names = [name for name in ("dones", "terminations", "truncations") if name in fields]
-    flags = {name: as_flags(name, fields[name], origin) for name in names}
+    flags: dict[str, np.ndarray] = {name: as_flags(name, fields[name], origin) for name in names}
     check_lengths(flags)
     dones = flags["dones"]
     truncations = flags.get("truncations", np.zeros_like(dones))

@@ -28,16 +28,20 @@ def write_npz(path: PathLike, arrays: Arrays) -> None:
 
 def read_npz(path: Path) -> dict[str, Any]:
     """The arguments of ``Transitions.from_arrays``. Nothing is unpickled."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     with path.open("rb") as file:
         try:
+            members = zipfile.ZipFile(file)
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            # Opening compares the two copies of a member's name: a damaged one would pass for a key to ignore.
+            for name in members.namelist():
+                members.open(name).close()
         except _DAMAGE as error:
-            raise ValueError("the file is cut short, or is not an .npz archive; copy or save it again") from error
+            raise ValueError("the file is cut short, damaged or not an .npz archive; copy or save it again") from error
         for key in archive.files:
             # A bare "infos" is a pickled list of dicts, which the steps can do without.
-            is_used = key == _VERSION_KEY or (_field(key) and (_field(key) != "infos" or "/" in key))
-            arrays[key] = _read(archive, key) if is_used else None
+            if _field(key) != "infos" or "/" in key:
+                arrays[key] = _read(archive, key) if key == _VERSION_KEY or _field(key) else None
     version = arrays.pop(_VERSION_KEY, np.array(FORMAT_VERSION))
     if version.size != 1 or version.dtype.kind not in "iu":
         raise ValueError(f"{_VERSION_KEY} must be one whole number, not {version!r:.80}")

@@ -124,7 +124,7 @@ def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, clean
         actions: Any = predict(batch) if predict else [policy(_row(batch, index)) for index in range(env.num_envs)]
         logged = copy.deepcopy(actions)
         batch, rewards, dones, infos = env.step(actions if is_nested else np.asarray(actions))
-        for i in np.flatnonzero(wanted):
+        for i in np.flatnonzero(wanted).tolist():
             following = copy.deepcopy(infos[i]["terminal_observation"]) if dones[i] else _row(batch, i)
             cut = dones[i] and infos[i].get(_TIME_LIMIT, False)
             step = observations[i], logged[i], rewards[i], following, dones[i] and not cut, cut, _numbers(infos[i])

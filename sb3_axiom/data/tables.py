@@ -149,16 +149,21 @@ class _Table:
         """Values that sort as the column does: two readings of them where a date may be day or month first."""
         cells = self.frame.iloc[:, column]
         self._refuse_blanks(cells.isna().to_numpy(), column, "order")
+        if date_format is not None and cells.dtype.kind != "M":
+            return parse_dates(cells, date_format, lambda row: self._at(column, row))
         if cells.dtype.kind in "iufmM":
             return [cells.to_numpy(np.int64 if cells.dtype.kind in "mM" else None)]
         try:
-            return [self._numbers(cells, column, self.decimal)]
+            self._numbers(cells.iloc[:1], column, self.decimal)
         except ValueError:
             return parse_dates(cells, date_format, lambda row: self._at(column, row))
+        numbers = self._numbers(cells, column, self.decimal)
+        self._refuse_blanks(np.isnan(numbers), column, "order")
+        return [numbers]
 
     def in_order(self, episodes: np.ndarray, ends: np.ndarray, date_format: str | None) -> np.ndarray:
         """The rows, sorted by episode and then by time."""
-        readings = [self._times(column, date_format) for column in self.layout.order]
+        readings = [self._times(column, None if i else date_format) for i, column in enumerate(self.layout.order)]
         rows = self._sorted(episodes, ends, [times[0] for times in readings])
         if any(len(times) > 1 for times in readings):
             other = self._sorted(episodes, ends, [times[-1] for times in readings])

@@ -170,7 +170,7 @@ class Transitions:
         :param order: The columns of numbers or dates that put an episode's rows in order.
         :param action_labels: The number for each action that is logged as text: ``{"off": 0, "on": 1}``.
         :param decimal: The decimal mark of numbers held as text, where the values leave it open.
-        :param date_format: The ``strptime`` format of the ``order`` dates, where the values leave it open.
+        :param date_format: The ``strptime`` format of the first ``order`` column, where the values leave it open.
         """
         from sb3_axiom.data.columns import find_layout
         from sb3_axiom.data.tables import read_table
