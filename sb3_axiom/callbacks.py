@@ -45,7 +45,7 @@ def save_checkpoint(model: BaseAlgorithm, path: PathLike) -> None:
 def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str = "auto") -> Model:
     """``cls.load_checkpoint(path, env)``, also for SB3's own algorithms."""
     if hasattr(cls, "load_checkpoint"):
-        return cls.load_checkpoint(path, env, device=device)
+        return cls.load_checkpoint(path, env, device=device)  # type: ignore[attr-defined]
     with zipfile.ZipFile(path) as archive:
         if _STOCK_STATE not in archive.namelist():
             raise ValueError(f"{path} is not a checkpoint of {cls.__name__}; read a saved model with load()")

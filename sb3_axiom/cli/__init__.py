@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from sb3_axiom import __version__
 
-COMMANDS = ["train", "evaluate", "plugins"]
+COMMANDS = ["train", "evaluate", "plot", "tune", "sweep", "record", "plugins"]
 _ALIASES = {"evaluate": ["enjoy"]}
 
 

@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> None:
     for hook, kind in _ACTIONS.items():
         for implementation in getattr(manager.hook, hook).get_hookimpls():
             offers[implementation.plugin_name][kind] = "yes"
-    for name, plugin in manager.list_name_plugin():
-        print(f"{name} ({getattr(plugin, '__name__', type(plugin).__name__)})")
+    for name, module in manager.list_name_plugin():
+        print(f"{name} ({getattr(module, '__name__', type(module).__name__)})")
         for kind, names in offers[name].items():
             if names:
                 print(f"  {kind}: {names}")

@@ -23,8 +23,6 @@ def run(args: argparse.Namespace) -> None:
         _resume(args)
         return
     experiment = options.read_experiment(args)
-    if args.ray and experiment.vec_env != "ray":
-        raise ValueError("train uses --ray only with --vec-env ray; to spread runs over a cluster, use sweep")
     if args.dry_run:
         print(to_yaml(experiment.config), end="")
         return
@@ -32,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_axiom.zoo.cluster import cluster_for
     from sb3_axiom.zoo.training import train
 
-    with cluster_for(experiment, args.ray):
+    with cluster_for(experiment.vec_env == "ray", args.ray):
         train(experiment, args.log_folder or "logs", args.progress)
 
 
@@ -47,5 +45,5 @@ def _resume(args: argparse.Namespace) -> None:
     if stopped.result is not None:
         print(f"{stopped.folder} has finished already")
         return
-    with cluster_for(stopped.experiment, args.ray):
+    with cluster_for(stopped.experiment.vec_env == "ray", args.ray):
         resume(stopped.folder, args.progress, **options.fields(args))

@@ -27,11 +27,14 @@ class Evaluate(BaseCallback):
     """Evaluate at each multiple of ``eval_freq`` steps, counted from the start of the run and over all envs.
 
     :param report: Is given the step and the episodes of each evaluation.
+    :param last_step: The step of the last evaluation before the run was resumed.
     """
 
-    def __init__(self, experiment: Experiment, env: VecEnv, report: Callable[[int, list[Episode]], None]) -> None:
+    def __init__(
+        self, experiment: Experiment, env: VecEnv, report: Callable[[int, list[Episode]], None], last_step: int = -1
+    ) -> None:
         super().__init__()
-        self.experiment, self.env, self.report = experiment, env, report
+        self.experiment, self.env, self.report, self.last_step = experiment, env, report, last_step
         # A greedy agent can wait for ever in an Atari game.
         self.deterministic = not is_atari(experiment.env)
         # The key is looked for in the first training episode too, so that a misspelt one fails at once.
@@ -51,12 +54,18 @@ class Evaluate(BaseCallback):
             elif "episode" in infos[0]:
                 raise missing_key(self._unseen_key, infos[0])
         if self.num_timesteps >= self._due:
-            self.evaluate()
+            self._evaluate()
             self._due = self._next_multiple()
         return True
 
-    def evaluate(self) -> None:
+    def finish(self) -> None:
+        """Evaluate the final model, unless that was done when it reached its budget."""
+        if self.last_step < min(self.experiment.config["n_timesteps"], self.model.num_timesteps):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
         experiment, step = self.experiment, self.model.num_timesteps
+        self.last_step = step
         use_statistics(self.env, self.model.get_vec_normalize_env())
         self.env.seed((experiment.seed + _EVALUATION_SEEDS + step) % 2**31)
         options = {"deterministic": self.deterministic, "masks": asks_env_for_masks(type(self.model))}

@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 from unittest import mock
 
-from sb3_axiom.zoo.experiment import Experiment
-
 LOCAL = "local"
 # With clusters switched off, as on macOS and Windows, Ray binds to the loopback address. Otherwise it replaces even
 # an explicit 127.0.0.1 by the outward one, which it finds with a socket aimed at a public DNS server.
@@ -48,6 +46,8 @@ def cluster(address: str = LOCAL, num_cpus: int | None = None) -> Iterator[None]
         yield
 
 
-def cluster_for(experiment: Experiment, address: str | None) -> AbstractContextManager[None]:
-    """A connection to Ray if an address is given or the experiment's envs need one."""
-    return cluster(address or LOCAL) if address or experiment.vec_env == "ray" else nullcontext()
+def cluster_for(needed: bool, address: str | None) -> AbstractContextManager[None]:
+    """A connection to Ray if one is needed, by default to a local cluster."""
+    if address and not needed:
+        raise ValueError("this command uses --ray only with --vec-env ray; to spread runs over a cluster, use sweep")
+    return cluster(address or LOCAL) if needed else nullcontext()

@@ -88,9 +88,9 @@ def _tidy_value(key: str, value: Any, folder: Path) -> Any:
         return [_class_entry(entry) for entry in (value if isinstance(value, list) else [value]) if entry is not None]
     if key == "demos" and isinstance(value, str):
         path = folder / Path(value).expanduser()
-        if path.suffix and not path.exists():
+        if path.suffix and ":" not in value and not path.exists():
             raise ValueError(f"there is no file {path}")
-        return str(path.resolve()) if path.exists() else value  # Otherwise a Minari id.
+        return str(path.resolve()) if path.exists() else value  # Otherwise a Minari id, or a plugin's source.
     return value if key.startswith("env_kwargs") else _plain(value, key.rpartition(".")[2])
 
 

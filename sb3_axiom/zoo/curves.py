@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.stats import trim_mean
 
 from sb3_axiom.checks import suggestion
+from sb3_axiom.zoo.config import Config
 from sb3_axiom.zoo.history import SECONDS, STEP, whole_lines
 from sb3_axiom.zoo.runs import Run
 
@@ -86,8 +87,8 @@ def groups(runs: list[Run]) -> dict[tuple[str, str], list[Run]]:
     return dict(sorted(grouped.items()))
 
 
-def _flat(config: dict, prefix: str = "") -> dict:
-    flat = {}
+def _flat(config: Config, prefix: str = "") -> Config:
+    flat: Config = {}
     for key, value in config.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

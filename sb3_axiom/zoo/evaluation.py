@@ -62,7 +62,7 @@ def missing_key(key: str, info: dict[str, Any]) -> ValueError:
 
 
 def evaluate(policy: Any, env: VecEnv, n_episodes: int, **options: Any) -> list[Episode]:
-    """Play ``n_episodes``, with ``play``'s options. Each env plays a fixed share, or short episodes would be favoured."""
+    """Play ``n_episodes``, with ``play``'s options. Each env has a fixed share, so short ones are not favoured."""
     left = [(n_episodes + index) // env.num_envs for index in range(env.num_envs)]
     episodes = []
     for episode in play(policy, env, **options):

@@ -86,7 +86,7 @@ class Experiment:
             fill = {} if options.get("trained_agent") else hyperparameters.defaults(algorithm, sb3=defaults == "sb3")
             config = hyperparameters.resolve(algorithm, config, fill)
         except (ValueError, TypeError) as error:
-            source = " with ".join(filter(None, [file and str(file), overrides and "the flags"]))
+            source = " with ".join([str(file)] * bool(file) + ["the flags"] * bool(overrides))
             raise ValueError(f"{source or algo}: {error}") from error
         if options.get("save_replay_buffer") and not hasattr(algorithm, "save_replay_buffer"):
             raise ValueError(f"--save-replay-buffer does not apply: {algo} has no replay buffer")

@@ -1,5 +1,7 @@
 """Recording an episode as a GIF."""
 
+from typing import Any
+
 from PIL import Image
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -29,6 +31,7 @@ class Recording:
 
     def save(self, path: PathLike) -> None:
         # Browsers slow down a frame that is shorter than 20 ms.
-        duration = max(20, round(1000 / (self.env.metadata.get("render_fps") or 30)))
+        fps: Any = self.env.metadata.get("render_fps") or 30
+        duration = max(20, round(1000 / fps))
         with atomic_write(path) as file:
             self.frames[0].save(file, "GIF", save_all=True, append_images=self.frames[1:], duration=duration, loop=0)

@@ -119,7 +119,7 @@ def policy(config: Config) -> Any:
 
 def class_list(config: Config, key: str) -> list[tuple[Callable[..., Any], dict[str, Any]]]:
     """The classes under ``env_wrapper``, ``vec_env_wrapper`` or ``callback``, each with its arguments."""
-    entries = [{entry: {}} if isinstance(entry, str) else entry for entry in config.get(key, [])]
+    entries: list[Config] = [{entry: {}} if isinstance(entry, str) else entry for entry in config.get(key, [])]
     try:
         return [(import_name(name), import_names(kwargs)) for entry in entries for name, kwargs in entry.items()]
     except ValueError as error:

@@ -1,19 +1,23 @@
 """A saved policy, from a zip or an ONNX file, together with an environment to play in."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_axiom.data import Transitions, record_demos
 from sb3_axiom.zoo.config import Config
+from sb3_axiom.zoo.envs import make_env
 from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, play
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.registration import is_atari
-from sb3_axiom.zoo.trained import evaluation_experiment, load_trained
+from sb3_axiom.zoo.trained import Trained, evaluation_experiment, load_trained
 
 
 @dataclass(frozen=True)
@@ -54,3 +58,23 @@ def load_player(
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
     env = trained.make_env(env_id, env_kwargs)
     return Player(trained.path, trained.model, env, experiment, asks_env_for_masks(type(trained.model)))
+
+
+def record(trained: Trained, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:
+    """A model's greedy episodes in its evaluation env, with observations as they were before normalisation."""
+    experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
+    statistics = trained.vec_normalize
+    if statistics and "frame_stack" in experiment.config and not isinstance(trained.model, OffPolicyAlgorithm):
+        raise ValueError(f"cannot record {trained.path}: it stacks frames after normalising them, and demos are raw")
+    if not asks_env_for_masks(type(trained.model)):
+        with closing(trained.make_env(env_id, env_kwargs)) as vec_env:
+            return record_demos(vec_env, trained.model, n_episodes, seed)
+    # record_demos reads masks only from an env that it can wrap itself.
+    with closing(make_env(experiment, {**(experiment.eval_env_kwargs or {}), **env_kwargs})) as env:
+
+        def act(observation: Any) -> Any:
+            seen = statistics.normalize_obs(observation) if statistics else observation
+            masks = {"action_masks": env.get_wrapper_attr("action_masks")()}
+            return trained.model.predict(seen, deterministic=True, **masks)[0]
+
+        return record_demos(env, act, n_episodes, seed)

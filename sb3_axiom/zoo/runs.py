@@ -77,18 +77,6 @@ class Run:
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Hold the folder against a second trainer. The system frees it when a process dies."""
-        try:
-            lock = filelock.FileLock(self.folder / ".lock").acquire(timeout=_LOCK_SECONDS)
-        except filelock.Timeout:
-            raise ValueError(f"another process is still training in {self.folder}") from None
-        with lock:
-            for leftover in self.folder.rglob(".*.partial"):
-                leftover.unlink()
-            yield
-
     @property
     def result(self) -> dict[str, Any] | None:
         """The summary that is written last of all, or None while the run is unfinished."""
@@ -101,6 +89,19 @@ class Run:
 
     def snapshot(self, step: int) -> Path:
         return self.folder / f"rl_model_{step}_steps.zip"
+
+
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Hold a folder against a second writer, and clear what a killed one left. The system frees a dead one's lock."""
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise ValueError(f"another process is still training in {folder}") from None
+    with held:
+        for leftover in folder.rglob(".*.partial"):
+            leftover.unlink()
+        yield
 
 
 def _args_file(folder: Path) -> Path | None:

@@ -18,7 +18,7 @@ from sb3_axiom.zoo.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.history import History
 from sb3_axiom.zoo.learner import Learner, build
-from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.runs import Run, lock
 from sb3_axiom.zoo.trained import save_model
 
 
@@ -30,7 +30,7 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
     with build(experiment) as learner:
         run = Run.create(experiment, log_folder)
         try:
-            with run.lock():
+            with lock(run.folder):
                 _train(run, learner, progress)
         except Exception:
             if not run.checkpoint.exists() and not run.model.exists() and _n_episodes(learner.model) <= 1:
@@ -52,7 +52,7 @@ def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
     if run.from_rl_zoo:
         raise ValueError(f"{folder} is a run of RL Zoo, which has no checkpoint; start from its model with -i")
     run.experiment = dataclasses.replace(run.experiment, **changes)
-    with run.lock():
+    with lock(run.folder):
         if run.result is None:
             with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as learner:
                 _train(run, learner, progress)
@@ -69,17 +69,23 @@ def _train(run: Run, learner: Learner, progress: bool) -> None:
     with closing(History(run, start)) as history, _logger(run, history) as logger:
         model.set_logger(logger)
         record = Record(history, experiment.verbose)
-        evaluate = Evaluate(experiment, learner.eval_env, record.add_evaluation) if learner.eval_env else None
+        evaluate = None
+        if learner.eval_env is not None:
+            last_step = history.evaluations.get("timesteps", [-1])[-1]
+            evaluate = Evaluate(experiment, learner.eval_env, record.add_evaluation, last_step)
         with ExitStack() as stack:
             callbacks = [*learner.callbacks, record, *filter(None, [evaluate])]
             if progress:
                 callbacks.append(stack.enter_context(ProgressBar(budget)))
             callbacks.append(stack.enter_context(RunCheckpoint(history)))
-            model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
-        if evaluate and history.evaluations.get("timesteps", [-1])[-1] < min(budget, model.num_timesteps):
-            evaluate.evaluate()
+            try:
+                model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
+            except KeyboardInterrupt:
+                print(f"Stopped. Go on with: sb3-axiom train --resume {run.folder}", file=sys.stderr)
+                raise
         result = {"steps": model.num_timesteps, "seconds": history.seconds}
         if evaluate:
+            evaluate.finish()
             result |= {"mean_reward": np.mean(history.evaluations["results"][-1]), "best_score": record.best_score}
     _save_outputs(run, model)
     run.finish(result)

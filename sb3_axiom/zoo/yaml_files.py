@@ -32,6 +32,17 @@ class _Loader(yaml.SafeLoader):
         self.depth = 0
         self.extents: dict[yaml.Node, tuple[int, int]] = {}  # Characters and depth, with aliases expanded.
 
+    def scan_to_next_token(self) -> None:
+        # PyYAML takes no tab between tokens, though YAML forbids one only in the indentation.
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            indents, mark = not self.buffer[self.pointer - self.column : self.pointer].strip(), self.get_mark()
+            while self.peek() in " \t":
+                self.forward()
+            if indents and self.peek() not in "#\r\n\0":
+                raise yaml.MarkedYAMLError(problem="a tab in the indentation; indent with spaces", problem_mark=mark)
+            super().scan_to_next_token()
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
         if self.depth >= MAX_DEPTH:
@@ -86,6 +97,10 @@ def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
     return int(node.value.replace("_", "")) if _PADDED_INTEGER.match(node.value) else loader.construct_yaml_int(node)
 
 
+def _tuple(loader: _Loader, node: Any) -> tuple[Any, ...]:
+    return tuple(loader.construct_sequence(node, deep=True))
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -97,11 +112,8 @@ for _side in (_Loader, _Dumper):
 _Loader.add_constructor(f"{_TAG}int", _integer)
 _Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
 # The tags in the files of RL Zoo's run folders. They give plain data here: nothing is imported or called.
-_Loader.add_constructor(f"{_TAG}python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True)))
-_Loader.add_constructor(
-    f"{_TAG}python/object/apply:collections.OrderedDict",
-    lambda loader, node: dict(*loader.construct_sequence(node, deep=True)),
-)
+_Loader.add_constructor(f"{_TAG}python/tuple", _tuple)
+_Loader.add_constructor(f"{_TAG}python/object/apply:collections.OrderedDict", lambda *found: dict(*_tuple(*found)))
 _Loader.add_multi_constructor(f"{_TAG}python/name:", lambda _, name, node: Name(name))
 _Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_sequence(f"{_TAG}python/tuple", value))
 _Dumper.add_representer(Name, lambda dumper, name: dumper.represent_scalar(f"{_TAG}python/name:{name}", ""))
@@ -109,25 +121,16 @@ _Dumper.add_representer(Name, lambda dumper, name: dumper.represent_scalar(f"{_T
 
 def parse_yaml(text: str) -> Any:
     """The data in ``text``. A fault is a ValueError of one line."""
-    # PyYAML takes a tab nowhere between tokens, though YAML forbids one only in the indentation.
-    text = re.sub(r"[ \t\xa0]+", lambda blank: _blank(text, blank), text)
+    # Text pasted from a web page has no-break spaces in its indentation and after its keys.
+    text = re.sub(r"(?m)^[ \xa0-]*([\w./-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        if "'\\t'" in problem:
-            problem = "a tab in the indentation; indent with spaces"
         mark = error.problem_mark or error.context_mark
         raise ValueError(f"line {mark.line + 1}: {problem}" if mark else problem) from None
     except yaml.YAMLError as error:
         raise ValueError(f"not a text file: {str(error).splitlines()[0]}") from None
-
-
-def _blank(text: str, blank: re.Match[str]) -> str:
-    starts_line = text[blank.start() - 1 : blank.start()] in ("", "\n", "\r")
-    indents = starts_line and text[blank.end() : blank.end() + 1] not in ("", "\n", "\r", "#")
-    spaces = blank[0].replace("\xa0", " ")
-    return spaces if indents else spaces.replace("\t", " ")
 
 
 def read_yaml(path: PathLike) -> Any:
@@ -153,7 +156,7 @@ def _decode(raw: bytes) -> str:
 
 def to_yaml(data: Any) -> str:
     """YAML that ``parse_yaml`` reads back unchanged."""
-    return yaml.dump(data, Dumper=_Dumper, allow_unicode=True)
+    return yaml.dump(data, Dumper=_Dumper)
 
 
 def write_yaml(path: PathLike, data: Any) -> None:

@@ -1,0 +1,24 @@
+"""Record demonstrations from a trained model."""
+
+import argparse
+
+from sb3_axiom.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_policy_flags(parser, "a run folder or a model's zip")
+    parser.add_argument("--episodes", type=options.count, default=10, metavar="N", help="default: 10")
+    parser.add_argument("-o", "--output", default="demos.npz", metavar="FILE", help="default: demos.npz")
+
+
+def run(args: argparse.Namespace) -> None:
+    from sb3_axiom.zoo.expressions import parse_pairs
+    from sb3_axiom.zoo.players import record
+    from sb3_axiom.zoo.trained import load_trained
+
+    env_kwargs = parse_pairs("--env-kwargs", args.env_kwargs or [])
+    trained = load_trained(options.find_source(args), args.load_best, args.device, args.algo if args.source else None)
+    demos = record(trained, args.episodes, args.seed, args.env, env_kwargs)
+    demos.save(args.output)
+    mean = demos.rewards.sum() / args.episodes
+    print(f"Wrote {args.episodes} episodes to {args.output}: {len(demos):,} steps, mean return {mean:.2f}")

@@ -1,0 +1,56 @@
+"""Train every combination of some algorithms, environments, configs and seeds."""
+
+import argparse
+import itertools
+import sys
+from contextlib import closing
+
+from sb3_axiom.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_experiment_flags(parser, many=True)
+    options.add_run_flags(parser)
+    add = parser.add_argument
+    add("--seeds", nargs="+", type=options.integer, metavar="SEED", help="default: 0 1 2 3 4")
+    add("--n-jobs", type=options.count, metavar="N", help="runs at once (default: one a core, or all that fit on Ray)")
+    add("--resume", nargs="+", metavar="FOLDER", help="finish every run in or below these folders")
+
+
+def run(args: argparse.Namespace) -> int:
+    import psutil
+
+    from sb3_axiom.zoo.cluster import cluster_for
+    from sb3_axiom.zoo.runs import find_runs
+    from sb3_axiom.zoo.sweep import create_runs, finish_runs
+
+    if args.resume:
+        options.refuse_with_resume(args, ("n_jobs",))
+        runs = [each for folder in args.resume for each in find_runs(folder) if not each.from_rl_zoo]
+        experiments = [each.experiment for each in runs]
+    else:
+        threads = args.num_threads or 1
+        combinations = itertools.product(args.algo or [None], args.env or [None], args.conf_file or [None])
+        experiments = [
+            options.read_experiment(args, algo=algo, env=env, conf_file=file, num_threads=threads)
+            for algo, env, file in combinations
+        ]
+    seeds = args.seeds or range(5)
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("--seeds names a seed twice, which would give the same run twice")
+    on_ray, failures = bool(args.ray) or any(each.vec_env == "ray" for each in experiments), 0
+    with cluster_for(on_ray, args.ray):
+        if not args.resume:
+            runs = create_runs(experiments, seeds, args.log_folder or "logs")
+        runs = [each for each in runs if each.result is None]
+        n_jobs = args.n_jobs or (None if on_ray else min(len(runs), psutil.cpu_count(logical=False) or 1))
+        print(f"{len(runs)} runs to finish", flush=True)
+        with closing(finish_runs(runs, n_jobs, on_ray)) as outcomes:
+            for each, error in outcomes:
+                failures += error is not None
+                reward = (each.result or {}).get("mean_reward")
+                outcome = f"failed: {error}" if error else "finished" if reward is None else f"return {reward:.2f}"
+                print(f"{each.folder} (seed {each.experiment.seed}): {outcome}", flush=True)
+    if failures:
+        print(f"sb3-axiom: error: {failures} of {len(runs)} runs failed; sweep --resume tries again", file=sys.stderr)
+    return int(failures > 0)

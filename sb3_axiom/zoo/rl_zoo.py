@@ -1,0 +1,53 @@
+"""Our algorithms inside rl_zoo3, as ``axiom_dqn`` and so on.
+
+``python -m sb3_axiom.zoo.rl_zoo train --algo axiom_dqn --env CartPole-v1`` is rl_zoo3's own ``train``, and so for its
+other scripts. In a script of your own, call ``register()`` before rl_zoo3 builds its parser.
+"""
+
+import argparse
+import sys
+
+from sb3_axiom import registry
+from sb3_axiom.zoo.config import find_block
+from sb3_axiom.zoo.hyperparameters import is_axiom
+from sb3_axiom.zoo.registration import is_atari
+
+PREFIX = "axiom_"
+
+
+def register() -> None:
+    """Add each of our algorithms, and each plugin's variant of one, to rl_zoo3's table."""
+    from rl_zoo3.utils import ALGOS
+
+    registry.register_envs()
+    ALGOS.update({PREFIX + name: cls for name, cls in registry.algorithms().items() if is_axiom(cls)})
+
+
+def _config_flag(argv: list[str]) -> list[str]:
+    """rl_zoo3 would look for ``axiom_dqn.yml`` among its own files, so point it to ours."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--algo", default="")
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("-conf", "--conf-file", "--conf")
+    args, _ = parser.parse_known_args(argv)
+    if args.conf_file or not args.algo.startswith(PREFIX):
+        return []
+    file, _ = find_block(args.algo.removeprefix(PREFIX), args.env, is_atari(args.env))
+    return ["--conf-file", str(file)] if file else []
+
+
+def main() -> None:
+    if len(sys.argv) < 2:
+        sys.exit("usage: python -m sb3_axiom.zoo.rl_zoo {train,enjoy} [rl_zoo3's flags]")
+    try:
+        from rl_zoo3.cli import main as run_script
+    except ImportError as error:
+        sys.exit(f"{error}; pip install rl_zoo3")
+    register()
+    if sys.argv[1] == "train":
+        sys.argv += _config_flag(sys.argv[2:])
+    run_script()
+
+
+if __name__ == "__main__":
+    main()

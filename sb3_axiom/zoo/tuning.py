@@ -1,0 +1,165 @@
+"""Hyperparameter search with Optuna."""
+
+import dataclasses
+import math
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.logger import Logger
+
+from sb3_axiom.files import check_format_version
+from sb3_axiom.zoo import hyperparameters, search
+from sb3_axiom.zoo.callbacks import Evaluate
+from sb3_axiom.zoo.config import Config, override, tidy
+from sb3_axiom.zoo.evaluation import Episode
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.learner import build
+from sb3_axiom.zoo.runs import lock
+from sb3_axiom.zoo.workers import JobError, check_shared, run_jobs
+from sb3_axiom.zoo.yaml_files import to_yaml, write_yaml
+
+try:
+    import optuna
+    from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+    from optuna.trial import FrozenTrial, TrialState
+except ImportError:
+    raise ImportError('tuning needs Optuna: pip install "sb3-axiom[tune]"') from None
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Study:
+    """A search around an experiment, kept in a folder so that it can go on later.
+
+    :param space: The values to try, by key; see ``search.check_space``.
+    :param n_evaluations: Evaluations in a trial. A poor trial is pruned at one of them; the last gives its score.
+    :param n_startup_trials: Random trials, none of which is pruned by the median, before the search begins.
+    """
+
+    experiment: Experiment
+    space: Config
+    folder: Path
+    sampler: str = "tpe"
+    pruner: str = "median"
+    n_evaluations: int = 5
+    n_startup_trials: int = 10
+
+    @property
+    def best_config(self) -> Path:
+        return self.folder / "best.yml"
+
+    def check(self) -> None:
+        """Try each choice, and each end of a range, against the config."""
+        search.check_space(self.space)
+        for key, values in self.space.items():
+            for value in search.extremes(values):
+                self._config({key: value})
+
+    def _config(self, chosen: Config) -> Config:
+        config = override(self.experiment.config, tidy(chosen, Path()))
+        return hyperparameters.resolve(self.experiment.cls, config, {})
+
+    def load(self, seed: int = 0) -> optuna.Study:
+        """The Optuna study. Its journal file needs no database, and works on a shared file system."""
+        journal = str(self.folder / "study.log")
+        sampler: Any = optuna.samplers.RandomSampler(seed)
+        if self.sampler == "tpe":
+            sampler = optuna.samplers.TPESampler(n_startup_trials=self.n_startup_trials, seed=seed)
+        pruners = {
+            "median": optuna.pruners.MedianPruner(self.n_startup_trials, n_warmup_steps=self.n_evaluations // 3 + 1),
+            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
+            "none": optuna.pruners.NopPruner(),
+        }
+        return optuna.create_study(
+            storage=optuna.storages.JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal))),
+            study_name="sb3-axiom",
+            direction="maximize",
+            sampler=sampler,
+            pruner=pruners[self.pruner],
+            load_if_exists=True,
+        )
+
+    def run(self, n_trials: int, n_jobs: int | None = None, on_ray: bool = False) -> Generator[FrozenTrial, None, None]:
+        """Bring the study to ``n_trials`` trials, yielding each as it ends and keeping ``best.yml`` up to date."""
+        with build(dataclasses.replace(self.experiment, vec_env="dummy")):
+            pass  # So that a mistake leaves no folder.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with lock(self.folder):
+            study = self.load()
+            self._check_same(study)
+            _fail_lost_trials(study)
+            self._write_best(study)
+            ended = [trial for trial in study.trials if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
+            first = len(study.trials)
+            jobs = range(first, first + n_trials - len(ended))
+            with closing(run_jobs(self._run_trial, jobs, n_jobs, on_ray)) as outcomes:
+                for _, outcome in outcomes:
+                    if isinstance(outcome, JobError):
+                        raise ValueError(f"a trial could not run: {outcome}")
+                    self._write_best(study)
+                    yield study.trials[outcome]
+            _fail_lost_trials(study)
+
+    def _check_same(self, study: optuna.Study) -> None:
+        """Scores from different settings cannot be compared."""
+        keys = ("algo", "env", "best_on", "eval_episodes", "eval_env_kwargs")
+        settings = {key: getattr(self.experiment, key) for key in keys} | self.experiment.config
+        settings |= {"search space": self.space, "n_evaluations": self.n_evaluations}
+        texts = {key: to_yaml(value) for key, value in settings.items()}
+        if "settings" not in study.user_attrs:
+            study.set_user_attr("format_version", FORMAT_VERSION)
+            study.set_user_attr("settings", texts)
+        check_format_version(self.folder, "study", study.user_attrs["format_version"], FORMAT_VERSION)
+        stored = study.user_attrs["settings"]
+        if changed := sorted(key for key in {*stored, *texts} if stored.get(key) != texts.get(key)):
+            raise ValueError(f"the study in {self.folder} has another {', '.join(changed)}; give a new --study-name")
+
+    def _write_best(self, study: optuna.Study) -> None:
+        if study.get_trials(states=[TrialState.COMPLETE]):
+            chosen = search.suggest(optuna.trial.FixedTrial(study.best_params), self.space)
+            write_yaml(self.best_config, {self.experiment.env: self._config(chosen)})
+
+    def _run_trial(self, index: int) -> int:
+        check_shared(self.folder)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        seed = (self.experiment.seed + index) % 2**31
+        study = self.load(seed)
+        trial = study.ask()
+        try:
+            study.tell(trial, self._score(trial, seed))
+        except optuna.TrialPruned:
+            study.tell(trial, state=TrialState.PRUNED)
+        except Exception as error:  # Such as settings under which the learner diverges.
+            trial.set_user_attr("error", " ".join(str(error).split()))
+            study.tell(trial, state=TrialState.FAIL)
+        return trial.number
+
+    def _score(self, trial: optuna.Trial, seed: int) -> float:
+        config = self._config(search.suggest(trial, self.space))
+        budget = config["n_timesteps"]
+        eval_freq = math.ceil(budget / self.n_evaluations)
+        experiment = dataclasses.replace(self.experiment, config=config, seed=seed, eval_freq=eval_freq)
+        scores: dict[int, float] = {}
+
+        def report(step: int, episodes: list[Episode]) -> None:
+            scores[step] = float(np.mean([episode.score for episode in episodes]))
+            trial.report(scores[step], len(scores))
+            if step < budget and trial.should_prune():
+                raise optuna.TrialPruned
+
+        with build(experiment) as learner:
+            evaluate = Evaluate(experiment, learner.eval_env, report)  # type: ignore[arg-type]
+            learner.model.set_logger(Logger(None, []))
+            learner.model.learn(budget, [*learner.callbacks, evaluate])
+            evaluate.finish()
+        return scores[max(scores)]
+
+
+def _fail_lost_trials(study: optuna.Study) -> None:
+    for trial in study.get_trials(states=[TrialState.RUNNING]):
+        study.tell(trial.number, state=TrialState.FAIL)

@@ -1,0 +1,108 @@
+"""Running jobs side by side, in local processes or on Ray. A job whose worker is lost starts again."""
+
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sb3_axiom.zoo.cluster import import_ray
+
+RETRIES = 3
+Job = TypeVar("Job")
+
+
+class JobError(RuntimeError):
+    """A job failed. It holds only text, since the error itself may not survive the way from the worker."""
+
+
+def run_jobs(
+    function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int | None = None, on_ray: bool = False
+) -> Generator[tuple[Job, Any], None, None]:
+    """Yield each job as it ends, with its result or a ``JobError``. Closing the iterator stops the workers.
+
+    :param function: Takes one job. It must be importable, and safe to call again for a job that was cut short.
+    :param n_jobs: How many run at once. By default that is one, in this process, or all that Ray has room for.
+    :param on_ray: Use the Ray cluster that this process is connected to.
+    """
+    if on_ray:
+        yield from _on_ray(function, jobs, n_jobs or len(jobs))
+    elif n_jobs and n_jobs > 1:
+        yield from _in_processes(function, jobs, n_jobs)
+    else:
+        for job in jobs:
+            yield job, _attempt(function, job)
+
+
+def check_shared(folder: Path) -> None:
+    """In a worker, refuse a job whose folder is on another machine."""
+    if not folder.is_dir():
+        raise ValueError(f"this worker cannot see {folder}; give -f a folder that every machine shares")
+
+
+def _attempt(function: Callable[[Job], Any], job: Job) -> Any:
+    try:
+        return function(job)
+    except Exception as error:
+        return JobError(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+def _work(function: Callable[[Job], Any], job: Job, sender: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C by terminating each worker, once.
+    sender.send(_attempt(function, job))
+
+
+def _in_processes(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int) -> Iterator[tuple[Job, Any]]:
+    context = multiprocessing.get_context("spawn")
+    waiting = deque((job, 0) for job in jobs)
+    running: dict[Any, tuple[Any, Job, int]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < n_jobs:
+                job, losses = waiting.popleft()
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_work, args=(function, job, sender))
+                process.start()
+                running[receiver] = process, job, losses
+                sender.close()
+            receiver = wait(list(running))[0]  # type: ignore[assignment]
+            process, job, losses = running.pop(receiver)
+            with receiver:
+                try:
+                    outcome = receiver.recv()
+                except EOFError:
+                    outcome = JobError(f"its process died {losses + 1} times")
+                    if losses < RETRIES:
+                        waiting.appendleft((job, losses + 1))
+                        continue
+                finally:
+                    process.join()
+            yield job, outcome
+    finally:
+        for process, _, _ in running.values():
+            process.terminate()
+        for process, _, _ in running.values():
+            process.join()
+
+
+def _on_ray(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int) -> Iterator[tuple[Job, Any]]:
+    ray = import_ray()
+    task = ray.remote(num_cpus=1, max_retries=RETRIES)(_attempt)
+    waiting = deque(jobs)
+    running: dict[Any, Job] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < n_jobs:
+                job = waiting.popleft()
+                running[task.remote(function, job)] = job
+            (reference,), _ = ray.wait(list(running))
+            try:
+                outcome = ray.get(reference)
+            except ray.exceptions.RayError as error:
+                outcome = JobError(" ".join(str(error).split()))
+            yield running.pop(reference), outcome
+    finally:
+        for reference in running:
+            ray.cancel(reference)
