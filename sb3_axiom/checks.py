@@ -1,9 +1,11 @@
 """Checks on arguments, with errors that name the cause and the fix."""
 
+import inspect
 import math
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,20 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     close = get_close_matches(str(name), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(names) or 'none'}"
+
+
+def keyword_defaults(cls: type, last: type) -> dict[str, Any]:
+    """The optional arguments of a class's constructor and of those, up to ``last``'s, that its ``**kwargs`` go to."""
+    defaults: dict[str, Any] = {}
+    for base in cls.__mro__[: cls.__mro__.index(last) + 1]:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            for parameter in parameters:
+                if parameter.default is not parameter.empty and not parameter.name.startswith("_"):
+                    defaults.setdefault(parameter.name, parameter.default)
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+                break
+    return defaults
 
 
 def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:

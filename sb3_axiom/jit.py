@@ -4,6 +4,7 @@ Without numba a kernel stays a plain Python function: right, and slow. The repla
 steps aside for the torch engine.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,22 +12,38 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 try:
     import numba
+    from numba.core import event
 except Exception as error:  # A numba built for another NumPy or LLVM fails in more ways than ImportError.
     NUMBA_FAILURE: str | None = f"numba does not import ({error})"
 else:
     NUMBA_FAILURE = None
 
+    class _Notice(event.Listener):
+        """Says once why the first run pauses. A kernel that comes from the cache raises no event."""
+
+        is_due = True
+
+        def on_start(self, compilation: Any) -> None:
+            if self.is_due and compilation.data["dispatcher"].py_func.__module__.startswith("sb3_axiom."):
+                self.is_due = False
+                print("sb3-axiom: compiling kernels for this CPU; later runs load them from a cache.", file=sys.stderr)
+
+        def on_end(self, compilation: Any) -> None:
+            pass
+
+    event.register("numba:compile", _Notice())
+
 # Sums may be reordered, which lets them vectorise. NaN and infinity keep their meaning.
 _REORDERED = {"reassoc", "contract", "arcp", "nsz"}
 
 
-def _compile(function: Function, **options: Any) -> Function:
+def _compile(function: Function, *signature: str, **options: Any) -> Function:
     if NUMBA_FAILURE:
         return function
     try:
-        return cast(Function, numba.njit(cache=True, error_model="numpy", **options)(function))
+        return cast(Function, numba.njit(*signature, cache=True, error_model="numpy", **options)(function))
     except RuntimeError:  # Neither the install nor the user's cache folder is writable.
-        return cast(Function, numba.njit(error_model="numpy", **options)(function))
+        return cast(Function, numba.njit(*signature, error_model="numpy", **options)(function))
 
 
 def kernel(function: Function) -> Function:
@@ -37,3 +54,8 @@ def kernel(function: Function) -> Function:
 def vector_kernel(function: Function) -> Function:
     """As ``kernel``, for float32 arithmetic whose order of summation does not matter."""
     return _compile(function, fastmath=_REORDERED)
+
+
+def typed_kernel(signature: str) -> Callable[[Function], Function]:
+    """As ``vector_kernel``, but compiled at once, and only for this signature."""
+    return lambda function: _compile(function, signature, fastmath=_REORDERED)

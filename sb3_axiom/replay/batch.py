@@ -1,0 +1,54 @@
+"""What a draw from the replay buffer gives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_axiom.spaces import Arrays
+
+
+class Batch(NamedTuple):
+    """The n-step transitions of one update: NumPy arrays from the buffer, tensors in ``compute_target``."""
+
+    #: By leaf name, as the model sees them from its env. A mask is the leaf ``"action_mask"``.
+    observations: dict[str, Any]
+    #: ``[batch, branches]``, counted from 0.
+    choices: Any
+    #: ``[batch, parameters]``, in [-1, 1].
+    parameters: Any
+    #: ``[batch]``: the window's discounted reward, after the trap penalty and all scaling.
+    rewards: Any
+    #: Where the window ended.
+    next_observations: dict[str, Any]
+    #: ``[batch]``: 1 where it ended in a terminal state. A time limit is not one.
+    terminated: Any
+    #: ``[batch]``: γ to the power of the window's length.
+    discounts: Any
+    #: ``[batch]``: importance weights.
+    weights: Any
+    #: ``[batch]``: 1 for a demonstration.
+    is_demo: Any
+
+    def bootstrap(self, next_values: Any) -> Any:
+        """``R + γ^k · (1 − terminated) · next_values``, for ``[batch, n]`` values."""
+        return self.rewards[:, None] + ((1 - self.terminated) * self.discounts)[:, None] * next_values
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """The batch with ``function`` applied to each of its arrays."""
+        return Batch._make(
+            {key: function(leaf) for key, leaf in field.items()} if isinstance(field, dict) else function(field)
+            for field in self
+        )
+
+
+class Rows(NamedTuple):
+    """Where a batch's transitions lie, and what a priority rule may know about them."""
+
+    #: Each row's place among the demonstrations, or among the other transitions.
+    slots: np.ndarray
+    is_demo: np.ndarray
+    #: Whether any step of the row's n-step window is a trap.
+    is_trap: np.ndarray
+    #: The ``info_keys`` fields of the window's first step.
+    info: Arrays

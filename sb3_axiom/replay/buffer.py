@@ -1,0 +1,366 @@
+"""The replay buffer: the agent's experience and, beside it, demonstrations that are never overwritten."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.data import Steps, Transitions
+from sb3_axiom.files import check_format_version
+from sb3_axiom.replay.batch import Batch, Rows
+from sb3_axiom.replay.experience import ExperienceReader
+from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap
+from sb3_axiom.replay.storage import ROW, Storage
+from sb3_axiom.replay.store import Store
+from sb3_axiom.replay.traps import TrapRule
+from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
+from sb3_axiom.spaces.description import build, describe
+
+FORMAT_VERSION = 1
+
+
+class AxiomReplayBuffer(ReplayBuffer):
+    """A replay buffer with n-step returns, priorities, demonstrations and traps, for every supported space.
+
+    The first arguments are those of SB3's ``ReplayBuffer``, and the others are the algorithms'. ``buffer_size``,
+    ``pos`` and ``size()`` count steps of the VecEnv, as in SB3; ``n_transitions`` counts transitions. Each observation
+    is stored once, whatever ``optimize_memory_usage`` says.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        per: bool = False,
+        per_alpha: float = 0.6,
+        per_eps: float = 1e-3,
+        demo_fraction: float = 0.25,
+        demo_priority_bonus: float = 0.3,
+        traps: TrapRule | None = None,
+        trap_aware: bool = False,
+        trap_penalty: float = 0.0,
+        priority_rules: Sequence[Callable[[np.ndarray, Rows], np.ndarray]] = (),
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        # SB3's constructor is not called: it would allocate its own arrays.
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_codec = ObservationCodec(describe(observation_space))
+        self.action_codec = ActionCodec(describe(action_space, "action"))
+        self.device, self.n_envs = get_device(device), n_envs
+        self.optimize_memory_usage, self.handle_timeout_termination = optimize_memory_usage, handle_timeout_termination
+        self.n_steps, self.gamma, self.per = n_steps, gamma, per
+        self.demo_fraction, self.trap_penalty = demo_fraction, trap_penalty
+        self.reader = ExperienceReader(self.observation_codec, self.action_codec, traps, info_keys)
+        self.trap_cap = TrapCap(trap_aware)
+        self.own_rules = [rule if isinstance(rule, PriorityRule) else FunctionRule(rule) for rule in priority_rules]
+        self.rules = [TdPriority(per_alpha, per_eps, demo_priority_bonus), self.trap_cap, *self.own_rules]
+        self.experience = self._make_store(max(buffer_size, n_envs))
+        self.demos: Store | None = None
+        self.n_sampled = {"demo": 0, "trap": 0, "nontrap": 0}
+        self._last_next_obs: Any = None
+
+    def _make_store(self, capacity: int) -> Store:
+        leaves, width = self.observation_codec.leaves, self.action_codec.width
+        try:
+            return Store(Storage(capacity, leaves, width, self.reader.info_keys), self.per)
+        except MemoryError:
+            raise MemoryError(self._too_large(capacity)) from None
+
+    def check_memory(self) -> None:
+        """Refuse a size that could never be filled on this machine."""
+        storage = self.experience.storage
+        if storage.expected_bytes + 64 * self.per * storage.capacity > psutil.virtual_memory().total:
+            raise MemoryError(self._too_large(storage.capacity))
+
+    def _too_large(self, capacity: int) -> str:
+        sample = Storage(10_000, self.observation_codec.leaves, self.action_codec.width, self.reader.info_keys)
+        each, total = sample.expected_bytes / sample.capacity + 64 * self.per, psutil.virtual_memory().total
+        return (
+            f"buffer_size={capacity:,} needs {capacity * each / 1e9:,.1f} GB, and this machine has {total / 1e9:.1f} GB; "
+            f"lower it to well under {int(total / each):,}"
+        )
+
+    @property
+    def n_transitions(self) -> int:
+        """How many transitions are held, demonstrations apart."""
+        return self.experience.storage.size
+
+    @property
+    def n_demo(self) -> int:
+        return self.demos.storage.size if self.demos else 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.n_transitions or self.demos)
+
+    @property
+    def buffer_size(self) -> int:  # type: ignore[override]
+        return self.experience.storage.capacity // self.n_envs
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        return self.experience.storage.n_added % self.experience.storage.capacity // self.n_envs
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        return self.n_transitions == self.experience.storage.capacity
+
+    def reset(self) -> None:
+        """Forget all but the demonstrations."""
+        self.experience = self._make_store(self.experience.storage.capacity)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Add one step of each env. Actions are encoded: choices counted from 0, then parameters in [-1, 1]."""
+        steps = self.reader.steps(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination)
+        if obs is not self._last_next_obs:
+            steps = self.reader.checked(steps)
+            self.experience.storage.cut_where_different(steps.observations)
+        is_trap = self.reader.find_traps(steps, infos)
+        self._admit(self.experience, self.experience.storage.add_step(steps, is_trap), is_trap)
+        self._last_next_obs = next_obs
+
+    def cut(self) -> None:
+        """End the episodes under way, because their envs are about to be reset."""
+        self.experience.storage.cut()
+
+    def add_steps(self, steps: Steps) -> None:
+        """Add logged episodes as ordinary experience."""
+        count, capacity = len(steps.rewards), self.experience.storage.capacity
+        if count > capacity:
+            raise ValueError(f"{count:,} transitions do not fit in buffer_size={capacity:,}; raise buffer_size")
+        is_trap = self.reader.find_logged_traps(steps)
+        self._admit(self.experience, self.experience.storage.add_episodes(steps, is_trap), is_trap)
+
+    def set_demos(self, steps: Steps) -> None:
+        """Hold these demonstrations, beside ``buffer_size`` other transitions."""
+        self.demos = self._make_store(len(steps.rewards))
+        never_traps = np.zeros(len(steps.rewards), np.bool_)
+        self._admit(self.demos, self.demos.storage.add_episodes(steps, never_traps), never_traps)
+
+    def _admit(self, store: Store, slots: np.ndarray, is_trap: np.ndarray) -> None:
+        """Give new transitions the current maximum priority, as far as the rules let them have it."""
+        if store.tree is None:
+            return
+        priorities = np.empty(len(slots))
+        priorities.fill(store.tree.max or 1)
+        if self.trap_cap.active or self.own_rules:
+            rows = Rows(slots, np.full(len(slots), store is self.demos), is_trap, self._infos(store, slots))
+            for rule in self.rules:
+                priorities = np.asarray(rule.on_insert(priorities, rows))
+        store.tree.set(slots, priorities)
+        if self.trap_cap.active and self.n_steps > 1 and is_trap.any():
+            # The windows that begin just before a trap have become traps too.
+            earlier = np.unique(store.storage.predecessors(slots[is_trap], self.n_steps - 1))
+            rows = Rows(earlier, np.zeros(len(earlier), np.bool_), np.ones(len(earlier), np.bool_), {})
+            store.tree.set(earlier, self.trap_cap.on_insert(store.tree.priorities[earlier], rows))
+
+    def _infos(self, store: Store, slots: np.ndarray) -> Arrays:
+        return {key: store.storage.infos[slots, column] for column, key in enumerate(self.reader.info_keys)}
+
+    def draw(
+        self, batch_size: int, rng: np.random.Generator, beta: float = 1.0, env: VecNormalize | None = None
+    ) -> tuple[Batch, Rows]:
+        """Draw a batch, demonstrations first.
+
+        Their share is ``demo_fraction``, or their share of all priority if that is larger. Importance weights are
+        normalised within each store: correcting for the quota would cancel it.
+
+        :param beta: The exponent of the importance weights.
+        :param env: Normalises observations and rewards with its current statistics.
+        """
+        if self.is_empty:
+            raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
+        n_demo = 0
+        if self.demos:
+            share = self.demos.mass / (self.demos.mass + self.experience.mass)
+            n_demo = max(math.ceil(self.demo_fraction * batch_size - 1e-9), int(share * batch_size + rng.random()))
+            n_demo = min(n_demo, batch_size - bool(self.n_transitions and self.demo_fraction < 1 < batch_size))
+        if not n_demo:
+            batch, rows = self._gather(self.experience, batch_size, rng, beta, env)
+        elif self.demos and n_demo == batch_size:
+            batch, rows = self._gather(self.demos, batch_size, rng, beta, env)
+        elif self.demos:
+            first = self._gather(self.demos, n_demo, rng, beta, env)
+            second = self._gather(self.experience, batch_size - n_demo, rng, beta, env)
+            batch, rows = _joined(first[0], second[0]), _joined(first[1], second[1])
+        n_traps = int(np.count_nonzero(rows.is_trap)) if self.reader.n_traps else 0
+        self.n_sampled["demo"] += n_demo
+        self.n_sampled["trap"] += n_traps
+        self.n_sampled["nontrap"] += batch_size - n_demo - n_traps
+        return batch, rows
+
+    def _gather(
+        self, store: Store, count: int, rng: np.random.Generator, beta: float, env: VecNormalize | None
+    ) -> tuple[Batch, Rows]:
+        slots, weights = store.draw(count, beta, rng)
+        scale, limit = 1.0, math.inf
+        if env is not None and env.norm_reward:
+            scale, limit = 1 / math.sqrt(env.ret_rms.var + env.epsilon), float(env.clip_reward)
+        rows, numbers, is_trap = store.storage.windows(slots, self.n_steps, self.gamma, self.trap_penalty, scale, limit)
+        observations, next_observations = {}, {}
+        for key, values in self._normalized(store.storage.observations(rows), env).items():
+            observations[key], next_observations[key] = values[0], values[1]
+        actions, n_branches = store.storage.actions.take(slots, axis=0), self.action_codec.n_branches
+        is_demo = np.ones(count, np.bool_) if store is self.demos else np.zeros(count, np.bool_)
+        choices, parameters = actions[:, :n_branches].astype(np.int64), actions[:, n_branches:]
+        batch = Batch(
+            observations, choices, parameters, numbers[0], next_observations, numbers[1], numbers[2], weights, is_demo
+        )
+        return batch, Rows(slots, is_demo, is_trap, self._infos(store, slots))
+
+    def _normalized(self, observations: Arrays, env: VecNormalize | None) -> Arrays:
+        if env is None or not env.norm_obs:
+            return observations
+        return self.observation_codec.to_arrays(env.normalize_obs(self.observation_codec.from_arrays(observations)))
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """A batch in SB3's form, for code that was written against SB3's buffers."""
+        batch = self.draw(batch_size, np.random.default_rng(np.random.randint(2**31)), env=env)[0].map(self.to_torch)
+        codec = self.observation_codec
+        return (DictReplayBufferSamples if codec.is_dict else ReplayBufferSamples)(
+            observations=codec.from_arrays(batch.observations),
+            actions=th.cat([batch.choices, batch.parameters], 1) if self.action_codec.n_parameters else batch.choices,
+            next_observations=codec.from_arrays(batch.next_observations),
+            dones=batch.terminated[:, None],
+            rewards=batch.rewards[:, None],
+            discounts=batch.discounts[:, None],
+        )
+
+    def update_priorities(self, rows: Rows, td_errors: np.ndarray) -> None:
+        """Pass a batch's TD errors down the chain of rules. Without ``per`` there is nothing to do."""
+        if self.experience.tree is None:
+            return
+        if not math.isfinite(td_errors.sum()):
+            raise FloatingPointError("a TD error is NaN or infinite; the priorities are unchanged")
+        priorities = td_errors
+        for rule in self.rules:
+            priorities = np.asarray(rule(priorities, rows))
+        n_demo = 0
+        if self.demos and self.demos.tree:
+            n_demo = int(np.count_nonzero(rows.is_demo))
+            self.demos.tree.set(rows.slots[:n_demo], priorities[:n_demo])
+        self.experience.tree.set(rows.slots[n_demo:], priorities[n_demo:])
+
+    def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
+        """The observations and rewards that were added since the last call, or all of them, in chunks."""
+        chunk = max(1, 2**22 // max(1, sum(leaf.size for leaf in self.observation_codec.leaves)))
+        for store in filter(None, (self.demos, self.experience)):
+            storage = store.storage
+            first = max(storage.n_added - storage.size, 0 if everything else store.n_measured)
+            store.n_measured = storage.n_added
+            for start in range(first, storage.n_added, chunk):
+                slots = np.arange(start, min(start + chunk, storage.n_added)) % storage.capacity
+                observations = storage.observations(storage.links[slots, ROW])
+                yield self._normalized(observations, env), self._normalize_reward(storage.rewards[slots], env)
+
+    def stats(self) -> dict[str, float]:
+        """What has been replayed so far, and the priorities now; ``docs/traps.md`` defines each figure."""
+        store, sampled = self.experience, self.n_sampled
+        trap_priority, ordinary_priority = 0.0, store.mass / max(self.n_transitions, 1)
+        if self.reader.n_traps and self.n_transitions:
+            slots = np.arange(0, self.n_transitions, math.ceil(self.n_transitions / 100_000))
+            is_trap = store.storage.windows(slots, self.n_steps).is_trap
+            priorities = store.tree.priorities[slots] if store.tree else np.ones(len(slots))
+            trap_priority, ordinary_priority = (priorities[of].sum() / max(of.sum(), 1) for of in (is_trap, ~is_trap))
+        return {
+            "mean_trap_priority": float(trap_priority),
+            "mean_nontrap_priority": float(ordinary_priority),
+            "trap_replay_ratio": sampled["trap"] / max(sampled["trap"] + sampled["nontrap"], 1),
+            "n_capped_trap": self.trap_cap.n_capped,
+            "cap_median_value": self.trap_cap.median,
+            "trap_sampled": sampled["trap"],
+            "nontrap_sampled": sampled["nontrap"],
+            "n_demo": self.n_demo,
+            "demo_replay_ratio": sampled["demo"] / max(sum(sampled.values()), 1),
+        }
+
+    def to_transitions(self, demos: bool = False) -> Transitions:
+        """The agent's experience, or the demonstrations, in the environment's units."""
+        store = self.demos if demos else self.experience
+        if store is None or not store.storage.size:
+            raise ValueError(f"the replay buffer holds no {'demonstrations' if demos else 'experience'}")
+        return self.reader.to_transitions(store.storage.to_steps())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The contents, as arrays and plain values. The settings are the model's, and are left out."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "observation_space": self.observation_codec.description,
+            "action_space": self.action_codec.description,
+            "n_envs": self.n_envs,
+            "experience": self.experience.state_dict(),
+            "demos": self.demos.state_dict() if self.demos else None,
+            "n_sampled": self.n_sampled,
+            "n_traps": self.reader.n_traps,
+            "trap_cap": self.trap_cap.state_dict(),
+            "rules": [[type(rule).__name__, rule.state_dict()] for rule in self.own_rules],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over another buffer's contents, and its size. Its demonstrations replace ours if it has any."""
+        check_format_version("the replay buffer", "replay buffer", state["format_version"], FORMAT_VERSION)
+        for name in ("observation_space", "action_space"):
+            if build(state[name]) != getattr(self, name):
+                raise ValueError(f"the saved buffer's {name} is {build(state[name])}, not {getattr(self, name)}")
+        for name in ("experience", "demos"):
+            if state[name] is not None:
+                setattr(self, name, self._make_store(state[name]["storage"]["capacity"]))
+                getattr(self, name).load_state_dict(state[name])
+        self.n_sampled, self.reader.n_traps, self._last_next_obs = dict(state["n_sampled"]), state["n_traps"], None
+        self.trap_cap.load_state_dict(state["trap_cap"])
+        for rule, (name, rule_state) in zip(self.own_rules, state["rules"], strict=False):
+            if type(rule).__name__ == name:
+                rule.load_state_dict(rule_state)
+
+    # SB3 pickles buffers. The pickle holds only the state above, so that it outlives changes to these classes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {"n_steps": self.n_steps, "gamma": self.gamma, "per": self.per, "info_keys": self.reader.info_keys}
+        return {**self.state_dict(), "settings": settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format_version("the replay buffer", "replay buffer", state["format_version"], FORMAT_VERSION)
+        observation_space, action_space = build(state["observation_space"]), build(state["action_space"])
+        AxiomReplayBuffer.__init__(
+            self, 1, observation_space, action_space, "cpu", state["n_envs"], **state["settings"]
+        )
+        self.load_state_dict(state)
+        self.unpickled_rules = state["rules"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AxiomReplayBuffer":
+        clone = object.__new__(type(self))
+        clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return clone
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Two batches, or two ``Rows``, end to end."""
+    return first._make(
+        {key: np.concatenate((a[key], b[key])) for key in a} if isinstance(a, dict) else np.concatenate((a, b))
+        for a, b in zip(first, second, strict=True)
+    )

@@ -1,0 +1,103 @@
+"""The chain that turns a batch's TD errors into its priorities."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.replay.batch import Rows
+
+
+class PriorityRule:
+    """One link of the chain. A transition is drawn in proportion to the priority that leaves the last link."""
+
+    def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        """New priorities, positive and finite, for a batch that has just been learned from."""
+        raise NotImplementedError
+
+    def on_insert(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        """Priorities for new transitions, which arrive at the current maximum.
+
+        Only ever lower them: a raised one would be the next arrival's maximum, and so on without bound.
+        """
+        return priorities
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must keep: arrays, numbers, text, and lists and dicts of these."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what ``state_dict`` gave."""
+
+
+class FunctionRule(PriorityRule):
+    """A plain ``f(priorities, rows) -> priorities`` as a link."""
+
+    def __init__(self, function: Callable[[np.ndarray, Rows], np.ndarray]) -> None:
+        self.function = function
+
+    def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        return self.function(priorities, rows)
+
+
+class TdPriority(PriorityRule):
+    """The first link: ``(|δ| + eps + bonus)^α``, with the bonus for demonstrations only (Hester et al. 2018)."""
+
+    def __init__(self, alpha: float, eps: float, demo_bonus: float) -> None:
+        self.alpha, self.eps, self.demo_bonus = alpha, eps, demo_bonus
+
+    def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        priorities = np.abs(priorities, dtype=np.float64)
+        priorities += self.eps
+        if rows.is_demo[0]:  # Demonstrations come first in a batch.
+            priorities += self.demo_bonus * rows.is_demo
+        return priorities**self.alpha
+
+
+class TrapCap(PriorityRule):
+    """Caps a trap's priority at the median of the ordinary priorities of recent batches.
+
+    Neither traps nor demonstrations enter the median, so traps cannot raise their own cap.
+
+    :param active: Apply the cap. The median is followed either way, for ``stats()``.
+    :param window: How many recent priorities the median is taken over.
+    """
+
+    def __init__(self, active: bool, window: int = 512) -> None:
+        self.active = active
+        self.recent = np.zeros(window)
+        self.n_seen = 0
+        self.n_capped = 0
+        self._median: float | None = None
+
+    @property
+    def median(self) -> float:
+        """The cap in force. It starts at 1, the priority of the first transitions."""
+        if self._median is None:
+            ordered = np.sort(self.recent[: self.n_seen]) if self.n_seen else np.ones(1)
+            self._median = float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+        return self._median
+
+    def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        ordinary = priorities[~(rows.is_trap | rows.is_demo)][-len(self.recent) :]
+        start = self.n_seen % len(self.recent)
+        fitting = ordinary[: len(self.recent) - start]
+        self.recent[start : start + len(fitting)] = fitting
+        self.recent[: len(ordinary) - len(fitting)] = ordinary[len(fitting) :]
+        self.n_seen += len(ordinary)
+        self._median = None
+        return self.on_insert(priorities, rows)
+
+    def on_insert(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+        if not (self.active and rows.is_trap.any()):
+            return priorities
+        capped = rows.is_trap & (priorities > self.median)
+        self.n_capped += int(np.count_nonzero(capped))
+        return np.where(capped, self.median, priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": self.recent, "n_seen": self.n_seen, "n_capped": self.n_capped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.recent, self.n_seen, self.n_capped = state["recent"], state["n_seen"], state["n_capped"]
+        self._median = None

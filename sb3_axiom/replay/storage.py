@@ -1,0 +1,268 @@
+"""A ring of transitions in which each observation is stored once.
+
+Observations lie in a pool of rows. A transition's slot names the row it starts from, the row it leads to, and the slot
+that follows it in the same episode. A step shares its next row with the following step, so only an episode's last
+observation costs a row of its own, and an n-step window, which walks the links, can never leave its episode.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_axiom.data import Steps
+from sb3_axiom.jit import kernel
+from sb3_axiom.replay.columns import Column
+from sb3_axiom.spaces import Arrays, Leaf
+
+# The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
+ROW, NEXT_ROW, FOLLOWING, PREVIOUS, TERMINATED, ENDED, TRAP = range(7)
+# The entries of `counts`: transitions ever added, rows ever used, rows on the free list.
+ADDED, USED, FREE = range(3)
+# A lane is an episode under way: the row it has reached, and the number of the transition that led there.
+CLOSED = -1
+MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for each slot.
+
+
+class Windows(NamedTuple):
+    """The n-step windows that begin at some slots."""
+
+    rows: np.ndarray  # [2, windows]: where each begins and ends
+    numbers: np.ndarray  # [3, windows]: discounted reward, terminated, discount
+    is_trap: np.ndarray
+
+
+class Storage:
+    """
+    :param capacity: How many transitions to keep; a new one then replaces the oldest.
+    :param action_width: The length of an encoded action.
+    :param info_keys: The ``info`` fields kept with each transition.
+    """
+
+    def __init__(self, capacity: int, leaves: Sequence[Leaf], action_width: int, info_keys: Sequence[str] = ()) -> None:
+        self.capacity = capacity
+        self.info_keys = list(info_keys)
+        # Shorter episodes than 32 steps make the pool grow.
+        self.columns = {leaf.name: Column(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
+        self.links = np.zeros((capacity, 7), np.int32)
+        self.actions = np.zeros((capacity, action_width), np.float32)
+        self.rewards = np.zeros(capacity, np.float32)
+        self.infos = np.zeros((capacity, len(info_keys)))
+        self.free = np.zeros(0, np.int32)
+        self.counts = np.zeros(3, np.int64)
+        self.lanes = np.zeros((0, 2), np.int64)
+
+    @property
+    def n_added(self) -> int:
+        return self.counts.item(ADDED)
+
+    @property
+    def size(self) -> int:
+        return min(self.n_added, self.capacity)
+
+    @property
+    def expected_bytes(self) -> int:
+        tables = self.links.nbytes + self.actions.nbytes + self.rewards.nbytes + self.infos.nbytes
+        return tables + sum(column.expected_bytes for column in self.columns.values())
+
+    def add_step(self, steps: Steps, is_trap: np.ndarray) -> np.ndarray:
+        """Add one transition for each env, going on from the last call's. Returns their slots."""
+        if len(self.lanes) != len(is_trap):
+            self._open_lanes(len(is_trap))
+        return self._add(steps, is_trap, (self.lanes[:, 0] == CLOSED).nonzero()[0])
+
+    def add_episodes(self, steps: Steps, is_trap: np.ndarray) -> np.ndarray:
+        """Add episodes that lie end to end, no more than ``capacity`` transitions. Returns their slots."""
+        self._open_lanes(1)
+        return self._add(steps, is_trap, np.flatnonzero(np.roll(steps.ends, 1)))
+
+    def cut(self, lanes: Iterable[int] | None = None) -> None:
+        """End the episodes under way in these envs, or in all. They keep their last observation to bootstrap from."""
+        for lane in range(len(self.lanes)) if lanes is None else lanes:
+            row, last = self.lanes[lane]
+            self.lanes[lane] = CLOSED
+            if row != CLOSED and last >= self.n_added - self.capacity:
+                self.links[last % self.capacity, ENDED] = True
+            elif row != CLOSED:
+                self.free[self.counts[FREE]] = row
+                self.counts[FREE] += 1
+
+    def cut_where_different(self, observations: Arrays) -> None:
+        """End the episodes that have not reached these observations, one for each env."""
+        for lane, row in enumerate(self.lanes[: len(next(iter(observations.values()))), 0].tolist()):
+            if row != CLOSED:
+                reached = self.observations(np.array([row]))
+                if any(
+                    (value[0] != observations[key][lane].astype(value.dtype)).any() for key, value in reached.items()
+                ):
+                    self.cut([lane])
+
+    def _open_lanes(self, count: int) -> None:
+        self.cut()
+        self.lanes = np.full((count, 2), CLOSED)
+
+    def _add(self, steps: Steps, is_trap: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
+        next_rows = first_rows = self._write(steps.next_observations, len(is_trap))
+        if len(starts):
+            first_rows = self._write({key: steps.observations[key][starts] for key in self.columns}, len(starts))
+        infos = np.empty((len(is_trap), len(self.info_keys)))
+        for column, key in enumerate(self.info_keys):
+            infos[:, column] = steps.infos.get(key, 0)
+        slots = np.empty(len(is_trap), np.int64)
+        _link(
+            self.links, self.actions, self.rewards, self.infos, self.free, self.counts, self.lanes,
+            first_rows, next_rows, steps.actions, steps.rewards, infos, steps.terminated, steps.ends, is_trap, slots,
+        )  # fmt: skip
+        return slots
+
+    def _write(self, observations: Arrays, count: int) -> np.ndarray:
+        rows = np.empty(count, np.int64)
+        n_rows = _reserve(self.free, self.counts, rows)
+        if n_rows > len(self.free):
+            self.free = np.concatenate([self.free, np.zeros(n_rows, np.int32)])
+        for key, column in self.columns.items():
+            column.write(rows, observations[key], n_rows)
+        return rows
+
+    def observations(self, rows: np.ndarray, keys: Iterable[str] | None = None) -> Arrays:
+        return {key: self.columns[key].read(rows) for key in (self.columns if keys is None else keys)}
+
+    def windows(
+        self,
+        slots: np.ndarray,
+        n_steps: int,
+        gamma: float = 1.0,
+        penalty: float = 0.0,
+        scale: float = 1.0,
+        limit: float = np.inf,
+    ) -> Windows:
+        """Up to ``n_steps`` steps from each slot. A step's reward is ``clip((r - penalty * trap) * scale, ±limit)``."""
+        count = len(slots)
+        windows = Windows(np.empty((2, count), np.int64), np.empty((3, count), np.float32), np.empty(count, np.bool_))
+        _walk(self.links, self.rewards, slots, n_steps, float(gamma), float(penalty), scale, limit, *windows)
+        return windows
+
+    def predecessors(self, slots: np.ndarray, distance: int) -> np.ndarray:
+        """The slots up to ``distance`` steps before these in their episodes."""
+        found = [slots[:0]]
+        for _ in range(distance):
+            previous = self.links[slots, PREVIOUS].astype(np.int64)
+            slots = previous[(previous >= 0) & (self.links[previous, FOLLOWING] == slots)]
+            found.append(slots)
+        return np.concatenate(found)
+
+    def to_steps(self) -> Steps:
+        """Everything stored, episode after episode."""
+        by_age = np.arange(self.n_added - self.size, self.n_added) % self.capacity
+        slots = np.empty_like(by_age)
+        _order(self.links, by_age, slots)
+        links = self.links[slots]
+        return Steps(
+            self.observations(links[:, ROW]),
+            self.actions[slots],
+            self.rewards[slots],
+            self.observations(links[:, NEXT_ROW]),
+            links[:, TERMINATED] > 0,
+            links[:, FOLLOWING] < 0,
+            {key: self.infos[slots, column] for column, key in enumerate(self.info_keys)},
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the arrays in use."""
+        return {
+            "capacity": self.capacity,
+            "info_keys": self.info_keys,
+            "columns": {key: column.state_dict(self.counts.item(USED)) for key, column in self.columns.items()},
+            **{name: getattr(self, name)[: self.size] for name in ("links", "actions", "rewards", "infos")},
+            **{name: getattr(self, name) for name in ("free", "counts", "lanes")},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the arrays of a storage with the same capacity."""
+        self.free, self.counts, self.lanes = state["free"], state["counts"], state["lanes"]
+        for name in ("links", "actions", "rewards"):
+            getattr(self, name)[: self.size] = state[name]
+        for column, key in enumerate(self.info_keys):
+            if key in state["info_keys"]:
+                self.infos[: self.size, column] = state["infos"][:, state["info_keys"].index(key)]
+        for key, values in self.columns.items():
+            values.load_state_dict(state["columns"][key])
+
+
+@kernel
+def _reserve(free: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> int:
+    for i in range(len(rows)):
+        if counts[FREE]:
+            counts[FREE] -= 1
+            rows[i] = free[counts[FREE]]
+        else:
+            rows[i] = counts[USED]
+            counts[USED] += 1
+    return int(counts[USED])
+
+
+@kernel
+def _link(
+    links: np.ndarray, actions: np.ndarray, rewards: np.ndarray, infos: np.ndarray,
+    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, first_rows: np.ndarray, next_rows: np.ndarray,
+    new_actions: np.ndarray, new_rewards: np.ndarray, new_infos: np.ndarray,
+    terminated: np.ndarray, ends: np.ndarray, is_trap: np.ndarray, slots: np.ndarray,
+) -> None:  # fmt: skip
+    capacity, n_started = len(links), 0
+    for i in range(len(slots)):
+        number, lane = counts[ADDED], i % len(lanes)
+        slot = slots[i] = number % capacity
+        if number >= capacity:
+            for column in range(ROW, NEXT_ROW + links[slot, ENDED]):
+                free[counts[FREE]] = links[slot, column]
+                counts[FREE] += 1
+        row, last = lanes[lane, 0], lanes[lane, 1]
+        links[slot, FOLLOWING] = links[slot, PREVIOUS] = -1
+        if row == CLOSED:
+            row = first_rows[n_started]
+            n_started += 1
+        elif last > number - capacity:
+            links[last % capacity, FOLLOWING], links[slot, PREVIOUS] = slot, last % capacity
+        links[slot, ROW], links[slot, NEXT_ROW] = row, next_rows[i]
+        links[slot, TERMINATED], links[slot, ENDED], links[slot, TRAP] = terminated[i], ends[i], is_trap[i]
+        rewards[slot] = new_rewards[i]
+        for j in range(actions.shape[1]):
+            actions[slot, j] = new_actions[i, j]
+        for j in range(infos.shape[1]):
+            infos[slot, j] = new_infos[i, j]
+        lanes[lane, 0], lanes[lane, 1] = CLOSED if ends[i] else next_rows[i], number
+        counts[ADDED] += 1
+
+
+@kernel
+def _walk(
+    links: np.ndarray, rewards: np.ndarray, slots: np.ndarray,
+    n_steps: int, gamma: float, penalty: float, scale: float, limit: float,
+    rows: np.ndarray, numbers: np.ndarray, is_trap: np.ndarray,
+) -> None:  # fmt: skip
+    for i in range(len(slots)):
+        slot, total, discount, traps = slots[i], 0.0, 1.0, 0
+        rows[0, i] = links[slot, ROW]
+        for step in range(n_steps):
+            reward = (rewards[slot] - penalty * links[slot, TRAP]) * scale
+            total += discount * min(max(reward, -limit), limit)
+            discount *= gamma
+            traps += links[slot, TRAP]
+            if step == n_steps - 1 or links[slot, FOLLOWING] < 0:
+                break
+            slot = links[slot, FOLLOWING]
+        rows[1, i], is_trap[i] = links[slot, NEXT_ROW], traps > 0
+        numbers[0, i], numbers[1, i], numbers[2, i] = total, links[slot, TERMINATED], discount
+
+
+@kernel
+def _order(links: np.ndarray, by_age: np.ndarray, slots: np.ndarray) -> None:
+    count = 0
+    for slot in by_age:
+        previous = links[slot, PREVIOUS]
+        if previous < 0 or links[previous, FOLLOWING] != slot:
+            while slot >= 0:
+                slots[count] = slot
+                count += 1
+                slot = links[slot, FOLLOWING]
