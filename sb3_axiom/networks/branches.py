@@ -1,0 +1,66 @@
+"""Operations on values for several discrete choices that lie end to end (Tavakoli et al. 2018)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch as th
+from torch import nn
+
+
+class Branches(nn.Module):
+    """:param sizes: The number of actions in each branch."""
+
+    offsets: th.Tensor
+    owners: th.Tensor
+    counts: th.Tensor
+    padded: th.Tensor
+    is_padding: th.Tensor
+
+    def __init__(self, sizes: Sequence[int] | np.ndarray) -> None:
+        super().__init__()
+        self.sizes = np.array(sizes, np.int64)
+        self.n_branches, self.n_actions, self.widest = len(self.sizes), int(self.sizes.sum()), int(self.sizes.max())
+        self.is_even = bool((self.sizes == self.widest).all())
+        offsets = np.cumsum(self.sizes) - self.sizes
+        is_padding = np.arange(self.widest) >= self.sizes[:, None]
+        tables = {
+            "offsets": offsets,
+            "owners": np.repeat(np.arange(self.n_branches), self.sizes),
+            "counts": self.sizes.astype(np.float32),
+            "padded": np.where(is_padding, 0, offsets[:, None] + np.arange(self.widest)).ravel(),
+            "is_padding": is_padding,
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, th.from_numpy(table), persistent=False)
+
+    def split(self, values: th.Tensor, fill: float) -> th.Tensor:
+        """``[rows, actions]`` as ``[rows, branches, widest]``, with shorter branches filled up."""
+        if self.is_even:
+            return values.reshape(-1, self.n_branches, self.widest)
+        return (
+            values.index_select(1, self.padded)
+            .reshape(-1, self.n_branches, self.widest)
+            .masked_fill(self.is_padding, fill)
+        )
+
+    def centre(self, values: th.Tensor) -> th.Tensor:
+        """``[rows, actions]`` less the mean of each one's branch."""
+        if self.n_branches == 1:
+            return values - values.mean(dim=1, keepdim=True)
+        return values - (self.split(values, 0).sum(dim=2) / self.counts).index_select(1, self.owners)
+
+    def legal(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
+        """As ``split``, with illegal actions at minus infinity."""
+        return self.split(values if mask is None else values.masked_fill(~mask.bool().flatten(1), -th.inf), -th.inf)
+
+    def greedy(self, values: th.Tensor, mask: th.Tensor | None = None) -> th.Tensor:
+        """``[rows, branches]``: each branch's best legal action."""
+        return self.legal(values, mask).argmax(dim=2)
+
+    def pick(self, values: th.Tensor, choices: th.Tensor) -> th.Tensor:
+        """``[rows, branches]``: the values of the chosen actions."""
+        return values.gather(1, choices + self.offsets if self.n_branches > 1 else choices)
+
+    def one_hot(self, choices: th.Tensor) -> th.Tensor:
+        """``[rows, actions]``: 1 for the chosen actions."""
+        return th.zeros(len(choices), self.n_actions, device=choices.device).scatter_(1, choices + self.offsets, 1.0)

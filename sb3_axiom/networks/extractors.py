@@ -1,0 +1,129 @@
+"""The features extractors behind the three policy names."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import nn
+
+from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
+from sb3_axiom.spaces.leaves import channels_last
+
+#: The shortest side that the Nature CNN's three convolutions leave something of.
+NATURE_MIN_SIDE = 36
+#: ``MultiInputPolicy`` flattens an image with at most this many cells.
+SMALL_GRID_CELLS = 16 * 16
+
+
+def is_small_grid(shape: tuple[int, ...]) -> bool:
+    height, width = shape[:2] if channels_last(shape) else shape[1:]
+    return height * width <= SMALL_GRID_CELLS
+
+
+class FlatExtractor(BaseFeaturesExtractor):
+    """Every part of the observation, flattened and joined."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        super().__init__(observation_space, int(sum(map(get_flattened_obs_dim, parts))))
+
+    def forward(self, observations: th.Tensor | Tensors) -> th.Tensor:
+        if isinstance(observations, dict):
+            return th.cat([part.flatten(1) for part in observations.values()], dim=1)
+        return observations.flatten(1)
+
+
+class GridExtractor(BaseFeaturesExtractor):
+    """Convolutions over a grid of any size, dtype and channel order.
+
+    A large grid gets the Nature CNN (Mnih et al. 2015). One that is too small for it gets 3×3 convolutions, with a
+    stride of 2 for as long as it is not small.
+
+    :param features_dim: 512 after the Nature CNN and 128 otherwise, by default.
+    """
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int | None = None) -> None:
+        shape = observation_space.shape or ()
+        if not isinstance(observation_space, spaces.Box | spaces.MultiBinary) or len(shape) not in (2, 3):
+            raise ValueError(
+                f"CnnPolicy needs an observation with two or three axes, not {observation_space}; use MlpPolicy for "
+                "vectors and MultiInputPolicy for a Dict or Tuple"
+            )
+        # An image already has its channels first.
+        transposes = len(shape) == 3 and not is_image_space(observation_space) and channels_last(shape)
+        grid = (shape[2], *shape[:2]) if transposes else (1, *shape)[-3:]
+        is_large = min(grid[1:]) >= NATURE_MIN_SIDE
+        super().__init__(observation_space, features_dim or (512 if is_large else 128))
+        self.transposes, self.grid = transposes, grid
+        if is_large:
+            nature = NatureCNN(spaces.Box(0, 1, grid), self.features_dim, normalized_image=True)
+            self.cnn, self.linear = nature.cnn, nature.linear
+            return
+        channels, height, width = grid
+        layers: list[nn.Module] = []
+        while height * width > SMALL_GRID_CELLS:
+            layers += [nn.Conv2d(channels, 16, 3, stride=2, padding=1), nn.ReLU()]
+            channels, height, width = 16, (height + 1) // 2, (width + 1) // 2
+        padding = int(min(height, width) < 5)
+        self.cnn = nn.Sequential(*layers, nn.Conv2d(channels, 16, 3, padding=padding), nn.ReLU(), nn.Flatten())
+        n_flat = 16 * (height - 2 + 2 * padding) * (width - 2 + 2 * padding)
+        self.linear = nn.Sequential(nn.Linear(n_flat, self.features_dim), nn.ReLU())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        if observations.dim() == 3:
+            observations = observations.unsqueeze(1)
+        return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.transposes else observations))
+
+
+class MultiInputExtractor(BaseFeaturesExtractor):
+    """Convolutions for each image that is more than a small grid, everything else flattened, and all of it joined.
+
+    :param cnn_output_dim: The number of features from each such image.
+    :param normalized_image: As in SB3: take any Box with three axes for an image.
+    """
+
+    def __init__(self, observation_space: spaces.Space, cnn_output_dim: int = 256, normalized_image: bool = False):
+        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        extractors = [
+            GridExtractor(part, cnn_output_dim)
+            if is_image_space(part, normalized_image=normalized_image) and not is_small_grid(part.shape or ())
+            else FlatExtractor(part)
+            for part in parts
+        ]
+        super().__init__(observation_space, sum(extractor.features_dim for extractor in extractors))
+        self.extractors = nn.ModuleList(extractors)
+
+    def forward(self, observations: th.Tensor | Tensors) -> th.Tensor:
+        parts = observations.values() if isinstance(observations, dict) else [observations]
+        return th.cat([extractor(part) for extractor, part in zip(self.extractors, parts, strict=True)], dim=1)
+
+
+def only_flattens(extractor: BaseFeaturesExtractor) -> bool:
+    """Whether the features are just the preprocessed leaves, end to end."""
+    plain = (
+        FlatExtractor,
+        FlattenExtractor,
+        MultiInputExtractor,
+        CombinedExtractor,
+        nn.Flatten,
+        nn.ModuleList,
+        nn.ModuleDict,
+    )
+    return all(type(module) in plain for module in extractor.modules())
+
+
+class Encoder(nn.Module):
+    """Raw observations to features. All of a policy's encoders share one preprocessor."""
+
+    def __init__(self, preprocessor: Preprocessor, extractor: BaseFeaturesExtractor) -> None:
+        super().__init__()
+        self.preprocessor, self.extractor = preprocessor, extractor
+        self.features_dim = extractor.features_dim
+
+    def forward(self, observations: Any) -> th.Tensor:
+        """:param observations: Tensors by leaf name or, as in SB3, the one tensor of a plain observation."""
+        if not isinstance(observations, dict):
+            observations = dict.fromkeys(self.preprocessor.parts, observations)
+        return self.extractor(self.preprocessor(observations))

@@ -1,0 +1,152 @@
+"""Raw observations to the floats that a features extractor takes."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_axiom.checks import suggestion
+from sb3_axiom.spaces import Arrays, Leaf, ObservationCodec
+from sb3_axiom.spaces.leaves import channels_last
+
+Tensors = dict[str, th.Tensor]
+
+#: Standardised inputs are clipped here, as VecNormalize does by default.
+CLIP = 10.0
+
+
+class OneHot(nn.Module):
+    """A discrete leaf as one-hot vectors, end to end."""
+
+    entries: th.Tensor
+    values: th.Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.leaf = leaf
+        self.width = int(leaf.counts.sum())
+        self.space = spaces.MultiDiscrete(leaf.counts) if leaf.shape else spaces.Discrete(self.width)
+        # Output j says whether entry `entries[j]` equals `values[j]`.
+        values = [np.arange(low, low + count) for low, count in zip(leaf.low.ravel(), leaf.counts, strict=True)]
+        self.register_buffer("entries", th.from_numpy(np.repeat(np.arange(leaf.size), leaf.counts)), persistent=False)
+        self.register_buffer("values", th.from_numpy(np.concatenate(values)), persistent=False)
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        return (values.reshape(-1, self.leaf.size).long().index_select(1, self.entries) == self.values).float()
+
+
+class Affine(nn.Module):
+    """Any other leaf as ``(value - shift) * scale``, with an image's channels put first."""
+
+    shift: th.Tensor
+    scale: th.Tensor
+
+    def __init__(self, leaf: Leaf, normalize_images: bool = False) -> None:
+        super().__init__()
+        self.leaf, self.width = leaf, leaf.size
+        self.transposes = leaf.is_image and channels_last(leaf.shape)
+        self.shape = (leaf.shape[2], *leaf.shape[:2]) if self.transposes else leaf.shape or (1,)
+        shift, scale = np.zeros(()), np.array(1 / 255 if leaf.is_image and normalize_images else 1.0)
+        self.space: spaces.Space
+        if leaf.kind == "discrete":
+            shift, scale = leaf.low.reshape(self.shape), 1 / np.maximum(leaf.counts - 1, 1).reshape(self.shape)
+            self.space = spaces.Box(0, 1, self.shape)
+        elif leaf.kind == "binary":
+            self.space = spaces.MultiBinary(self.shape)
+        else:
+            low, high = (self.arranged(bound[None])[0].astype(leaf.dtype) for bound in (leaf.low, leaf.high))
+            self.space = spaces.Box(low, high, dtype=leaf.dtype.type)
+        self._shifts, self._scales = bool(shift.any()), bool((scale != 1).any())
+        self.register_buffer("shift", th.tensor(shift, dtype=th.float32), persistent=False)
+        self.register_buffer("scale", th.tensor(scale, dtype=th.float32), persistent=False)
+
+    def arranged(self, values: np.ndarray) -> np.ndarray:
+        """A batch in the layout of the output."""
+        return values.transpose(0, 3, 1, 2) if self.transposes else values.reshape(len(values), *self.shape)
+
+    def _floats(self, values: th.Tensor) -> th.Tensor:
+        if self.transposes:
+            return values.float().permute(0, 3, 1, 2)
+        return values.float() if self.leaf.shape else values.float().unsqueeze(1)
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        values = self._floats(values)
+        values = values - self.shift if self._shifts else values
+        return values * self.scale if self._scales else values
+
+
+class Standardized(Affine):
+    """A Box leaf with the mean and the standard deviation of what has been seen so far taken out."""
+
+    std: th.Tensor
+    count: th.Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.register_buffer("shift", th.zeros(self.shape))
+        self.register_buffer("scale", th.ones(self.shape))
+        self.register_buffer("std", th.zeros(self.shape))
+        self.register_buffer("count", th.zeros((), dtype=th.int64))
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        return ((self._floats(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+
+    def measure(self, values: np.ndarray) -> None:
+        """Merge a batch into the statistics (Chan et al. 1979), in place."""
+        values = self.arranged(values).astype(np.float64)
+        old_mean, old_std = (x.cpu().numpy().astype(np.float64) for x in (self.shift, self.std))
+        share = len(values) / (len(values) + int(self.count))
+        delta = values.mean(axis=0) - old_mean
+        mean = old_mean + share * delta
+        std = np.sqrt((1 - share) * old_std**2 + share * values.var(axis=0) + share * (1 - share) * delta**2)
+        # An input that has not varied beyond float32's rounding is only shifted.
+        scale = 1 / np.where(std > 1e-6 * np.abs(mean) + 1e-30, std, 1)
+        for buffer, value in ((self.shift, mean), (self.std, std), (self.scale, scale)):
+            buffer.copy_(th.from_numpy(value))
+        self.count += len(values)
+
+
+class Preprocessor(nn.Module):
+    """Encodes each leaf but the mask as SB3 would, and standardises those that are asked for.
+
+    :param scalar_keys: Discrete leaves that enter as ``(value - start) / (n - 1)`` and not one-hot.
+    :param standardized: The Box leaves to standardise.
+    """
+
+    def __init__(
+        self, codec: ObservationCodec, scalar_keys: Sequence[str], normalize_images: bool, standardized: Collection[str]
+    ) -> None:
+        super().__init__()
+        discrete = [leaf.name for leaf in codec.inputs if leaf.kind == "discrete"]
+        for key in scalar_keys:
+            if key not in discrete:
+                raise ValueError(
+                    f"scalar_keys: {key!r} is no discrete part of the observation; {suggestion(key, discrete)}"
+                )
+        self.is_plain = codec.is_plain
+        self.parts: dict[str, OneHot | Affine] = {}
+        for leaf in codec.inputs:
+            if leaf.kind == "discrete" and leaf.name not in scalar_keys:
+                self.parts[leaf.name] = OneHot(leaf)
+            else:
+                self.parts[leaf.name] = (
+                    Standardized(leaf) if leaf.name in standardized else Affine(leaf, normalize_images)
+                )
+        self.leaves = nn.ModuleList(self.parts.values())  # A ModuleDict would refuse names such as "type" or "a.b".
+        self.standardized = {name: part for name, part in self.parts.items() if isinstance(part, Standardized)}
+
+    @property
+    def space(self) -> spaces.Space:
+        """The observation space as a features extractor should see it."""
+        parts = [(name, part.space) for name, part in self.parts.items()]
+        return parts[0][1] if self.is_plain else spaces.Dict(parts)
+
+    def forward(self, observations: Tensors) -> th.Tensor | Tensors:
+        encoded = {name: part(observations[name]) for name, part in self.parts.items()}
+        return next(iter(encoded.values())) if self.is_plain else encoded
+
+    def measure(self, observations: Arrays) -> None:
+        for name, part in self.standardized.items():
+            part.measure(observations[name])

@@ -1,0 +1,86 @@
+"""Policies for actions with continuous parameters, with or without a discrete choice."""
+
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import get_actor_critic_arch
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_axiom.networks.actor_critic import Actor, Critic
+from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.extractors import Encoder
+from sb3_axiom.networks.layers import Head
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.networks.values import ValueNetwork
+from sb3_axiom.policies.base import AxiomPolicy, Trained
+from sb3_axiom.spaces import MASK_KEY
+
+
+class ActorCriticPolicy(AxiomPolicy):
+    """The policy of ``AxiomTD3`` and ``AxiomDDPG``. ``net_arch`` may be ``dict(pi=[...], qf=[...])``, as in SB3.
+
+    :param n_critics: How many Q-networks the target takes its minimum over.
+    :param share_features_extractor: Give the critics the actor's features extractor.
+    """
+
+    default_arch = (256, 256)
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        *args: Any,
+        n_critics: int = 2,
+        share_features_extractor: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+        self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+        #: With no choice to make, a critic scores one action.
+        self.branches = Branches(self.action_codec.branches if self.action_codec.n_branches else [1])
+        arch = self.default_arch if self.net_arch is None else self.net_arch
+        self.net_arch = arch if isinstance(arch, dict) else list(arch)
+        self.actor, self.actor_target = self.make_actor(), self.make_actor()
+        self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
+        critic_part = self.critic.networks if share_features_extractor else self.critic
+        # As in SB3, each network carries its optimiser.
+        self.actor.optimizer = actor_optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
+        self.critic.optimizer = critic_optimizer = self.make_optimizer(critic_part.parameters(), lr_schedule)
+        self._finish(
+            critic=Trained(self.critic, self.critic_target, critic_optimizer),
+            actor=Trained(self.actor, self.actor_target, actor_optimizer),
+        )
+
+    def make_actor(self) -> Actor:
+        encoder, (widths, _) = self.make_encoder(), get_actor_critic_arch(self.net_arch)
+        style = replace(self.style, sigma_init=None)
+        return Actor(encoder, Head(encoder.features_dim, widths, self.action_codec.n_parameters, style))
+
+    def make_critic(self, actor: Actor) -> Critic:
+        encoder: Encoder = actor.encoder if self.share_features_extractor else self.make_encoder()
+        n_inputs, (_, widths) = (
+            encoder.features_dim + self.action_codec.n_parameters,
+            get_actor_critic_arch(self.net_arch),
+        )
+        networks = [
+            ValueNetwork(n_inputs, self.branches.sizes, widths, self.head_arch or [], self.style, self.dueling)
+            for _ in range(self.n_critics)
+        ]
+        return Critic(encoder, networks, self.action_codec.ownership, not self.share_features_extractor)
+
+    def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
+        return {"parameters": self.actor(observations)}
+
+
+class HybridPolicy(ActorCriticPolicy):
+    """The policy of ``AxiomHybrid``: the actor gives every choice its parameters, and the first critic chooses."""
+
+    default_arch = (128, 128)
+
+    def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
+        parameters = self.actor(observations)
+        scores = self.critic.scores(self.critic.features(observations), parameters)
+        choices = self.branches.greedy(scores, observations.get(MASK_KEY))
+        return {"choices": choices, "parameters": parameters, "q_values": scores / self.reward_scale.factor}

@@ -1,0 +1,235 @@
+"""What the policies of every family share."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_axiom.checks import keyword_defaults
+from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
+from sb3_axiom.networks.layers import LayerStyle
+from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
+from sb3_axiom.networks.reward_scale import RewardScale
+from sb3_axiom.networks.values import ValueNetwork
+from sb3_axiom.policies.noise import Noise, NoiseLayout
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
+from sb3_axiom.spaces.description import describe
+
+EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInputPolicy": MultiInputExtractor}
+
+
+class Trained(NamedTuple):
+    """A network that one loss trains, with its target copy and its optimiser."""
+
+    online: nn.Module
+    target: nn.Module
+    optimizer: th.optim.Optimizer
+
+
+class AxiomPolicy(BasePolicy):
+    """The base of our policies. Its arguments, up to ``scalar_keys``, are the keys of ``policy_kwargs``.
+
+    :param net_arch: The widths of the trunk's layers.
+    :param activation_fn: The activation's class.
+    :param features_extractor_class: As in SB3: it gets one-hot vectors, and images with their channels first.
+    :param features_extractor_kwargs: Its keywords.
+    :param normalize_images: Divide images by 255.
+    :param optimizer_class: The optimiser's class.
+    :param optimizer_kwargs: Its keywords, apart from the learning rate.
+    :param head_arch: The widths of the hidden layers in each head of a Q-network.
+    :param layer_norm: Put LayerNorm before each activation.
+    :param dropout: The share of hidden units to drop in the passes that compute gradients.
+    :param sigma_init: The noisy layers' first σ, times ``sqrt(fan_in)``.
+    :param scalar_keys: Discrete parts of the observation that enter as one number in [0, 1], and not one-hot.
+    """
+
+    #: Arguments that the algorithm sets from its own.
+    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    #: By role: "critic" learns values, and "actor", where there is one, parameters.
+    trained: dict[str, Trained]
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: Any = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] = MultiInputExtractor,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        head_arch: Sequence[int] | None = None,
+        layer_norm: bool = False,
+        dropout: float = 0.0,
+        sigma_init: float = 0.5,
+        scalar_keys: Sequence[str] = (),
+        dueling: bool = False,
+        noisy: bool = False,
+        normalize_obs: bool = False,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class,
+            dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=dict(optimizer_kwargs or {}),
+            squash_output=isinstance(action_space, spaces.Box),
+        )
+        if not normalize_images and features_extractor_class is MultiInputExtractor:
+            self.features_extractor_kwargs["normalized_image"] = True
+        self.net_arch, self.head_arch, self.activation_fn = net_arch, head_arch, activation_fn
+        self.layer_norm, self.dropout, self.sigma_init = layer_norm, dropout, sigma_init
+        self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
+        self.dueling, self.noisy, self.normalize_obs = dueling, noisy, normalize_obs
+        self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
+
+        self.observation_codec = ObservationCodec(describe(observation_space))
+        self.action_codec = ActionCodec(describe(action_space, "action"))
+        standardized = [leaf.name for leaf in self.observation_codec.inputs if self._standardizes(leaf)]
+        self.preprocessor = Preprocessor(self.observation_codec, self.scalar_keys, normalize_images, standardized)
+        self.reward_scale = RewardScale()
+
+    def _standardizes(self, leaf: Leaf) -> bool:
+        if not self.normalize_obs or leaf.kind != "box" or leaf.dtype == bool:
+            return False
+        # A convolution needs the same scale at every cell, so an image is standardised only where it is flattened.
+        extractor = self.features_extractor_class
+        return (
+            not leaf.is_image
+            or extractor is FlatExtractor
+            or (extractor is MultiInputExtractor and is_small_grid(leaf.shape))
+        )
+
+    @property
+    def is_convolutional(self) -> bool:
+        """Whether the features come from a CNN that ends in a dense layer of its own."""
+        return self.features_extractor_class in (GridExtractor, NatureCNN)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        return self.features_extractor_class(self.preprocessor.space, **self.features_extractor_kwargs)
+
+    def make_encoder(self) -> Encoder:
+        return Encoder(self.preprocessor, self.make_features_extractor())
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter], lr_schedule: Schedule) -> th.optim.Optimizer:
+        options = self.optimizer_kwargs
+        if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and not {"fused", "foreach"} & set(options):
+            options = {**options, "fused": True}
+        return self.optimizer_class(parameters, lr=lr_schedule(1), **options)  # type: ignore[call-arg]
+
+    def _finish(self, **trained: Trained) -> None:
+        """The last step of a subclass's constructor."""
+        self.trained = trained
+        for online, target, _ in trained.values():
+            target.load_state_dict(online.state_dict())
+        online_networks, targets, _ = zip(*trained.values(), strict=True)
+        self.noise_layout = NoiseLayout(online_networks, targets, self.dropout)
+        self.eval()
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Switch the online networks, for a features extractor's batch norm or dropout. Targets stay in eval mode."""
+        if mode != self.training:
+            for online, _, _ in self.trained.values():
+                online.train(mode)
+            self.training = mode
+
+    def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
+        """What the policy makes of raw observations, in a form that can be traced.
+
+        :return: Of ``choices`` (``[batch, branches]``, counted from 0), ``parameters`` (in [-1, 1]), ``q_values`` and,
+            on request, ``quantiles``, those that the family has. Values are in the units of the rewards it was given.
+        """
+        raise NotImplementedError
+
+    def greedy(self, observations: Tensors) -> th.Tensor:
+        """The best legal actions, encoded."""
+        outputs = self.outputs(observations)
+        return th.cat([outputs[name].float() for name in ("choices", "parameters") if name in outputs], dim=1)
+
+    def forward(self, observation: Any, deterministic: bool = True) -> th.Tensor:
+        return self._predict(observation, deterministic)
+
+    def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
+        rows = self.greedy(self.observation_codec.to_arrays(observation))  # type: ignore[arg-type]
+        return rows if self.action_codec.n_parameters else rows.long().squeeze(1)
+
+    def check_observation(self, observation: Any, action_masks: Any = None) -> tuple[Arrays, bool]:
+        """``ObservationCodec.batch``, for acting: a mask must be there if training had one, and must leave a choice."""
+        arrays, is_batch = self.observation_codec.batch(observation, action_masks, self.action_codec.n_actions or None)
+        self.observation_codec.require_mask(arrays)
+        if MASK_KEY in arrays:
+            self.action_codec.check_mask(arrays[MASK_KEY])
+        return arrays, is_batch
+
+    def to_tensors(self, arrays: Arrays) -> Tensors:
+        device = self.device
+        return {key: as_tensor(values, device) for key, values in arrays.items()}
+
+    def perturbed(self, noise: Noise) -> AbstractContextManager[None]:
+        """Hand noise to the layers for the length of a block."""
+        device = self.device
+        return self.noise_layout.applied(Noise._make(None if x is None else as_tensor(x, device) for x in noise))
+
+    @th.no_grad()
+    def act(self, observations: Arrays, noise: Noise) -> np.ndarray:
+        """``greedy``, from arrays to an array, with noise on the weights."""
+        self.set_training_mode(False)
+        with nullcontext() if noise.weights is None else self.perturbed(noise):
+            return self.greedy(self.to_tensors(observations)).cpu().numpy()
+
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        arrays, is_batch = self.observation_codec.batch(observation)
+        return self.observation_codec.from_arrays(self.to_tensors(arrays)), is_batch
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """The greedy action. As in SB3, exploration belongs to the algorithm's ``predict``."""
+        arrays, is_batch = self.check_observation(observation, action_masks)
+        actions = self.action_codec.decode(self.act(arrays, Noise()))
+        return actions if is_batch else self.action_codec.single(actions), state
+
+    @th.no_grad()
+    def rescale_values(self, factor: float) -> None:
+        """Train on rewards times ``factor`` from now on. Values in reward units stay as they are (van Hasselt 2016)."""
+        for network in self.modules():
+            if isinstance(network, ValueNetwork):
+                for parameter in nn.ModuleList(network.outputs).parameters():
+                    parameter *= factor / self.reward_scale.factor
+        self.reward_scale.factor = factor
+
+    @th.no_grad()
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        """As in SB3, but in place, since the fused engine shares the parameters' memory."""
+        parameters = list(self.parameters())
+        parts = th.as_tensor(vector).split([parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = [name for name in keyword_defaults(type(self), last=AxiomPolicy) if hasattr(self, name)]
+        own = {name: getattr(self, name) for name in names}
+        return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule, **own}
+
+
+def as_tensor(array: np.ndarray, device: th.device) -> th.Tensor:
+    """An array on a device. Doubles become float32, which every device has."""
+    if array.dtype == np.float64 or not array.flags.writeable:
+        array = array.astype(np.float32 if array.dtype == np.float64 else array.dtype)
+    return th.from_numpy(array).to(device)

@@ -1,0 +1,108 @@
+"""Policies that act on the values of discrete actions."""
+
+import math
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.extractors import only_flattens
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
+from sb3_axiom.policies.base import AxiomPolicy, Trained
+from sb3_axiom.spaces import MASK_KEY
+
+
+class QPolicy(AxiomPolicy):
+    """The policy of ``AxiomDQN``.
+
+    :param shared_components: Serve every branch of the action with one small network, which sees that component's
+        entries of the observation, the other keys, and a learned embedding.
+    """
+
+    is_distributional = False
+    n_quantiles = 1
+    #: The share of the quantiles, from the worst up, whose mean the policy acts on.
+    risk = 1.0
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        *args: Any,
+        shared_components: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+        self.shared_components = shared_components
+        self.branches = Branches(self.action_codec.branches)
+        if shared_components:
+            self._check_components()
+        if self.net_arch is None:
+            self.net_arch, head_arch = self._default_arch()
+            self.head_arch = head_arch if self.head_arch is None else self.head_arch
+        self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
+        self.optimizer = self.make_optimizer(self.q_net.parameters(), lr_schedule)
+        self._finish(critic=Trained(self.q_net, self.q_net_target, self.optimizer))
+
+    def _default_arch(self) -> tuple[list[int], list[int]]:
+        if self.shared_components:
+            return [32], []
+        if self.is_convolutional:
+            return [], []
+        return ([256], [128]) if self.dueling else ([256, 256], [])
+
+    def _check_components(self) -> None:
+        if self.branches.n_branches < 2 or not self.branches.is_even:
+            raise ValueError(
+                "shared_components needs a MultiDiscrete or MultiBinary action with several components and the same "
+                f"number of actions for each, not {self.action_space}"
+            )
+        if not only_flattens(self.make_features_extractor()):
+            raise ValueError("shared_components splits the observation itself, so it takes no CNN or custom extractor")
+
+    def make_q_net(self) -> QNetwork:
+        encoder, sizes, components = self.make_encoder(), self.branches.sizes, None
+        if self.shared_components:
+            components, sizes = Components(self.preprocessor, len(sizes)), sizes[:1]
+        n_inputs = (components or encoder).features_dim
+        values = ValueNetwork(
+            n_inputs, sizes, self.net_arch, self.head_arch or [], self.style, self.dueling, self.n_quantiles
+        )
+        if self.shared_components:
+            # The team's value sums every component's output, which would start far from anything otherwise.
+            for layer in values.outputs:
+                nn.init.zeros_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        return QNetwork(encoder, values, components)
+
+    @property
+    def tail(self) -> int:
+        """How many quantiles ``risk`` stands for."""
+        return max(1, math.ceil(self.risk * self.n_quantiles - 1e-9))
+
+    def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
+        values = self.q_net.evaluate(observations)
+        scores = values.means(self.tail)
+        choices = self.branches.greedy(scores, observations.get(MASK_KEY))
+        outputs = {"choices": choices, "q_values": scores / self.reward_scale.factor}
+        if quantiles and self.is_distributional:
+            outputs["quantiles"] = values.quantiles() / self.reward_scale.factor
+        return outputs
+
+
+class QuantilePolicy(QPolicy):
+    """The policy of ``AxiomQRDQN``.
+
+    :param n_quantiles: How many quantiles describe a return: 200, or 16 with ``shared_components``.
+    """
+
+    is_distributional = True
+
+    def __init__(self, *args: Any, n_quantiles: int | None = None, risk: float = 1.0, **kwargs: Any) -> None:
+        self.n_quantiles = n_quantiles or (16 if kwargs.get("shared_components") else 200)
+        self.risk = risk
+        super().__init__(*args, **kwargs)
