@@ -7,9 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sb3_axiom.algorithms.ddpg import AxiomDDPG as AxiomDDPG
     from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN
+    from sb3_axiom.algorithms.hybrid import AxiomHybrid as AxiomHybrid
+    from sb3_axiom.algorithms.qrdqn import AxiomQRDQN as AxiomQRDQN
+    from sb3_axiom.algorithms.td3 import AxiomTD3 as AxiomTD3
+    from sb3_axiom.data import Transitions as Transitions
+    from sb3_axiom.data import record_demos as record_demos
     from sb3_axiom.envs.wrapper import wrap_env as wrap_env
     from sb3_axiom.hookspecs import hookimpl as hookimpl
+    from sb3_axiom.replay.rules import PriorityRule as PriorityRule
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,9 @@ from sb3_axiom.hookspecs import hookimpl
 
 @hookimpl
 def axiom_algorithms() -> dict[str, type]:
-    return {}
+    from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3
+
+    return {"dqn": AxiomDQN, "qrdqn": AxiomQRDQN, "td3": AxiomTD3, "ddpg": AxiomDDPG, "hybrid": AxiomHybrid}
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""The algorithms. ``base`` holds the only ``train()``; each family holds its target and its losses, in torch."""

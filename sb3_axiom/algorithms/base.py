@@ -1,0 +1,570 @@
+"""The base of every algorithm: construction, the one ``train()``, and the calls that all of them share."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+
+from sb3_axiom import registry
+from sb3_axiom.algorithms import arguments, construction, persistence, stock, summary
+from sb3_axiom.algorithms.exploration import randomize
+from sb3_axiom.algorithms.rollouts import RolloutAlgorithm
+from sb3_axiom.checks import check_integer, check_names, keyword_defaults
+from sb3_axiom.data import Transitions
+from sb3_axiom.engines import Engine, Loss, Settings, fused_obstacle, make_engine
+from sb3_axiom.envs.normalization import Statistics, reward_unit, statistics_of
+from sb3_axiom.files import PathLike
+from sb3_axiom.policies import AxiomPolicy
+from sb3_axiom.replay import AxiomReplayBuffer, Batch
+from sb3_axiom.replay.foreign import draw_foreign
+from sb3_axiom.spaces import MASK_KEY
+from sb3_axiom.spaces.description import flatten
+
+Self = TypeVar("Self", bound="AxiomAlgorithm")
+
+#: Every so many updates, the scaling takes in new experience and the choice of engine is looked at again.
+REVIEW_INTERVAL = 256
+DEFAULT_TIMESTEPS = 100_000
+
+
+class AxiomAlgorithm(RolloutAlgorithm):
+    """What the algorithms share. Each takes these keywords, beside those of its SB3 counterpart.
+
+    :param per: Prioritised replay (Schaul et al. 2016).
+    :param per_alpha: The priority is ``(|δ| + per_eps + bonus) ** per_alpha``.
+    :param per_beta: The importance weights' first exponent, which rises to 1.
+    :param per_beta_steps: Over how many updates it rises; by default, over the run.
+    :param per_eps: Keeps every priority above 0.
+    :param demos: Demonstrations that are imitated and never overwritten: whatever ``Transitions.load`` takes.
+    :param demo_fraction: Their least share of each batch.
+    :param demo_priority_bonus: Added to their TD errors in the priority.
+    :param pretrain_steps: Updates on them before the first step in the env.
+    :param traps: What a trap step is: ``{"info": key}``, ``{"counters": keys}``, a plugin's rule, or
+        ``f(obs, action, reward, next_obs, info) -> bool``. The next two read ``info["is_trap"]`` if it is None.
+    :param trap_aware: Cap a trap's priority at the median of the ordinary ones.
+    :param trap_penalty: Subtracted from a trap step's reward for training, in the environment's units.
+    :param priority_rules: Further links in the chain of priorities, as ``PriorityRule`` objects or by name.
+    :param info_keys: Numeric ``info`` fields to store with each transition, for those rules.
+    :param normalize_obs: Standardise Box observations inside the model.
+    :param reward_scale: The factor on rewards for training, or "auto" to bring them to a size of about 1.
+    :param max_grad_norm: Clip the gradient to this norm.
+    :param max_grad_value: Then clip each of its entries to this size.
+    :param engine: "fused", "torch", or "auto" for the fused engine wherever it applies.
+    :param mixed_precision: Run the networks under autocast, on the torch engine.
+    """
+
+    #: The family's policy, and the kind of action that it takes.
+    default_policy: ClassVar[type[AxiomPolicy]]
+    action_kind: ClassVar[str]
+    #: What ``with_sb3_defaults`` fills in.
+    sb3_defaults: ClassVar[dict[str, Any]] = {"per": False, "normalize_obs": False, "reward_scale": 1.0}
+    #: SB3's name for the logged TD loss.
+    loss_name: ClassVar[str] = "loss"
+
+    #: The statistics of the VecNormalize it was saved under; ``vec_normalize_statistics()`` gives those in force.
+    _saved_statistics: Statistics | None = None
+    _engine: Engine | None = None
+    _engine_fingerprint: list[int] | None = None
+    _engine_is_reviewed = False
+    _scaling_is_due = True
+    _is_learning = False
+    _is_pretrained = False
+    _had_demos = False
+    _named: Collection[str] = ()
+
+    def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
+        # Some defaults follow other arguments, unless the caller has named them.
+        model = super().__new__(cls)
+        model._named = [*list(inspect.signature(cls.__init__).parameters)[1 : 1 + len(args)], *kwargs]
+        return model
+
+    def __init__(
+        self,
+        policy: str | type[AxiomPolicy],
+        env: GymEnv | str | None,
+        *,
+        per: bool = True,
+        per_alpha: float = 0.6,
+        per_beta: float = 0.4,
+        per_beta_steps: int | None = None,
+        per_eps: float = 1e-3,
+        demos: Any = None,
+        demo_fraction: float = 0.25,
+        demo_priority_bonus: float = 0.3,
+        pretrain_steps: int = 1000,
+        traps: Any = None,
+        trap_aware: bool = False,
+        trap_penalty: float = 0.0,
+        priority_rules: Sequence[Any] | None = None,
+        info_keys: Sequence[str] | None = None,
+        normalize_obs: bool = True,
+        reward_scale: float | str = "auto",
+        max_grad_norm: float | None = None,
+        max_grad_value: float | None = None,
+        engine: str = "auto",
+        mixed_precision: bool = False,
+        _init_setup_model: bool = True,
+        **common: Any,
+    ) -> None:
+        check_names(type(self).__name__, common, self.defaults())
+        self.policy_name, policy_class = construction.resolve_policy(policy, self.default_policy)
+        for name in ("policy_kwargs", "replay_buffer_kwargs"):
+            arguments.CHECKS[name](name, common[name])
+            common[name] = dict(common[name] or {})
+        super().__init__(policy_class, None, support_multi_env=True, sde_support=False, **common)  # type: ignore[arg-type]
+        self.per, self.per_alpha, self.per_eps = per, per_alpha, per_eps
+        self.per_beta, self.per_beta_steps = per_beta, per_beta_steps
+        self.demos, self.pretrain_steps = demos, pretrain_steps
+        self.demo_fraction, self.demo_priority_bonus = demo_fraction, demo_priority_bonus
+        self.traps, self.trap_aware, self.trap_penalty = traps, trap_aware, trap_penalty
+        self.priority_rules, self.info_keys = priority_rules, info_keys
+        self.normalize_obs, self.reward_scale = normalize_obs, reward_scale
+        self.max_grad_norm, self.max_grad_value = max_grad_norm, max_grad_value
+        self.engine, self.mixed_precision = engine, mixed_precision
+        self.stats_window_size, self._logger = self._stats_window_size, Logger(None, [])
+
+        changed = [
+            name for name, value in self.defaults().items() if arguments.differs(vars(self).get(name, value), value)
+        ]
+        given = {*self._named, *changed}
+        vars(self).update({name: value for name, value in self._adapted_defaults(given).items() if name not in given})
+        self._check_arguments(given)
+        if env is not None:
+            self._attach(self._wrap_env(env, self.verbose))
+            assert self.env is not None
+            self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
+        if _init_setup_model:
+            if env is None:
+                raise ValueError(f"{type(self).__name__} needs an env; for a model without one, use from_spaces")
+            self._setup_model()
+
+    # Construction
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Every optional argument of the constructor, with its default."""
+        return keyword_defaults(cls, last=AxiomAlgorithm)
+
+    @classmethod
+    def check_arguments(cls, policy: str | type[AxiomPolicy], **kwargs: Any) -> None:
+        """Raise the error that the constructor would, as far as that can be known without an env."""
+        cls(policy, None, _init_setup_model=False, **kwargs)
+
+    @classmethod
+    def with_sb3_defaults(cls: type[Self], policy: str | type[AxiomPolicy], env: GymEnv | str, **kwargs: Any) -> Self:
+        """A model with SB3's value for each argument that is not given, and our additions off unless they are named."""
+        return cls(policy, env, **stock.sb3_arguments(cls, policy, kwargs))
+
+    @classmethod
+    def from_spaces(
+        cls: type[Self],
+        policy: str | type[AxiomPolicy],
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        **kwargs: Any,
+    ) -> Self:
+        """A model with no env, to learn from logs. For masks, give the observation space a key ``action_mask``."""
+        model = cls(policy, None, _init_setup_model=False, **kwargs)
+        model.observation_space, model.action_space, model.n_envs = flatten(observation_space), action_space, 1
+        model._setup_model()
+        return model
+
+    @classmethod
+    def from_sb3(cls: type[Self], path: Any, env: GymEnv | str | None = None, **overrides: Any) -> Self:
+        """A model that SB3 or sb3-contrib saved, as our class: its weights, optimiser, settings and counters."""
+        return stock.from_sb3(cls, path, env, overrides)
+
+    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        """Defaults that depend on other arguments."""
+        return {}
+
+    def _check_arguments(self, given: Collection[str]) -> None:
+        defaults = self.defaults()
+        values = {name: getattr(self, name, default) for name, default in defaults.items()}
+        arguments.check_arguments(values, defaults, given)
+        assert issubclass(self.policy_class, AxiomPolicy)
+        arguments.check_policy_kwargs(self.policy_class, self.policy_kwargs, values.get("noisy", False))
+        self._make_rules()
+
+    def _make_rules(self) -> dict[str, Any]:
+        spec = {"info": "is_trap"} if self.traps is None and (self.trap_aware or self.trap_penalty) else self.traps
+        return {
+            "traps": None if spec is None else registry.trap_rule(spec),
+            "priority_rules": [registry.priority_rule(rule) for rule in self.priority_rules or ()],
+        }
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {"normalize_obs": self.normalize_obs}
+
+    def _setup_model(self) -> None:
+        construction.check_spaces(self)
+        self._setup_lr_schedule()
+        if isinstance(self.train_freq, list):
+            self.train_freq = tuple(self.train_freq)
+        self._convert_train_freq()
+        self._seed_generators(self.seed)
+        self.set_random_seed(self.seed)
+        self.policy = construction.make_policy(self)
+        if self.reward_scale != "auto":
+            self.policy.reward_scale.factor = float(self.reward_scale)
+        if self.env is not None:
+            self._get_stepper()
+        self.replay_buffer = construction.make_buffer(self)
+        if self.demos is not None:
+            self._own_buffer("demos").set_demos(self._encoded(self.demos, "demos"))
+            self._had_demos = self._scaling_is_due = True
+        self._review_engine()
+
+    def _seed_generators(self, seed: int | None) -> None:
+        # predict() has a generator of its own, so that calling it changes nothing in training.
+        entropy = np.random.randint(2**31, size=4).tolist() if seed is None else seed
+        self._rng, self._predict_rng = np.random.default_rng(entropy).spawn(2)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._seed_generators(seed)
+
+    # Engines
+
+    @property
+    def active_engine(self) -> str:
+        """Which engine runs: "fused" or "torch"."""
+        return self._review_engine()
+
+    def _review_engine(self) -> str:
+        """Choose the engine, and drop one that was made for other weights."""
+        obstacle = None if self.engine == "torch" else fused_obstacle(self)
+        if obstacle and self.engine == "fused":
+            raise ValueError(f"engine='fused' does not apply: {obstacle}; use engine='auto'")
+        if obstacle and obstacle != getattr(self, "engine_obstacle", None):
+            message = f"Using the torch engine, because the fused one does not apply: {obstacle}"
+            logging.getLogger("sb3_axiom").info(message)
+            if self.verbose >= 1:
+                print(message)
+        #: Why "auto" did not take the fused engine.
+        self.engine_obstacle = obstacle
+        name = "torch" if obstacle or self.engine == "torch" else "fused"
+        if self._engine and (self._engine.name != name or self._engine_fingerprint != self._fingerprint()):
+            self._engine = None
+        return name
+
+    def _fingerprint(self) -> list[int]:
+        optimizers = [id(trained.optimizer) for trained in self.policy.trained.values()]
+        return [id(self.policy), self.mixed_precision, *optimizers, *(p.data_ptr() for p in self.policy.parameters())]
+
+    def _get_engine(self) -> Engine:
+        if self._engine is None or not self._engine_is_reviewed:
+            name, self._engine_is_reviewed = self._review_engine(), True
+            self._engine = self._engine or make_engine(self, name)
+            self._engine_fingerprint = self._fingerprint()
+        return self._engine
+
+    # Each family's maths. A subclass that overrides one of the first three runs on the torch engine.
+
+    def compute_target(self, batch: Batch) -> th.Tensor:
+        """``[batch, quantiles]``, or ``[batch, 1]``: what the values of the batch's actions are trained towards."""
+        raise NotImplementedError
+
+    def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
+        raise NotImplementedError
+
+    def actor_loss(self, batch: Batch) -> Loss:
+        raise NotImplementedError
+
+    def settings(self) -> Settings:
+        raise NotImplementedError
+
+    def _update(self, engine: Engine, batch: Batch) -> tuple[np.ndarray, dict[str, float]]:
+        """Draw the noise for one update, and run it."""
+        return engine.update(batch, self.policy.noise_layout.for_update(self._rng, len(batch.rewards)))
+
+    def _on_offline_update(self) -> None:
+        """Takes the place of ``_on_step`` after an update of ``pretrain``."""
+
+    # Training
+
+    @property
+    def imitates(self) -> bool:
+        """Whether the replay buffer holds demonstrations."""
+        return getattr(self.replay_buffer, "demos", None) is not None
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights, now."""
+        progress = self._annealed if self.per_beta_steps is None else min(self._n_updates / self.per_beta_steps, 1.0)
+        return self.per_beta + (1 - self.per_beta) * progress
+
+    @property
+    def _warms_up_at_random(self) -> bool:
+        return not (self._is_fine_tuning or self._is_pretrained or self.imitates)
+
+    def learn(
+        self: Self,
+        total_timesteps: int = DEFAULT_TIMESTEPS,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3, with 100,000 steps by default. After an error or Ctrl-C the model can be used, saved and trained."""
+        if isinstance(total_timesteps, float) and total_timesteps.is_integer():
+            total_timesteps = int(total_timesteps)
+        check_integer("total_timesteps", total_timesteps, 0)
+        self._is_learning, self._engine_is_reviewed = True, False
+        try:
+            name = tb_log_name or type(self).__name__
+            super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        except BaseException:
+            self._last_obs = None  # The env may be in the middle of a step.
+            raise
+        finally:
+            self._is_learning = False
+        buffer = self.replay_buffer
+        if (
+            isinstance(buffer, AxiomReplayBuffer)
+            and buffer.reader.traps
+            and total_timesteps
+            and not buffer.reader.n_traps
+        ):
+            warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=2)
+        return self
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(*args, **kwargs)
+        if self._had_demos and not self.imitates:
+            warnings.warn(
+                "this model was trained with demonstrations, which save() leaves out; to keep imitating them, give "
+                "demos to load(), or use load_replay_buffer() or a checkpoint",
+                stacklevel=4,
+            )
+        if self.imitates and not self._is_pretrained:
+            self.pretrain(self.pretrain_steps)
+        return result
+
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Make ``gradient_steps`` updates, each on a new batch from the replay buffer."""
+        if not self._is_learning:
+            self._engine_is_reviewed = False
+        elif self._is_warming_up:
+            return
+        self._run_updates(gradient_steps, batch_size or self.batch_size, None)
+
+    def pretrain(self: Self, n_updates: int) -> Self:
+        """Update from what the replay buffer holds, with no step in the env. The target's interval counts updates."""
+        check_integer("n_updates", n_updates, 0)
+        self._engine_is_reviewed = False
+        self._run_updates(n_updates, self.batch_size, self._on_offline_update)
+        self._is_pretrained = True
+        return self
+
+    def _run_updates(self, count: int, batch_size: int, after_each: Callable[[], None] | None) -> None:
+        buffer, record, totals = self.replay_buffer, self._logger.record, []
+        rate = self.lr_schedule(self._current_progress_remaining)
+        for trained in self.policy.trained.values():
+            for group in trained.optimizer.param_groups:
+                group["lr"] = rate
+        normalizer = None if self.env is None else self._get_stepper().normalizer
+        for _ in range(count):
+            if self._scaling_is_due or self._n_updates % REVIEW_INTERVAL == 0:
+                self._update_scaling(normalizer)
+                self._engine_is_reviewed = False
+            if isinstance(buffer, AxiomReplayBuffer):
+                buffer.gamma, buffer.n_steps, buffer.trap_penalty = self.gamma, self.n_steps, self.trap_penalty
+                batch, rows = buffer.draw(batch_size, self._rng, self.beta, normalizer)
+            else:
+                batch = self._draw_foreign(batch_size, normalizer)
+            np.multiply(batch.rewards, self.policy.reward_scale.factor, out=batch.rewards)
+            try:
+                td_errors, metrics = self._update(self._get_engine(), batch)
+            except FloatingPointError as error:
+                raise FloatingPointError(
+                    f"at step {self.num_timesteps}, update {self._n_updates + 1}, {error}, so it was not applied; try a "
+                    "lower learning_rate, normalize_obs=True or reward_scale='auto'"
+                ) from None
+            if isinstance(buffer, AxiomReplayBuffer):
+                buffer.update_priorities(rows, td_errors)
+            self._n_updates += 1
+            totals.append(metrics)
+            if after_each is not None:
+                after_each()
+        for name, value in _means(totals).items():
+            record(f"train/{self.loss_name if name == 'loss' else name}", value)
+        record("train/learning_rate", rate)
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _draw_foreign(self, batch_size: int, normalizer: Any) -> Batch:
+        assert self.replay_buffer is not None
+        codecs = (self.policy.observation_codec, self.policy.action_codec)
+        return draw_foreign(self.replay_buffer, batch_size, self.gamma, normalizer, *codecs)
+
+    def _update_scaling(self, normalizer: Any) -> None:
+        """Let the statistics behind ``normalize_obs`` and ``reward_scale`` take in the new experience."""
+        scale, chunks = self.policy.reward_scale, []
+        if isinstance(self.replay_buffer, AxiomReplayBuffer):
+            chunks = self.replay_buffer.unmeasured(self._n_updates == 0, normalizer)  # type: ignore[assignment]
+        elif self.normalize_obs or self.reward_scale == "auto":
+            batch = self._draw_foreign(REVIEW_INTERVAL, normalizer)
+            chunks = [(batch.observations, batch.rewards)]
+        is_first = not scale.is_measured
+        for observations, rewards in chunks:
+            self.policy.preprocessor.measure(observations)
+            scale.measure(rewards)
+        factor = scale.proposal(is_first) if self.reward_scale == "auto" else float(np.float32(self.reward_scale))
+        if is_first and self.reward_scale == "auto":
+            scale.factor = factor  # The networks have seen no reward yet, so there are no values to keep.
+        elif factor != scale.factor:
+            self.policy.rescale_values(factor)
+        self._scaling_is_due = False
+
+    def dump_logs(self) -> None:
+        buffer = self.replay_buffer
+        if isinstance(buffer, AxiomReplayBuffer) and (self.per or self.imitates or buffer.reader.traps):
+            for name, value in buffer.stats().items():
+                self.logger.record(f"replay/{name}", value)
+            if self.per:
+                self.logger.record("replay/beta", self.beta)
+        super().dump_logs()
+
+    # Logged experience
+
+    def add_transitions(self, data: Any) -> None:
+        """Put logged steps into the replay buffer as ordinary experience: learned from, not imitated, not protected.
+
+        :param data: Whatever ``Transitions.load`` takes.
+        """
+        self._own_buffer("add_transitions").add_steps(self._encoded(data, "add_transitions"))
+        self._scaling_is_due = True
+
+    def _own_buffer(self, feature: str) -> AxiomReplayBuffer:
+        if not isinstance(self.replay_buffer, AxiomReplayBuffer):
+            raise ValueError(f"{feature} needs our own replay buffer; leave replay_buffer_class out")
+        return self.replay_buffer
+
+    def _encoded(self, source: Any, name: str) -> Any:
+        if self._vec_normalize_env is not None and self._get_stepper().normalizer is None:
+            raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
+        return Transitions.load(source).encode(self.policy.observation_codec, self.policy.action_codec, name)
+
+    # Using the model
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """The action for one observation, or one for each of a batch, in the environment's own form.
+
+        :param observation: Flat or nested, and under ``VecNormalize`` normalised, as in SB3.
+        :param deterministic: Act greedily and without noise. Otherwise a discrete choice explores as in training.
+        :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
+        """
+        policy, codec = self.policy, self.policy.action_codec
+        if deterministic or not codec.n_branches:
+            return policy.predict(observation, state, episode_start, True, action_masks)
+        arrays, is_batch = policy.check_observation(observation, action_masks)
+        rows = policy.act(arrays, policy.noise_layout.for_acting(self._predict_rng))
+        randomize(rows, self.exploration_rate, codec, arrays.get(MASK_KEY), self._predict_rng)
+        self._perturb_parameters(rows, None, self._predict_rng)
+        actions = codec.decode(rows)
+        return actions if is_batch else codec.single(actions), state
+
+    def _values(self, observation: Any, name: str) -> np.ndarray:
+        """One of the policy's outputs, in the environment's reward units."""
+        arrays, is_batch = self.policy.observation_codec.batch(observation, None, self.policy.action_codec.n_actions)
+        self.policy.set_training_mode(False)
+        with th.no_grad():
+            values = self.policy.outputs(self.policy.to_tensors(arrays), name == "quantiles")[name].cpu().numpy()
+        values = values * np.float32(reward_unit(self.vec_normalize_statistics()))
+        return values if is_batch else values[0]
+
+    def vec_normalize_statistics(self) -> Statistics | None:
+        """The statistics of the env's ``VecNormalize`` or, failing that, those that were saved with the model."""
+        return self._saved_statistics if self._vec_normalize_env is None else statistics_of(self._vec_normalize_env)
+
+    def info(self) -> dict[str, Any]:
+        """The algorithm, its switches and hyperparameters, spaces, parameter count, steps, episodes and versions."""
+        return summary.summarize(self)
+
+    # Files
+
+    def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As in SB3, but atomic, and with the statistics of the env's ``VecNormalize``. Demonstrations are left out."""
+        persistence.save(self, path, lambda file: BaseAlgorithm.save(self, file, exclude, include))
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls: type[Self],
+        path: Any,
+        env: GymEnv | str | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **overrides: Any,
+    ) -> Self:
+        """As in SB3, with ``overrides`` checked as the constructor checks its arguments.
+
+        A following ``learn()`` fine-tunes: exploration stays at its final value unless an override sets its start, and
+        the warm-up acts from the policy. With ``reset_num_timesteps=False`` it goes on with the saved run's schedules.
+        """
+        return persistence.load(cls, path, env, device, custom_objects, print_system_info, force_reset, overrides)
+
+    def save_checkpoint(self, path: PathLike) -> None:
+        """Save the whole learner in one file, atomically: what ``save`` does, the replay buffer and the generators."""
+        persistence.save_checkpoint(self, path)
+
+    @classmethod
+    def load_checkpoint(
+        cls: type[Self], path: PathLike, env: GymEnv | str | None = None, device: th.device | str = "auto"
+    ) -> Self:
+        """The learner as ``save_checkpoint`` found it. Go on with ``learn(remaining, reset_num_timesteps=False)``."""
+        return persistence.load_checkpoint(cls, path, env, device)
+
+    def save_replay_buffer(self, path: Any) -> None:
+        """As in SB3, but atomic. Demonstrations and priorities are part of it."""
+        persistence.save_replay_buffer(self, path)
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Take over a saved buffer's contents, ours or SB3's. The settings stay this model's."""
+        if isinstance(self.replay_buffer, AxiomReplayBuffer):
+            persistence.load_replay_buffer(self, self.replay_buffer, path)
+        else:
+            super().load_replay_buffer(path, truncate_last_traj)
+        self._scaling_is_due = True
+
+    def _excluded_save_params(self) -> list[str]:
+        transient = [
+            "_engine",
+            "_engine_fingerprint",
+            "_engine_is_reviewed",
+            "engine_obstacle",
+            "_stepper",
+            "_is_learning",
+        ]
+        rebuilt = ["_rng", "_predict_rng", "_named", "lr_schedule", *(["policy_class"] if self.policy_name else [])]
+        return [*super()._excluded_save_params(), *transient, *rebuilt, "demos"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None}
+
+
+def _means(metrics: list[dict[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the updates that gave it."""
+    if len(metrics) == 1:
+        return metrics[0]
+    names = {name for figures in metrics for name in figures}
+    return {name: float(np.mean([figures[name] for figures in metrics if name in figures])) for name in names}

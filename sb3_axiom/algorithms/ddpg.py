@@ -1,0 +1,50 @@
+"""Deep deterministic policy gradient (Lillicrap et al. 2016)."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
+from sb3_axiom.algorithms.arguments import passed_on
+from sb3_axiom.checks import check_names
+from sb3_axiom.policies import ActorCriticPolicy
+
+
+class AxiomDDPG(ActorCriticAlgorithm):
+    """DDPG for Box actions: ``AxiomTD3`` with one critic, no delay and no target noise."""
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | str | None = "auto",
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        stats_window_size: int = 100,
+        **kwargs: Any,
+    ) -> None:
+        check_names(type(self).__name__, kwargs, self.defaults())
+        super().__init__(**passed_on(locals()), policy_delay=1, target_policy_noise=0.0, target_noise_clip=0.0)
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {**super()._policy_arguments(), "n_critics": self.policy_kwargs.get("n_critics", 1)}

@@ -1,0 +1,78 @@
+"""Deep Q-learning (Mnih et al. 2015)."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_axiom import losses
+from sb3_axiom.algorithms.arguments import passed_on
+from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.engines import Settings
+from sb3_axiom.policies import QPolicy
+
+
+class AxiomDQN(QLearningAlgorithm):
+    """DQN for Discrete, MultiDiscrete and MultiBinary actions; double, dueling and prioritised by default.
+
+    It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm`` and
+    ``AxiomAlgorithm``.
+
+    :param td_loss: "huber" or "mse".
+    """
+
+    default_policy = QPolicy
+    sb3_defaults: ClassVar = QLearningAlgorithm.sb3_defaults | {
+        "learning_rate": 1e-4,
+        "buffer_size": 1_000_000,
+        "learning_starts": 100,
+        "batch_size": 32,
+        "tau": 1.0,
+        "train_freq": 4,
+        "target_update_interval": 10_000,
+        "exploration_fraction": 0.1,
+        "exploration_initial_eps": 1.0,
+        "exploration_final_eps": 0.05,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[QPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 5e-4,
+        buffer_size: int = 100_000,
+        learning_starts: int = 100,
+        batch_size: int = 64,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 1000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float | None = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        td_loss: str = "huber",
+        **kwargs: Any,
+    ) -> None:
+        self.td_loss = td_loss
+        super().__init__(**passed_on(locals(), keep=["td_loss"]))
+
+    def _td_loss(self, chosen: th.Tensor, target: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return losses.td_loss(chosen, target, self.td_loss or "huber")[:, 0], (chosen.detach() - target).abs()[:, 0]
+
+    def settings(self) -> Settings:
+        return self._settings(self.td_loss or "huber")

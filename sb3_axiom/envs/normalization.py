@@ -1,0 +1,59 @@
+"""``VecNormalize``'s statistics as plain values, which a saved model carries."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.spaces import PLAIN_KEY
+
+Statistics = dict[str, Any]
+
+_SETTINGS = ("clip_obs", "clip_reward", "epsilon", "gamma")
+
+
+def observation_moments(env: VecNormalize) -> dict[str, RunningMeanStd]:
+    """The running moments of each leaf that ``env`` normalises."""
+    if not env.norm_obs:
+        return {}
+    return env.obs_rms if isinstance(env.obs_rms, dict) else {PLAIN_KEY: env.obs_rms}
+
+
+def statistics_of(env: VecNormalize) -> Statistics:
+    """As JSON: ``observations`` maps leaf names to ``mean``, ``var`` and ``count``, which ``returns`` has too."""
+
+    def plain(moments: RunningMeanStd) -> dict[str, Any]:
+        return {name: np.asarray(getattr(moments, name)).tolist() for name in ("mean", "var", "count")}
+
+    return {
+        "observations": {key: plain(moments) for key, moments in observation_moments(env).items()},
+        "returns": plain(env.ret_rms),
+        "norm_reward": bool(env.norm_reward),
+        **{name: float(getattr(env, name)) for name in _SETTINGS},
+    }
+
+
+def restore_statistics(env: VecNormalize, statistics: Statistics) -> None:
+    """Put saved moments back."""
+    moments = observation_moments(env)
+    if set(moments) != set(statistics["observations"]):
+        raise ValueError(
+            f"the model was trained under a VecNormalize of the observations {list(statistics['observations'])}, and "
+            f"this one normalises {list(moments)}; give it the same norm_obs and norm_obs_keys"
+        )
+    pairs = [(moments[key], saved) for key, saved in statistics["observations"].items()]
+    for running, saved in [*pairs, (env.ret_rms, statistics["returns"])]:
+        running.mean, running.var, running.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+def is_unused(env: VecNormalize) -> bool:
+    """Whether ``env`` has yet to take a step."""
+    return env.ret_rms.count < 1
+
+
+def reward_unit(statistics: Statistics | None) -> float:
+    """What one unit of normalised reward is worth in the environment's units."""
+    if statistics is None or not statistics["norm_reward"]:
+        return 1.0
+    return float(np.sqrt(statistics["returns"]["var"] + statistics["epsilon"]))
