@@ -139,14 +139,29 @@ def _row(batch: Any, index: int) -> Any:
     return {key: _row(part, index) for key, part in batch.items()} if isinstance(batch, dict) else batch[index].copy()
 
 
+def _statistics(model: Any, env_normalizer: "VecNormalize | None") -> dict[str, Any] | None:
+    """The ``VecNormalize`` statistics that the model's observations need."""
+    from sb3_axiom.envs.normalization import statistics_of
+
+    if hasattr(model, "vec_normalize_statistics"):
+        return model.vec_normalize_statistics()
+    # SB3's zip has no statistics, so a stock model with no environment relies on those of the one it runs in.
+    normalizer = model.get_vec_normalize_env() if getattr(model, "env", None) is not None else env_normalizer
+    return None if normalizer is None else statistics_of(normalizer)
+
+
+def _normalized(observation: Any, statistics: dict[str, Any]) -> Any:
+    arrays = dict(observation) if isinstance(observation, dict) else {PLAIN_KEY: observation}
+    limit = statistics["clip_obs"]
+    for key, moments in statistics["observations"].items():
+        scaled = np.subtract(arrays[key], moments["mean"]) / np.sqrt(np.add(moments["var"], statistics["epsilon"]))
+        arrays[key] = np.clip(scaled, -limit, limit).astype(np.float32)
+    return arrays if isinstance(observation, dict) else arrays[PLAIN_KEY]
+
+
 def _predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Callable[[Any], Any]:
     """The model's action for a raw observation in ``wrap_env``'s form."""
-    normalizer = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
-    # A model that was loaded with no environment relies on the statistics of the one it runs in.
-    if env_normalizer is not None and (
-        normalizer is env_normalizer or (normalizer or getattr(model, "env", None)) is None
-    ):
-        normalizer = copy.copy(env_normalizer)
+    statistics = _statistics(model, env_normalizer)
     space = getattr(model, "observation_space", None)
     takes_masks = "action_masks" in inspect.signature(model.predict).parameters
 
@@ -158,10 +173,8 @@ def _predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Call
             masks = {"action_masks": mask.astype(bool)} if takes_masks else {}
             if not isinstance(space, gym.spaces.Dict):
                 observation = observation[PLAIN_KEY]
-        if normalizer is not None:
-            observation = normalizer.normalize_obs(
-                observation if isinstance(observation, dict) else np.asarray(observation)
-            )
+        if statistics is not None:
+            observation = _normalized(observation, statistics)
         return model.predict(observation, deterministic=True, **masks)[0]
 
     return predict

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
-from sb3_axiom import wrap_env
+from sb3_axiom import AxiomDQN, wrap_env
 from sb3_axiom.data import record_demos
 from tests.data.helpers import as_lists, encode
 
@@ -126,6 +126,18 @@ def test_a_model_sees_what_it_saw_in_training(where, monkeypatch):
     env = {"raw env": Counter(), "another VecEnv": DummyVecEnv([Counter])}.get(where, normalizer)
     assert record_demos(env, model, 1).observations.tolist() == [[0], [100]]
     assert seen == pytest.approx([-2, 0])
+
+
+def test_a_loaded_model_normalises_with_the_statistics_in_its_file(tmp_path, monkeypatch):
+    normalizer = VecNormalize(DummyVecEnv([lambda: wrap_env(Masked())]), norm_obs_keys=["obs"], clip_obs=1.5)
+    normalizer.obs_rms["obs"].mean[:], normalizer.obs_rms["obs"].var[:] = 100, 50**2
+    AxiomDQN("MlpPolicy", normalizer, buffer_size=100, engine="torch", device="cpu").save(tmp_path / "model.zip")
+    model, seen = AxiomDQN.load(tmp_path / "model.zip", device="cpu"), []
+    predict = model.predict
+    monkeypatch.setattr(model, "predict", lambda obs, **kwargs: seen.append(obs["obs"]) or predict(obs, **kwargs))
+    log = record_demos(Masked(), model, 1)
+    assert log.actions.tolist() == [0, 1]
+    assert np.array_equal(seen, normalizer.normalize_obs(log.observations)["obs"])
 
 
 @pytest.mark.parametrize(
