@@ -14,9 +14,9 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom.checks import check_integer
+from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 
 FORMAT_VERSION = 1
@@ -29,11 +29,12 @@ def save_checkpoint(model: BaseAlgorithm, path: PathLike) -> None:
     if hasattr(model, "save_checkpoint"):
         model.save_checkpoint(path)
         return
-    # SB3 offers its buffers and statistics only as pickles, and its zip holds others already.
+    normalizer = model.get_vec_normalize_env()
+    # SB3 offers its buffers only as pickles, and its zip holds others already.
     state = {
         "format_version": FORMAT_VERSION,
         "replay_buffer": getattr(model, "replay_buffer", None),
-        "vec_normalize": model.get_vec_normalize_env(),
+        "statistics": normalizer and statistics_of(normalizer),
         "generators": (random.getstate(), np.random.get_state(), th.get_rng_state()),
     }
     with atomic_write(path) as file:
@@ -53,7 +54,10 @@ def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str =
             state = pickle.load(entry)
     check_format_version(path, "checkpoint", state["format_version"], FORMAT_VERSION)
     model: Any = cls.load(Path(path), env, device=device)
-    copy_statistics(state["vec_normalize"], model.get_vec_normalize_env())
+    if state["statistics"]:
+        if model.get_vec_normalize_env() is None:
+            raise ValueError(f"{path} was trained under VecNormalize; wrap the env in a new one")
+        restore_statistics(model.get_vec_normalize_env(), state["statistics"])
     if (buffer := state["replay_buffer"]) is not None:
         model.replay_buffer, buffer.device = buffer, model.device
         if hasattr(buffer, "truncate_last_trajectory"):  # SB3's HER buffer.
@@ -64,17 +68,6 @@ def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str =
     np.random.set_state(numpy_state)
     th.set_rng_state(torch_state)
     return model
-
-
-def copy_statistics(source: VecNormalize | None, target: VecNormalize | None) -> None:
-    """Give an env's ``VecNormalize`` the running statistics that a model was trained with."""
-    if source is None:
-        return
-    if target is None or source.norm_obs != target.norm_obs:
-        raise ValueError(f"the model was trained under VecNormalize(norm_obs={source.norm_obs}); wrap the env alike")
-    target.ret_rms = source.ret_rms
-    if source.norm_obs:
-        target.obs_rms = source.obs_rms
 
 
 class CheckpointCallback(BaseCallback):

@@ -6,6 +6,7 @@ The first line of its docstring is its help. It imports torch only inside ``run`
 
 import argparse
 import os
+import re
 import signal
 import sys
 import threading
@@ -75,7 +76,8 @@ def _terminate(*_: Any) -> NoReturn:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"sb3-axiom: warning: {message}", file=sys.stderr)
+    text = re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))  # Gymnasium colours its warnings.
+    print(f"sb3-axiom: warning: {text}", file=sys.stderr)
 
 
 @contextmanager

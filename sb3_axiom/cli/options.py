@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from sb3_axiom.zoo.experiment import Experiment
 
 _FIELDS = (
-    *("seed", "device", "num_threads", "vec_env", "gym_packages", "eval_freq", "eval_episodes", "n_eval_envs"),
-    *("best_on", "save_freq", "save_replay_buffer", "trained_agent", "tensorboard_log", "log_interval", "verbose"),
+    *("seed", "defaults", "device", "num_threads", "vec_env", "gym_packages", "eval_freq", "eval_episodes"),
+    *("n_eval_envs", "best_on", "save_freq", "save_replay_buffer", "trained_agent", "tensorboard_log"),
+    *("log_interval", "verbose"),
 )
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
 
@@ -96,8 +97,7 @@ def read_experiment(args: argparse.Namespace, **replaced: Any) -> "Experiment":
     options = fields(args)
     if args.eval_env_kwargs:
         options["eval_env_kwargs"] = parse_pairs("--eval-env-kwargs", args.eval_env_kwargs)
-    defaults = args.defaults or "axiom"
-    return Experiment.from_config(args.algo, args.env, args.conf_file, hyperparams(args), defaults, **options)
+    return Experiment.from_config(args.algo, args.env, args.conf_file, hyperparams(args), **options)
 
 
 def refuse_with_resume(args: argparse.Namespace, allowed: tuple[str, ...]) -> None:

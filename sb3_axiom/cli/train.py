@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         return
     experiment = options.read_experiment(args)
     if args.dry_run:
-        print(to_yaml(experiment.config), end="")
+        print(to_yaml(experiment.resolved().config), end="")
         return
 
     from sb3_axiom.zoo.cluster import cluster_for

@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom.callbacks import CheckpointCallback
+from sb3_axiom.envs.normalization import statistics_of
 from sb3_axiom.zoo.envs import use_statistics
 from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, evaluate, missing_key
 from sb3_axiom.zoo.experiment import Experiment
@@ -66,7 +67,8 @@ class Evaluate(BaseCallback):
     def _evaluate(self) -> None:
         experiment, step = self.experiment, self.model.num_timesteps
         self.last_step = step
-        use_statistics(self.env, self.model.get_vec_normalize_env())
+        normalizer = self.model.get_vec_normalize_env()
+        use_statistics(self.env, statistics_of(normalizer) if normalizer else None)
         self.env.seed((experiment.seed + _EVALUATION_SEEDS + step) % 2**31)
         options = {"deterministic": self.deterministic, "masks": asks_env_for_masks(type(self.model))}
         self.report(

@@ -8,8 +8,16 @@ import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    unwrap_vec_normalize,
+)
 
+from sb3_axiom.envs.normalization import Statistics, restore_statistics
 from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.zoo.config import Config
@@ -101,11 +109,9 @@ def _normalize(env: VecEnv, config: Config) -> VecEnv:
     return VecNormalize(env, **{**kwargs, **({} if settings is True else settings)})
 
 
-def use_statistics(env: VecEnv, source: VecNormalize | None) -> None:
-    """Make an evaluation env normalise observations as ``source`` does, and leave its rewards and statistics alone."""
-    while isinstance(env, VecFrameStack):
-        env = env.venv
-    if source is not None and isinstance(env, VecNormalize):
-        env.training = env.norm_reward = False
-        if env.norm_obs:
-            env.obs_rms = source.obs_rms
+def use_statistics(env: VecEnv, statistics: Statistics | None) -> None:
+    """Make an evaluation env normalise observations with fixed statistics, and leave its rewards alone."""
+    normalizer = unwrap_vec_normalize(env)
+    if statistics and normalizer:
+        normalizer.training = normalizer.norm_reward = False
+        restore_statistics(normalizer, statistics)

@@ -1,7 +1,7 @@
 """An experiment: everything that decides a run, as plain data that can be stored or sent to a worker."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from sb3_axiom.zoo.registration import is_atari
 
 @dataclass(frozen=True)
 class Experiment:
-    """The resolved hyperparameters in ``config``, and the value of each of ``train``'s flags under its own name."""
+    """The hyperparameters that were given, in ``config``, and the value of each of ``train``'s flags under its own name."""
 
     algo: str
     env: str
     config: Config
+    defaults: str = "axiom"
     seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
     device: str = "auto"
     num_threads: int | None = None
@@ -44,6 +45,7 @@ class Experiment:
         check_integer("--eval-episodes", self.eval_episodes, 1)
         check_integer("--n-eval-envs", self.n_eval_envs, 1)
         check_integer("verbose", self.verbose, 0)
+        check_option("--defaults", self.defaults, ("axiom", "sb3"))
         check_option("--vec-env", self.vec_env, ("dummy", "subproc", "ray"))
         if self.eval_freq <= 0 and (self.best_on or self.eval_env_kwargs):
             raise ValueError("--best-on and --eval-env-kwargs need evaluations; give an --eval-freq above 0")
@@ -57,6 +59,12 @@ class Experiment:
         """The env's id as the name of a file."""
         return file_name(self.env)
 
+    def resolved(self) -> "Experiment":
+        """The same, with every hyperparameter in ``config``. A trained agent keeps its own for those left out."""
+        config = hyperparameters.typed(self.cls, self.config)
+        filled = hyperparameters.resolve(self.cls, config, self.defaults == "sb3")
+        return replace(self, config=config if self.trained_agent else filled)
+
     @classmethod
     def from_config(
         cls,
@@ -64,17 +72,14 @@ class Experiment:
         env: str,
         conf_file: PathLike | None = None,
         overrides: Config | None = None,
-        defaults: str = "axiom",
         **options: Any,
     ) -> "Experiment":
         """Read and check a zoo config. No environment is built.
 
         :param conf_file: A YAML file. Without one, the installed config of the algorithm is read.
         :param overrides: Hyperparameters that replace the file's.
-        :param defaults: Whose defaults fill the rest: "axiom" or "sb3".
         :param options: The other fields of an experiment.
         """
-        check_option("--defaults", defaults, ("axiom", "sb3"))
         algorithm = registry.algorithm(algo)
         file, block = find_block(algo, env, is_atari(env), Path(conf_file) if conf_file else None)
         try:
@@ -82,10 +87,9 @@ class Experiment:
             config = override(config, tidy(overrides or {}, Path()))
             in_config = {key: as_number(config.pop(key, None), int) for key in hyperparameters.FLAG_KEYS}
             options = {**{key: value for key, value in in_config.items() if value is not None}, **options}
-            # A trained agent keeps its own value of whatever the config leaves out.
-            fill = {} if options.get("trained_agent") else hyperparameters.defaults(algorithm, sb3=defaults == "sb3")
-            config = hyperparameters.resolve(algorithm, config, fill)
-        except (ValueError, TypeError) as error:
+            config = hyperparameters.typed(algorithm, config)
+            hyperparameters.resolve(algorithm, config, options.get("defaults") == "sb3")
+        except (ValueError, TypeError, MemoryError) as error:
             source = " with ".join([str(file)] * bool(file) + ["the flags"] * bool(overrides))
             raise ValueError(f"{source or algo}: {error}") from error
         if options.get("save_replay_buffer") and not hasattr(algorithm, "save_replay_buffer"):

@@ -12,6 +12,8 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.checks import check_flag, check_integer, check_names, check_number, check_option, suggestion
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
@@ -24,9 +26,9 @@ _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
-def is_axiom(cls: Any) -> bool:
+def is_axiom(cls: type) -> bool:
     """Whether a class is one of this package's algorithms, or a plugin's subclass of one."""
-    return hasattr(cls, "with_sb3_defaults")
+    return issubclass(cls, AxiomAlgorithm)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -34,36 +36,42 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [each for each in parameters if each.default is not each.empty and not each.name.startswith("_")]
 
 
-def defaults(cls: Any, sb3: bool = False) -> Config:
-    """Each hyperparameter of a class, with its default or, given ``sb3``, with SB3's."""
-    if is_axiom(cls):
-        found = {**cls.defaults(), **(cls.sb3_defaults if sb3 else {})}
-    else:
-        found = {parameter.name: parameter.default for parameter in _parameters(cls)}
+def defaults(cls: Any) -> Config:
+    """Each hyperparameter of a class, with its default."""
+    found = cls.defaults() if is_axiom(cls) else {parameter.name: parameter.default for parameter in _parameters(cls)}
     return {key: value for key, value in found.items() if key not in FLAG_KEYS and not key.startswith("_")}
 
 
-def resolve(cls: Any, config: Config, fill: Config) -> Config:
-    """A checked config whose numbers have the types that the class takes.
-
-    :param fill: Values for the arguments that ``config`` leaves out.
-    """
+def typed(cls: Any, config: Config) -> Config:
+    """A config with known keys only, whose numbers have the types that the class takes."""
     known = {**defaults(cls), **ZOO_KEYS}
-    for key in config:
+    result = {key: ZOO_KEYS[key] for key in ("n_timesteps", "n_envs", "policy")}
+    for key, value in config.items():
         if key not in known:
             raise ValueError(f"{key} is not a key for {cls.__name__}; {suggestion(key, known)}")
-    resolved = {key: ZOO_KEYS[key] for key in ("n_timesteps", "n_envs", "policy")}
-    for key, value in {**fill, **config}.items():
-        if key in ZOO_KEYS and (value is None or value in ([], {})):
-            continue
-        value = as_number(value, float if isinstance(known[key], float) or key == "noise_std" else int)
-        resolved[key] = [as_number(part, int) for part in value] if isinstance(value, list | tuple) else value
-    _check_zoo_keys(resolved)
+        if key not in ZOO_KEYS or key in result or value not in (None, [], {}):
+            value = as_number(value, float if isinstance(known[key], float) or key == "noise_std" else int)
+            result[key] = [as_number(part, int) for part in value] if isinstance(value, list) else value
+    return result
+
+
+def resolve(cls: Any, config: Config, sb3_defaults: bool = False) -> Config:
+    """Check a typed config, and add the value that each argument it leaves out would have."""
+    _check_zoo_keys(config)
+    values = defaults(cls)
     if is_axiom(cls):
-        cls.check_arguments(policy(resolved), **arguments(resolved))
+        # Some defaults follow from other arguments, so they are read from a model that has no env or network.
+        make = cls.with_sb3_defaults if sb3_defaults else cls
+        model = make(policy(config), None, _init_setup_model=False, **arguments(config))
+        values = {key: plain(getattr(model, key, default)) for key, default in values.items()}
+        values["policy_kwargs"] |= config.get("policy_kwargs") or {}
+        values["replay_buffer_kwargs"] = None
+        config = {**config, "policy_kwargs": values["policy_kwargs"] or None}
     else:
-        _check_stock(cls, resolved)
-    return resolved
+        _check_stock(cls, config)
+    if "noise_type" in config:
+        del values["action_noise"]
+    return typed(cls, {**values, **config})
 
 
 def _check_zoo_keys(config: Config) -> None:
@@ -82,8 +90,8 @@ def _check_zoo_keys(config: Config) -> None:
     if "noise_type" in config:
         check_option("noise_type", config["noise_type"], tuple(_NOISES))
         check_number("noise_std", config["noise_std"])
-    if config.get("action_noise") is not None:
-        raise ValueError("action_noise is written as noise_type and noise_std in a config")
+    if config.get("action_noise") not in ((None,) if "noise_type" in config else (None, "auto")):
+        raise ValueError("action_noise is written as noise_type and noise_std in a config; leave it out")
     for key in CLASS_LISTS:
         class_list(config, key)
 

@@ -13,11 +13,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_axiom.callbacks import copy_statistics, load_checkpoint
+from sb3_axiom import registry
+from sb3_axiom.callbacks import load_checkpoint
+from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.zoo import hyperparameters
 from sb3_axiom.zoo.envs import make_vec_env
 from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.trained import algorithm_of, find_model, statistics_of
+from sb3_axiom.zoo.trained import algorithm_of, find_model, stock_vec_normalize
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Learner:
 
 @contextmanager
 def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Learner]:
-    """Build all that an experiment needs, writing nothing. The envs are closed when the block ends."""
+    """Build all that a resolved experiment needs, writing nothing. The envs are closed when the block ends."""
     with ExitStack() as cleanup:
         if experiment.num_threads and experiment.num_threads > 0:
             cleanup.callback(th.set_num_threads, th.get_num_threads())
@@ -66,14 +68,20 @@ def _new_model(experiment: Experiment, env: VecEnv) -> BaseAlgorithm:
 
 
 def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
-    algo = algorithm_of(path)
-    if algo.startswith("sb3_") != experiment.algo.startswith("sb3_"):
-        raise ValueError(f"{path} was trained by {algo}, not {experiment.algo}; go on with --algo {algo}")
+    cls, saver = experiment.cls, registry.algorithm(algorithm_of(path))
+    is_ours, was_ours = hyperparameters.is_axiom(cls), hyperparameters.is_axiom(saver)
+    if not is_ours and saver.policy_aliases != cls.policy_aliases:
+        raise ValueError(f"{path} was trained by {algorithm_of(path)}, and {experiment.algo} cannot go on from it")
     network = kwargs.pop("policy_kwargs", None) or {}
-    model = experiment.cls.load(path, env, **kwargs)
+    model = (cls.from_sb3 if is_ours and not was_ours else cls.load)(path, env, **kwargs)
     if different := [key for key, value in network.items() if model.policy_kwargs.get(key) != value]:
         warnings.warn(f"{path} keeps its own network; policy_kwargs {', '.join(different)} do not apply", stacklevel=2)
-    copy_statistics(statistics_of(model, path), model.get_vec_normalize_env())
+    source = None if was_ours else stock_vec_normalize(path)
+    target = model.get_vec_normalize_env()
+    if target is None and (source or (was_ours and model.vec_normalize_statistics())):
+        raise ValueError(f"{path} was trained on normalised observations or rewards; set normalize in the config")
+    if source:
+        restore_statistics(target, statistics_of(source))
     if path.with_name("replay_buffer.pkl").exists():
         model.load_replay_buffer(path.with_name("replay_buffer.pkl"))
     return model

@@ -63,8 +63,7 @@ def load_player(
 def record(trained: Trained, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:
     """A model's greedy episodes in its evaluation env, with observations as they were before normalisation."""
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
-    statistics = trained.vec_normalize
-    if statistics and "frame_stack" in experiment.config and not isinstance(trained.model, OffPolicyAlgorithm):
+    if trained.statistics and "frame_stack" in experiment.config and not isinstance(trained.model, OffPolicyAlgorithm):
         raise ValueError(f"cannot record {trained.path}: it stacks frames after normalising them, and demos are raw")
     if not asks_env_for_masks(type(trained.model)):
         with closing(trained.make_env(env_id, env_kwargs)) as vec_env:
@@ -73,7 +72,7 @@ def record(trained: Trained, n_episodes: int, seed: int, env_id: str | None, env
     with closing(make_env(experiment, {**(experiment.eval_env_kwargs or {}), **env_kwargs})) as env:
 
         def act(observation: Any) -> Any:
-            seen = statistics.normalize_obs(observation) if statistics else observation
+            seen = trained.vec_normalize.normalize_obs(observation) if trained.vec_normalize else observation
             masks = {"action_masks": env.get_wrapper_attr("action_masks")()}
             return trained.model.predict(seen, deterministic=True, **masks)[0]
 

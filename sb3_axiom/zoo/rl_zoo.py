@@ -1,11 +1,12 @@
 """Our algorithms inside rl_zoo3, as ``axiom_dqn`` and so on.
 
-``python -m sb3_axiom.zoo.rl_zoo train --algo axiom_dqn --env CartPole-v1`` is rl_zoo3's own ``train``, and so for its
-other scripts. In a script of your own, call ``register()`` before rl_zoo3 builds its parser.
+``python -m sb3_axiom.zoo.rl_zoo train --algo axiom_dqn --env CartPole-v1`` is rl_zoo3's own ``train``, and so for
+``enjoy``. In a script of your own, call ``register()`` before rl_zoo3 builds its parser.
 """
 
 import argparse
 import sys
+from importlib import import_module
 
 from sb3_axiom import registry
 from sb3_axiom.zoo.config import find_block
@@ -37,16 +38,16 @@ def _config_flag(argv: list[str]) -> list[str]:
 
 
 def main() -> None:
-    if len(sys.argv) < 2:
+    if sys.argv[1:2] not in (["train"], ["enjoy"]):
         sys.exit("usage: python -m sb3_axiom.zoo.rl_zoo {train,enjoy} [rl_zoo3's flags]")
+    script = sys.argv.pop(1)
     try:
-        from rl_zoo3.cli import main as run_script
+        register()
     except ImportError as error:
         sys.exit(f"{error}; pip install rl_zoo3")
-    register()
-    if sys.argv[1] == "train":
-        sys.argv += _config_flag(sys.argv[2:])
-    run_script()
+    if script == "train":
+        sys.argv += _config_flag(sys.argv[1:])
+    getattr(import_module(f"rl_zoo3.{script}"), script)()
 
 
 if __name__ == "__main__":

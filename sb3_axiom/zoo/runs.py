@@ -62,8 +62,7 @@ class Run:
         args = dataclasses.asdict(experiment)
         config = args.pop("config")
         name = f"{experiment.cls.__module__}.{experiment.cls.__qualname__}"
-        # rl_zoo3's enjoy reads env_kwargs from here.
-        args |= {"format_version": FORMAT_VERSION, "class": name, "env_kwargs": config.get("env_kwargs")}
+        args |= {"format_version": FORMAT_VERSION, "class": name}
         try:
             write_yaml(staged / experiment.env_name / "args.yml", args)
             write_yaml(staged / experiment.env_name / "config.yml", config)

@@ -22,7 +22,7 @@ _EXPLORATION = ("exploration_fraction", "exploration_final_eps")
 
 def default_space(experiment: Experiment) -> Config:
     """The usual hyperparameters, as far as they have an effect in this experiment."""
-    known, config = defaults(experiment.cls), experiment.config
+    known, config = defaults(experiment.cls), experiment.resolved().config
     space = {key: choices for key, choices in _ANY.items() if key.partition(".")[0] in known}
     if is_axiom(experiment.cls):
         space["n_steps"] = [1, 3, 5]

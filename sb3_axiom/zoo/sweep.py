@@ -15,6 +15,7 @@ from sb3_axiom.zoo.workers import JobError, check_shared, run_jobs
 
 def create_runs(experiments: Sequence[Experiment], seeds: Sequence[int], log_folder: PathLike) -> list[Run]:
     """A folder for each experiment and seed. Each experiment is built first, so that a mistake leaves none."""
+    experiments = [experiment.resolved() for experiment in experiments]
     seeded = [dataclasses.replace(experiment, seed=seed) for experiment in experiments for seed in seeds]
     for experiment in experiments:
         with build(dataclasses.replace(experiment, vec_env="dummy")):

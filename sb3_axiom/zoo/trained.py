@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_axiom import registry
+from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.algorithms.persistence import read_header
+from sb3_axiom.algorithms.summary import plain
+from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config import Config
 from sb3_axiom.zoo.envs import make_vec_env, use_statistics
@@ -47,7 +52,7 @@ class Trained:
     """A model read from a zip.
 
     :param algo: Its algorithm's name.
-    :param vec_normalize: The statistics that its observations were normalised with, attached to no env.
+    :param vec_normalize: What a stock model was trained under, attached to no env. Ours carry their own statistics.
     :param run: The run that the zip lies in. ``run.experiment.config`` has its frame stacking and wrappers.
     """
 
@@ -56,6 +61,13 @@ class Trained:
     path: Path
     vec_normalize: VecNormalize | None
     run: Run | None
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """The ``VecNormalize`` statistics that it was trained with, wherever they were kept."""
+        if isinstance(self.model, AxiomAlgorithm):
+            return self.model.vec_normalize_statistics()
+        return statistics_of(self.vec_normalize) if self.vec_normalize else None
 
     def make_env(
         self, env_id: str | None = None, env_kwargs: Config | None = None, n_envs: int = 1, seed: int | None = None
@@ -66,12 +78,15 @@ class Trained:
         :param env_kwargs: Arguments of the environment that replace the run's.
         """
         experiment = evaluation_experiment(self.path, self.run, self.algo, env_id)
-        source = self.vec_normalize
-        keys = ("norm_obs", "clip_obs", "epsilon", "norm_obs_keys")
-        normalize = source is not None and {key: getattr(source, key) for key in keys}
-        experiment = dataclasses.replace(experiment, config={**experiment.config, "normalize": normalize})
+        statistics, normalize = self.statistics, {}
+        if statistics:
+            keys = list(statistics["observations"])
+            normalize = {"norm_obs": bool(keys), "clip_obs": statistics["clip_obs"], "epsilon": statistics["epsilon"]}
+            if isinstance(self.model.observation_space, spaces.Dict):
+                normalize["norm_obs_keys"] = keys
+        experiment = dataclasses.replace(experiment, config={**experiment.config, "normalize": normalize or False})
         env = make_vec_env(experiment, n_envs, {**(experiment.eval_env_kwargs or {}), **(env_kwargs or {})})
-        use_statistics(env, source)
+        use_statistics(env, statistics)
         env.seed(seed)
         return env
 
@@ -120,11 +135,11 @@ def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo
     algo = algo or (run.experiment.algo if run else algorithm_of(path))
     _read_data(path)
     model = registry.algorithm(algo).load(path, device=device)
-    return Trained(model, algo, path, statistics_of(model, path), run)
+    return Trained(model, algo, path, None if is_axiom(type(model)) else stock_vec_normalize(path), run)
 
 
-def statistics_of(model: BaseAlgorithm, path: Path) -> VecNormalize | None:
-    """The ``VecNormalize`` in a model's zip, else the one in its run folder, else the one beside it."""
+def stock_vec_normalize(path: Path) -> VecNormalize | None:
+    """The ``VecNormalize`` in a stock model's zip, else the one in its run folder, else the one beside it."""
     with zipfile.ZipFile(path) as archive:
         if _STATISTICS in archive.namelist():
             return pickle.loads(archive.read(_STATISTICS))
@@ -141,7 +156,7 @@ def _read_data(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(archive.read("data"))
-        data["policy_class"]
+        data["observation_space"]
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
         raise ValueError(f"{path} is damaged, or is not the zip of a model") from None
     return data
@@ -150,8 +165,12 @@ def _read_data(path: Path) -> dict[str, Any]:
 def algorithm_of(path: Path) -> str:
     """The name of the algorithm that saved a zip. SB3 records no class, so it is told by its policy and arguments."""
     data = _read_data(path)
-    policy = json_to_data(json.dumps({"policy_class": data["policy_class"]})).get("policy_class", object)
     classes: dict[str, Any] = registry.algorithms()
+    if header := read_header(path):
+        # A subclass that is not installed has the weights of the class that it extends.
+        own = [name for name, cls in classes.items() if plain(cls) == header["class"]]
+        return (own or [name for name, cls in classes.items() if cls.__name__ == header["family"]])[0]
+    policy = json_to_data(json.dumps({"policy_class": data["policy_class"]})).get("policy_class", object)
     fits = {
         name: sum(1 if key in data else -1 for key in defaults(cls))
         for name, cls in classes.items()

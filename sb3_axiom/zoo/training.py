@@ -27,6 +27,7 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
 
     :param progress: Show a progress bar.
     """
+    experiment = experiment.resolved()
     with build(experiment) as learner:
         run = Run.create(experiment, log_folder)
         try:

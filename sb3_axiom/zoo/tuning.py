@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_axiom.files import check_format_version
-from sb3_axiom.zoo import hyperparameters, search
+from sb3_axiom.zoo import search
 from sb3_axiom.zoo.callbacks import Evaluate
 from sb3_axiom.zoo.config import Config, override, tidy
 from sb3_axiom.zoo.evaluation import Episode
@@ -62,7 +62,7 @@ class Study:
 
     def _config(self, chosen: Config) -> Config:
         config = override(self.experiment.config, tidy(chosen, Path()))
-        return hyperparameters.resolve(self.experiment.cls, config, {})
+        return dataclasses.replace(self.experiment, config=config).resolved().config
 
     def load(self, seed: int = 0) -> optuna.Study:
         """The Optuna study. Its journal file needs no database, and works on a shared file system."""
@@ -86,7 +86,7 @@ class Study:
 
     def run(self, n_trials: int, n_jobs: int | None = None, on_ray: bool = False) -> Generator[FrozenTrial, None, None]:
         """Bring the study to ``n_trials`` trials, yielding each as it ends and keeping ``best.yml`` up to date."""
-        with build(dataclasses.replace(self.experiment, vec_env="dummy")):
+        with build(dataclasses.replace(self.experiment.resolved(), vec_env="dummy")):
             pass  # So that a mistake leaves no folder.
         self.folder.mkdir(parents=True, exist_ok=True)
         with lock(self.folder):
@@ -108,7 +108,7 @@ class Study:
     def _check_same(self, study: optuna.Study) -> None:
         """Scores from different settings cannot be compared."""
         keys = ("algo", "env", "best_on", "eval_episodes", "eval_env_kwargs")
-        settings = {key: getattr(self.experiment, key) for key in keys} | self.experiment.config
+        settings = {key: getattr(self.experiment, key) for key in keys} | self.experiment.resolved().config
         settings |= {"search space": self.space, "n_evaluations": self.n_evaluations}
         texts = {key: to_yaml(value) for key, value in settings.items()}
         if "settings" not in study.user_attrs:
@@ -116,7 +116,8 @@ class Study:
             study.set_user_attr("settings", texts)
         check_format_version(self.folder, "study", study.user_attrs["format_version"], FORMAT_VERSION)
         stored = study.user_attrs["settings"]
-        if changed := sorted(key for key in {*stored, *texts} if stored.get(key) != texts.get(key)):
+        # An argument that a later release adds is no change, unless the config names it.
+        if changed := sorted(key for key in {*stored, *self.experiment.config} if stored.get(key) != texts.get(key)):
             raise ValueError(f"the study in {self.folder} has another {', '.join(changed)}; give a new --study-name")
 
     def _write_best(self, study: optuna.Study) -> None:

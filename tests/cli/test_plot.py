@@ -1,0 +1,74 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from sb3_axiom.zoo.curves import aggregate, curve
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.runs import Run
+from tests.zoo.helpers import assert_whole_curve
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run_v1"
+
+
+def logged_run(folder, returns, gamma=0.9):
+    run = Run.create(Experiment("dqn", "Made-v0", {"gamma": gamma}), folder)
+    rows = [f"{value},10,{n / 2},{10 * n}\n" for n, value in enumerate(returns, 1)]
+    (run.folder / "0.monitor.csv").write_text("".join(['#{"t_start": 0}\nr,l,t,timestep\n', *rows]))
+    run.progress.write_text(json.dumps({"train/loss": returns[0], "time/total_timesteps": 5, "time/seconds": 1}) + "\n")
+    return run
+
+
+def test_the_table_holds_each_group_s_interquartile_mean(succeed, tmp_path):
+    for level in (-100, 2, 4, 1000):
+        logged_run(tmp_path, [level, level + 2, level + 4])
+    logged_run(tmp_path, [7, 7], gamma=0.5)
+    outputs = ["-o", tmp_path / "plot.svg", "--csv", tmp_path / "plot.csv"]
+    succeed("plot", tmp_path, "-w", "2", *outputs)
+    table = pd.read_csv(tmp_path / "plot.csv")
+    assert table[["group", "steps", "iqm", "runs"]].to_numpy().tolist() == [
+        *(["dqn gamma=0.5", 10, 7, 1], ["dqn gamma=0.5", 20, 7, 1]),
+        *(["dqn gamma=0.9", 10, 3, 4], ["dqn gamma=0.9", 20, 4, 4], ["dqn gamma=0.9", 30, 6, 4]),
+    ]
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+    succeed("plot", tmp_path, "--metric", "train/loss", "-x", "time", *outputs)
+    assert pd.read_csv(tmp_path / "plot.csv")[["seconds", "iqm"]].to_numpy().tolist() == [[1, 7], [1, 3]]
+
+
+def test_the_band_is_scipy_s_bootstrap():
+    scores = np.random.default_rng(0).normal(size=20)
+    band = aggregate([pd.Series([score], index=[1]) for score in scores]).iloc[0]
+    theirs = stats.bootstrap(
+        [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", random_state=0
+    )
+    assert (band["low"], band["high"]) == pytest.approx(tuple(theirs.confidence_interval), abs=0.05)
+
+
+@given(st.lists(st.lists(st.floats(-1e3, 1e3), min_size=1, max_size=4), min_size=1, max_size=6))
+def test_the_band_lies_among_the_runs_and_ends_with_the_shortest(curves):
+    table = aggregate([pd.Series(values) for values in curves])
+    values = np.array([each[: len(table)] for each in curves])
+    assert len(table) == min(map(len, curves))
+    assert np.all(values.min(0) - 1e-9 <= table["low"]) and np.all(table["high"] <= values.max(0) + 1e-9)
+
+
+def test_mistakes(refuse, tmp_path):
+    assert "no run in or below" in refuse("plot", tmp_path)
+    logged_run(tmp_path, [1])
+    assert "did you mean 'train/loss'?" in refuse("plot", tmp_path, "--metric", "train/los")
+
+
+def test_a_run_of_format_1_is_read_and_a_newer_one_refused(succeed, refuse, tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    assert curve(Run(folder), "length").to_dict() == {10: 10, 20: 10}
+    assert "from step 20" in succeed("train", "--resume", folder)
+    assert_whole_curve(folder, 40, 20)
+    (args,) = folder.glob("*/args.yml")
+    args.write_text(args.read_text().replace("format_version: 1", "format_version: 2"))
+    assert "upgrade sb3-axiom" in refuse("plot", folder)
