@@ -32,7 +32,7 @@ class Evaluate(BaseCallback):
     """
 
     def __init__(
-        self, experiment: Experiment, env: VecEnv, report: Callable[[int, list[Episode]], None], last_step: int = -1
+        self, experiment: Experiment, env: VecEnv, report: Callable[[int, list[Episode]], None], last_step: int = 0
     ) -> None:
         super().__init__()
         self.experiment, self.env, self.report, self.last_step = experiment, env, report, last_step
@@ -41,22 +41,15 @@ class Evaluate(BaseCallback):
         # The key is looked for in the first training episode too, so that a misspelt one fails at once.
         self._unseen_key = None if experiment.eval_env_kwargs else experiment.best_on
 
-    def _on_training_start(self) -> None:
-        self._due = self._next_multiple()
-
-    def _next_multiple(self) -> int:
-        return (self.model.num_timesteps // self.experiment.eval_freq + 1) * self.experiment.eval_freq
-
     def _on_step(self) -> bool:
         if self._unseen_key:
             infos = self.locals["infos"]
             if any(self._unseen_key in info for info in infos):
                 self._unseen_key = None
-            elif "episode" in infos[0]:
+            elif any("episode" in info for info in infos):
                 raise missing_key(self._unseen_key, infos[0])
-        if self.num_timesteps >= self._due:
+        if self.num_timesteps // self.experiment.eval_freq > self.last_step // self.experiment.eval_freq:
             self._evaluate()
-            self._due = self._next_multiple()
         return True
 
     def finish(self) -> None:

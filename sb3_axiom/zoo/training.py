@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 
 from sb3_axiom.files import PathLike, atomic_write
@@ -34,14 +33,10 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
             with lock(run.folder):
                 _train(run, learner, progress)
         except Exception:
-            if not run.checkpoint.exists() and not run.model.exists() and _n_episodes(learner.model) <= 1:
+            if not learner.model.ep_info_buffer and not any(run.folder.glob("*.zip")):
                 shutil.rmtree(run.folder, ignore_errors=True)
             raise
     return run
-
-
-def _n_episodes(model: BaseAlgorithm) -> int:
-    return len(model.ep_info_buffer or ())
 
 
 def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
@@ -67,23 +62,19 @@ def _train(run: Run, learner: Learner, progress: bool) -> None:
     if experiment.verbose:
         where = f"from step {start:,}" if resumed else f"with seed {experiment.seed}"
         print(f"Training {experiment.algo} on {experiment.env} {where} in {run.folder}", flush=True)
-    with closing(History(run, start)) as history, _logger(run, history) as logger:
+    with _hint_on_stop(run), closing(History(run, start)) as history, _logger(run, history) as logger:
         model.set_logger(logger)
         record = Record(history, experiment.verbose)
         evaluate = None
         if learner.eval_env is not None:
-            last_step = history.evaluations.get("timesteps", [-1])[-1]
+            last_step = history.evaluations.get("timesteps", [0])[-1]
             evaluate = Evaluate(experiment, learner.eval_env, record.add_evaluation, last_step)
         with ExitStack() as stack:
             callbacks = [*learner.callbacks, record, *filter(None, [evaluate])]
             if progress:
                 callbacks.append(stack.enter_context(ProgressBar(budget)))
             callbacks.append(stack.enter_context(RunCheckpoint(history)))
-            try:
-                model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
-            except KeyboardInterrupt:
-                print(f"Stopped. Go on with: sb3-axiom train --resume {run.folder}", file=sys.stderr)
-                raise
+            model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
         result = {"steps": model.num_timesteps, "seconds": history.seconds}
         if evaluate:
             evaluate.finish()
@@ -92,6 +83,15 @@ def _train(run: Run, learner: Learner, progress: bool) -> None:
     run.finish(result)
     if experiment.verbose:
         print(f"Finished {model.num_timesteps:,} steps in {result['seconds']:.1f} s: {run.folder}")
+
+
+@contextmanager
+def _hint_on_stop(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"Stopped. Go on with: sb3-axiom train --resume {run.folder}", file=sys.stderr)
+        raise
 
 
 def _logging(experiment: Experiment) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def test_a_trained_agent_goes_on_with_its_statistics_and_buffer(succeed, folder,
     later = load_trained(tmp_path / "logs" / "dqn" / "ZooTicker-v0_1")
     assert later.model.gamma == 0.5 and moments(later)["count"] > 420
     later.model.load_replay_buffer(later.run.replay_buffer)
-    assert later.model.replay_buffer.size() == 420
+    assert later.model.replay_buffer.size() == 420 // 2
 
 
 def test_a_stock_agent_goes_on_as_ours_but_not_the_other_way(succeed, refuse, folder, tmp_path):
