@@ -3,18 +3,43 @@
 import re
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
+
+from sb3_axiom.spaces import PLAIN_KEY
+
+Pipeline = dict[str, Any]
 
 
-def describe_pipeline(env: VecEnv) -> dict[str, Any]:
-    """As JSON: the class names of the ``vec_wrappers`` and of the first env's ``wrappers``, outermost first."""
-    vec_wrappers = []
+def describe_pipeline(env: VecEnv) -> Pipeline:
+    """The wrappers of an env, as JSON.
+
+    :return: The class names of the ``vec_wrappers`` and of the first env's ``wrappers``, outermost first; the leaves
+        that a ``VecTransposeImage`` has ``transposed``; and the ``frame_stack``, if any: its ``n`` frames, and the
+        ``axes`` that they lie along in each leaf as the model sees it.
+    """
+    vec_wrappers, transposed, frame_stack = [], [], None
     while isinstance(env, VecEnvWrapper):
         vec_wrappers.append(type(env).__name__)
+        if isinstance(env, VecTransposeImage) and not env.skip:
+            transposed += env.image_space_keys if isinstance(env.observation_space, spaces.Dict) else [PLAIN_KEY]
+        elif isinstance(env, VecFrameStack) and frame_stack is None:
+            frame_stack = _frame_stack(env, transposed)
         env = env.venv
     try:
         # A wrapper prints as <Outer<Inner<Env<id>>>>, in a subprocess too.
         text = env.env_method("__str__", indices=[0])[0]
-    except (AttributeError, NotImplementedError):
+    except (AttributeError, NotImplementedError, OSError, EOFError):  # The last two come from closed workers.
         text = ""
-    return {"vec_wrappers": vec_wrappers, "wrappers": re.findall(r"<(\w+)(?=<)", text)}
+    wrappers = re.findall(r"<(\w+)(?=<)", text)
+    # Gymnasium prints an env with an id as <Env<id>>, which looks like one more wrapper.
+    if re.search(r"<[^<>]*>+$", text) and " instance>" not in text:
+        wrappers = wrappers[:-1]
+    return {"vec_wrappers": vec_wrappers, "wrappers": wrappers, "transposed": transposed, "frame_stack": frame_stack}
+
+
+def _frame_stack(env: VecFrameStack, transposed_later: list[str]) -> dict[str, Any]:
+    stacks = getattr(env.stacked_obs, "sub_stacked_observations", {PLAIN_KEY: env.stacked_obs})
+    axes = {key: stack.repeat_axis % len(stack.stacked_shape) for key, stack in stacks.items()}
+    moved = {key: (axes[key] + 1) % 3 for key in transposed_later}
+    return {"n": int(env.stacked_obs.n_stack), "axes": axes | moved}

@@ -1,0 +1,244 @@
+"""What an ONNX file takes and gives, and what lies between its raw inputs and the policy."""
+
+import math
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.envs.normalization import Statistics, statistics_of
+from sb3_axiom.envs.pipeline import Pipeline
+from sb3_axiom.export.models import pipeline_of, saved_statistics
+from sb3_axiom.runtime.policy import input_dtype
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Description, Leaf, ObservationCodec
+from sb3_axiom.spaces.description import describe
+from sb3_axiom.spaces.leaves import channels_last
+
+OUTPUTS = ("action", "parameters", "q_values", "quantiles", "valid")
+#: Wrappers that the file or ``OnnxPolicy`` takes the place of.
+_REPLACED = ("VecNormalize", "VecFrameStack", "VecTransposeImage")
+#: Wrappers that change neither what the policy sees nor what its actions mean.
+_HARMLESS = {
+    *("Monitor", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "RecordVideo", "RecordEpisodeStatistics"),
+    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "RenderCollection", "HumanRendering"),
+    *("ClipRewardEnv", "ClipReward", "TransformReward", "NormalizeReward", "FlatObservation", "ActionMasker"),
+}
+
+
+class Interface:
+    """The contract of one file. The arguments are those of ``export_onnx``.
+
+    A raw observation has its images transposed first, and is normalised second.
+    """
+
+    def __init__(self, model: BaseAlgorithm, vec_normalize: Any, frame_stack: int | None, channels: str | None) -> None:
+        is_ours = isinstance(model, AxiomAlgorithm)
+        observation_space, action_space = describe(model.observation_space), describe(model.action_space, "action")
+        if not is_ours:
+            observation_space, action_space = _from_zero(observation_space), _from_zero(action_space)
+        #: The observation as the policy takes it.
+        self.seen = ObservationCodec(observation_space)
+        self.actions = ActionCodec(action_space)
+        self.masked = self.seen.mask is not None if is_ours else isinstance(model.policy, MaskableActorCriticPolicy)
+
+        pipeline = pipeline_of(model)
+        # A model that has learned from logs alone has met no wrapper. Any other without a record came from SB3's zip.
+        is_unknown = pipeline is None and (not is_ours or model.num_timesteps > 0)
+        self.statistics = _statistics(model, vec_normalize, pipeline, is_unknown)
+        self.transposed = self._transposed(pipeline, channels, is_unknown)
+        self.stacking = self._stacking(pipeline, frame_stack)
+        self.wrappers = _wrappers_to_reproduce(pipeline or {})
+        #: The observation as the file takes it.
+        self.raw = ObservationCodec(_with_bounds(self.seen, self.to_raw))
+        #: For each normalised leaf, its mean and standard deviation.
+        self.moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._padding: dict[str, list[Any]] = {}
+        for key, moments in (self.statistics or {}).get("observations", {}).items():
+            self._add_moments(key, moments)
+
+        #: Each input's type and shape, by leaf name.
+        self.inputs = {leaf.name: (input_dtype(leaf), leaf.shape) for leaf in self.raw.inputs}
+        if self.masked or self.raw.mask:
+            self.inputs[MASK_KEY] = (np.dtype(bool), (self.raw.mask.size if self.raw.mask else self.actions.n_actions,))
+        self.input_names = {key: key for key in self.inputs}
+        for key in self.inputs.keys() & {*OUTPUTS, ""}:
+            free = (f"{key}_{n}" for n in range(2, len(self.inputs) + 3) if f"{key}_{n}" not in self.inputs)
+            self.input_names[key] = next(free)
+
+    def _transposed(self, pipeline: Pipeline | None, channels: str | None, is_unknown: bool) -> list[str]:
+        check_option("channels", channels, (None, "first", "last"))
+        images = [leaf for leaf in self.seen.inputs if leaf.is_image]
+        first = [leaf.name for leaf in images if not channels_last(leaf.shape)]
+        if channels and not images:
+            raise ValueError(f"channels={channels!r} was given, but the observation has no image")
+        if channels == "first" and len(first) < len(images):
+            raise ValueError("channels='first' was given, but the model's env gave its images with their channels last")
+        if channels:
+            return first if channels == "last" else []
+        if is_unknown and first:
+            _warn(
+                "SB3's zip does not say how the env laid out its images, so the file takes them with their channels "
+                "last; confirm or change that with channels='last' or 'first' (--channels)"
+            )
+        return first if is_unknown else (pipeline or {}).get("transposed", [])
+
+    def _stacking(self, pipeline: Pipeline | None, n: int | None) -> dict[str, Any] | None:
+        recorded = (pipeline or {}).get("frame_stack")
+        if n is not None:
+            check_integer("frame_stack", n, 1)
+        if recorded and n not in (None, recorded["n"]):
+            raise ValueError(f"frame_stack={n} was given, but the model was trained on {recorded['n']} frames")
+        n = recorded["n"] if recorded else n
+        if n in (None, 1):
+            return None
+        axes = {}
+        for leaf in self.seen.leaves:
+            # VecFrameStack's own choice: an image's channels, and otherwise the last axis.
+            usual = 0 if leaf.is_image and not channels_last(leaf.shape) else len(leaf.shape) - 1
+            axis = axes[leaf.name] = recorded["axes"][leaf.name] if recorded else usual
+            if leaf.kind != "box" or leaf is self.seen.mask or not leaf.shape or leaf.shape[axis] % n:
+                raise ValueError(f"observation {leaf.name!r}, of shape {leaf.shape}, cannot be a stack of {n} frames")
+        return {"n": n, "axes": axes}
+
+    def _add_moments(self, key: str, moments: dict[str, Any]) -> None:
+        assert self.statistics is not None
+        mean, std = np.array(moments["mean"]), np.sqrt(np.array(moments["var"]) + self.statistics["epsilon"])
+        shapes = {leaf.name: leaf.shape for leaf in self.seen.leaves}
+        if key in shapes and self.stacking and mean.shape != shapes[key] and mean.ndim == len(shapes[key]):
+            # The frames were normalised and then stacked on zeros, which in raw units are the mean.
+            self._padding[key] = self.to_raw(key, mean).astype(np.float32).tolist()
+            mean, std = (np.concatenate([x] * self.stacking["n"], self.stacking["axes"][key]) for x in (mean, std))
+        if mean.shape != shapes.get(key):
+            raise ValueError(
+                f"VecNormalize has statistics of shape {np.shape(moments['mean'])} for {key!r}, and the model takes "
+                f"{shapes}; if a VecFrameStack came after it, give its size as frame_stack (--frame-stack)"
+            )
+        self.moments[key] = mean, std
+
+    @property
+    def clip(self) -> float:
+        """The limit on a normalised value."""
+        return self.statistics["clip_obs"] if self.statistics else math.inf
+
+    def to_raw(self, key: str, values: np.ndarray) -> np.ndarray:
+        """A leaf's array, or a batch of them, from the policy's layout to the environment's."""
+        return np.moveaxis(values, -3, -1) if key in self.transposed else values
+
+    def to_seen(self, raw: Arrays) -> Arrays:
+        """What the wrappers make of a batch of the file's inputs, computed as they do."""
+        seen = {}
+        for leaf in self.seen.leaves:
+            values = np.moveaxis(raw[leaf.name], -1, 1) if leaf.name in self.transposed else raw[leaf.name]
+            seen[leaf.name] = values = values.reshape(len(values), *leaf.shape)
+            if leaf.name in self.moments:
+                mean, std = self.moments[leaf.name]
+                seen[leaf.name] = np.clip((values - mean) / std, -self.clip, self.clip).astype(np.float32)
+        return seen
+
+    def describe(self) -> dict[str, Any]:
+        """The part of the file's metadata that a caller needs."""
+        return {
+            "observation_space": self.raw.description,
+            "action_space": self.actions.description,
+            "inputs": self.input_names,
+            "masked": self.masked,
+            "normalized": list(self.moments),
+            "frame_stack": self.stacking and self._describe_frames(self.stacking["n"], self.stacking["axes"]),
+            "wrappers": self.wrappers,
+        }
+
+    def _describe_frames(self, n: int, seen_axes: dict[str, int]) -> dict[str, Any]:
+        axes = {key: (axis - 1) % 3 if key in self.transposed else axis for key, axis in seen_axes.items()}
+        # VecFrameStack repeats each bound in place, although the frames lie end to end.
+        space = _with_bounds(self.raw, lambda key, bound: bound.take(range(0, bound.shape[axes[key]], n), axes[key]))
+        return {"n": n, "axes": axes, "frame_space": space, "padding": self._padding}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)
+
+
+def _with_bounds(codec: ObservationCodec, change: Callable[[str, np.ndarray], np.ndarray]) -> Description:
+    """A flat observation space with the bounds of each Box, and so its shape, changed."""
+
+    def part(leaf: Leaf, description: Description) -> Description:
+        if leaf.kind != "box":
+            return description
+        low, high = (change(leaf.name, bound).astype(leaf.dtype) for bound in (leaf.low, leaf.high))
+        return description if low.shape == leaf.shape else describe(spaces.Box(low, high, dtype=leaf.dtype.type))
+
+    if not codec.is_dict:
+        return part(codec.leaves[0], codec.description)
+    pairs = zip(codec.leaves, codec.description["spaces"], strict=True)
+    return {**codec.description, "spaces": [[key, part(leaf, description)] for leaf, (key, description) in pairs]}
+
+
+def _from_zero(description: Description) -> Description:
+    """A space as SB3's own policies treat it."""
+    if description["type"] == "Dict":
+        return {**description, "spaces": [[key, _from_zero(part)] for key, part in description["spaces"]]}
+    if not np.any(description.get("start", 0)):
+        return description
+    _warn(
+        f"SB3 ignores the start={description['start']} of a {description['type']} space, so the file counts from 0 too"
+    )
+    return {**description, "start": np.zeros_like(description["start"]).tolist()}
+
+
+def _statistics(model: BaseAlgorithm, given: Any, pipeline: Pipeline | None, is_unknown: bool) -> Statistics | None:
+    if isinstance(given, str | os.PathLike):
+        return statistics_of(_read_normalizer(Path(given)))
+    if isinstance(given, VecNormalize):
+        return statistics_of(given)
+    if given is not None and given is not False:
+        raise TypeError(f"vec_normalize must be a VecNormalize, the path of a saved one, False or None, not {given!r}")
+    statistics = saved_statistics(model)
+    if statistics is not None and given is False:
+        raise ValueError("vec_normalize=False was given, but the model was trained under VecNormalize")
+    if statistics is None and "VecNormalize" in (pipeline or {}).get("vec_wrappers", ()):
+        raise ValueError("the model was trained under VecNormalize; give its statistics as vec_normalize")
+    if statistics is None and is_unknown and given is None:
+        _warn(
+            "SB3's zip does not say whether the model was trained under VecNormalize, so the file normalises nothing; "
+            "give the statistics as vec_normalize (--vec-normalize), or False (--no-vec-normalize) if there were none"
+        )
+    return statistics
+
+
+def _read_normalizer(path: Path) -> VecNormalize:
+    content = path.read_bytes()
+    try:
+        normalizer = pickle.loads(content)  # VecNormalize.load does the same, but wants an env.
+    except Exception as error:  # A damaged pickle raises almost anything.
+        raise ValueError(f"{path} is damaged or is not a saved VecNormalize: {error}") from error
+    if not isinstance(normalizer, VecNormalize):
+        raise ValueError(f"{path} holds a {type(normalizer).__name__}, not a VecNormalize")
+    return normalizer
+
+
+def _wrappers_to_reproduce(pipeline: Pipeline) -> list[str]:
+    names = [
+        name for name in (*pipeline.get("vec_wrappers", ()), *pipeline.get("wrappers", ())) if name not in _HARMLESS
+    ]
+    replaced = sorted(names.index(name) for name in _REPLACED if name in names)
+    kept = [name for index, name in enumerate(names) if index not in replaced]
+    if kept:
+        _warn(
+            f"the model was trained behind {', '.join(kept)}, which the file does not hold: its caller must do the same"
+        )
+    if replaced and (outside := [name for index, name in enumerate(names[: replaced[-1]]) if index not in replaced]):
+        _warn(
+            f"{', '.join(outside)} came after {names[replaced[-1]]}, which the file takes the place of, so the file is "
+            "right only if that left observations as they were"
+        )
+    return kept

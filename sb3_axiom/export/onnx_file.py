@@ -1,0 +1,96 @@
+"""``export_onnx``. ``docs/deployment.md`` describes the file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import onnx
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.export.graph import Graph
+from sb3_axiom.export.interface import Interface
+from sb3_axiom.export.models import check_model, frozen_policy, model_info
+from sb3_axiom.export.tracing import trace
+from sb3_axiom.export.verification import sample_inputs, verify
+from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.runtime.policy import METADATA_KEY, ONNX_FORMAT, OnnxPolicy
+from sb3_axiom.spaces import Arrays
+
+OPSETS = tuple(range(15, 21))
+#: The metadata has three examples, or one where an observation has more numbers than this.
+_SMALL_OBSERVATION = 1000
+
+
+def export_onnx(
+    model: BaseAlgorithm,
+    path: PathLike,
+    vec_normalize: VecNormalize | PathLike | Literal[False] | None = None,
+    opset: int = 17,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    frame_stack: int | None = None,
+    channels: Literal["first", "last"] | None = None,
+) -> Path:
+    """Write one ONNX file that takes raw observations and gives the actions of ``predict(deterministic=True)``.
+
+    The file is run against ``predict`` first, and is not written if they disagree. The model is left as it was.
+
+    :param model: One of ours, or of SB3's or sb3-contrib's own.
+    :param path: Where the file goes.
+    :param vec_normalize: A ``VecNormalize`` or the path of a saved one, or False to confirm that there was none. By
+        default the statistics come from the model's env or, for our models, from their zip.
+    :param opset: The version of ONNX's standard operators, from 15 to 20.
+    :param metadata: Entries of your own, such as a commit, with values that JSON can hold.
+    :param frame_stack: How many frames ``VecFrameStack`` joined. Only a stock model with no env cannot tell.
+    :param channels: Where the env's images have their channels. Only a stock model with no env cannot tell.
+    """
+    check_model("export_onnx", model)
+    check_integer("opset", opset, OPSETS[0])
+    check_option("opset", opset, OPSETS)
+    entries = _user_entries({} if metadata is None else metadata)
+    interface = Interface(model, vec_normalize, frame_stack, channels)
+    with th.no_grad(), th.random.fork_rng(devices=[]):
+        graph = Graph(frozen_policy(model), interface).eval()
+        samples = sample_inputs(graph)
+        results = graph.outputs({key: th.from_numpy(values[:3]) for key, values in samples.items()})
+        inputs = {interface.input_names[key]: values[:3] for key, values in samples.items()}
+        outputs = {name: values.numpy() for name, values in results.items()}
+        proto = trace(graph, inputs, outputs, int(opset))
+        header = {"format_version": ONNX_FORMAT, **model_info(model), **interface.describe(), "opset": int(opset)}
+        header |= {"user": dict(metadata or {}), "examples": _examples(inputs, outputs)}
+        onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps(header, separators=(",", ":")), **entries})
+        content = proto.SerializeToString()
+        verify(OnnxPolicy(content), graph, samples)
+    with atomic_write(path) as file:
+        file.write(content)
+    return Path(path)
+
+
+def _user_entries(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The user's entries as ONNX holds them: text as it is, and anything else as JSON."""
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) and key != METADATA_KEY for key in metadata):
+        raise ValueError(f"metadata must be a dict whose keys are text other than {METADATA_KEY!r}, not {metadata!r}")
+    entries = {}
+    for key, value in metadata.items():
+        try:
+            entries[key] = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"metadata[{key!r}] must be text, a finite number, or a list or dict of them") from error
+    return entries
+
+
+def _examples(inputs: Arrays, outputs: Arrays) -> list[dict[str, Any]]:
+    """Batches of one, as nested lists. Quantiles are left out for their bulk."""
+    count = 3 if sum(values[0].size for values in inputs.values()) <= _SMALL_OBSERVATION else 1
+    ports = {"inputs": inputs, "outputs": {name: values for name, values in outputs.items() if name != "quantiles"}}
+    return [
+        {
+            side: {name: values[row : row + 1].tolist() for name, values in arrays.items()}
+            for side, arrays in ports.items()
+        }
+        for row in range(count)
+    ]

@@ -1,0 +1,171 @@
+"""A whole model as weights and JSON, with no pickle. ``docs/deployment.md`` describes the file."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.utils import check_for_correct_spaces
+
+from sb3_axiom.algorithms import persistence
+from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.checks import check_names, keyword_defaults
+from sb3_axiom.export.attributes import NeedsPickleError, decode, encode
+from sb3_axiom.export.models import LOCAL, check_model, model_info, pipeline_of, saved_statistics
+from sb3_axiom.files import PathLike, atomic_write, check_format_version
+from sb3_axiom.runtime.policy import METADATA_KEY
+
+SAFETENSORS_FORMAT = 1
+#: Attributes that belong to the episodes under way, or that setting the model up makes again.
+_TRANSIENT = (
+    *("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer", "start_time"),
+    *("lr_schedule", "exploration_schedule", "batch_norm_stats", "batch_norm_stats_target", "ent_coef_optimizer"),
+)
+#: Without these there is no network to put the weights in.
+_ESSENTIAL = ("policy_class", "policy_kwargs")
+
+
+def save_safetensors(model: BaseAlgorithm, path: PathLike) -> Path:
+    """Write a model's weights, settings, counters and ``VecNormalize`` statistics, with no pickle.
+
+    The optimisers' state and the replay buffer are not stored. Nor is code, such as a lambda for a schedule or a trap
+    function: a warning names each such setting, and ``load_safetensors`` takes it as a keyword.
+
+    :param model: One of ours, or of SB3's or sb3-contrib's own.
+    :param path: Where the file goes.
+    """
+    check_model("save_safetensors", model)
+    state_dicts, variables = model._get_torch_save_params()
+    skipped = {*model._excluded_save_params(), *(name.partition(".")[0] for name in state_dicts + variables)}
+    values = {name: value for name, value in vars(model).items() if name not in {*skipped, *_TRANSIENT, *LOCAL}}
+    values |= {"env_pipeline": pipeline_of(model), "_saved_statistics": saved_statistics(model)}
+    attributes, left_out = {}, []
+    for name, value in values.items():
+        try:
+            attributes[name] = encode(value, name)
+        except NeedsPickleError:
+            left_out.append(name)
+    cls = next(base for base in type(model).__mro__ if "<locals>" not in base.__qualname__)
+    if cls is not type(model):
+        warnings.warn(f"{type(model).__name__} cannot be imported, so {path} will load as {cls.__name__}", stacklevel=2)
+    if left_out:
+        warnings.warn(
+            f"{path} holds no code, so it lacks {', '.join(left_out)}; give that to load_safetensors as a keyword",
+            stacklevel=2,
+        )
+    tensors, aliases = _unique(_tensors(model))
+    header = {"format_version": SAFETENSORS_FORMAT, "class": encode(cls, "class"), "info": model_info(model)}
+    header |= {"attributes": attributes, "left_out": left_out, "aliases": aliases}
+    content = safetensors.torch.save(tensors, {"format": "pt", METADATA_KEY: json.dumps(header)})
+    with atomic_write(path) as file:
+        file.write(content)
+    return Path(path)
+
+
+def _tensors(model: BaseAlgorithm) -> dict[str, th.Tensor]:
+    """The policy's state, and loose variables such as SAC's entropy coefficient."""
+    policy = getattr(model.policy, "_orig_mod", model.policy)  # Under torch.compile.
+    variables = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    return {**policy.state_dict(prefix="policy."), **{name: x for name, x in variables.items() if x is not None}}
+
+
+def _unique(tensors: dict[str, th.Tensor]) -> tuple[dict[str, th.Tensor], dict[str, str]]:
+    """Each tensor once, and for its other names, which a shared module gives it, the first one."""
+    first: dict[Any, str] = {}
+    owners = {name: first.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype), name) for name, x in tensors.items()}
+    copies = {name: tensors[name].detach().cpu().clone(memory_format=th.contiguous_format) for name in first.values()}
+    return copies, {name: owner for name, owner in owners.items() if name != owner}
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} is damaged or is not a safetensors file of a model: {error}") from error
+
+
+def read_header(path: PathLike) -> dict[str, Any]:
+    """The file's JSON, read without importing anything that it names."""
+    with _opened(path) as file:
+        if METADATA_KEY not in (file.metadata() or {}):
+            raise ValueError(f"{path} is a safetensors file that sb3-axiom did not write")
+        header = json.loads(file.metadata()[METADATA_KEY])
+        check_format_version(path, "safetensors", header["format_version"], SAFETENSORS_FORMAT)
+    return header
+
+
+def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = "auto", **overrides: Any) -> Any:
+    """The model that ``save_safetensors`` wrote, of its own class. It predicts, exports and, with an env, learns.
+
+    :param path: The file. The modules of the classes that it names get imported.
+    :param env: As for ``load``. A new ``VecNormalize`` around it gets the saved statistics.
+    :param device: A torch device.
+    :param overrides: Arguments of the constructor that replace the saved ones, or that the file could not hold.
+    """
+    header = read_header(path)
+    with _opened(path) as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        tensors |= {name: tensors[owner] for name, owner in header["aliases"].items()}
+        try:
+            cls = decode(header["class"], "class")
+            data = {name: decode(x, name) for name, x in header["attributes"].items() if name not in overrides}
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+        missing = [name for name in header["left_out"] if name not in overrides]
+        if not (isinstance(cls, type) and issubclass(cls, BaseAlgorithm)):
+            raise TypeError("it names no algorithm")
+    known = {*keyword_defaults(cls, last=BaseAlgorithm), *header["left_out"], "policy_class"}
+    check_names(
+        "load_safetensors",
+        overrides,
+        cls.defaults().keys() | header["left_out"] if issubclass(cls, AxiomAlgorithm) else known,
+    )
+    for name in set(missing) & set(_ESSENTIAL):
+        raise ValueError(f"{path} could not hold the code in its {name}; give {name}=... to load_safetensors")
+    if missing and env is not None:
+        warnings.warn(
+            f"{path} could not hold {', '.join(missing)}, so training goes on with the default; give that to "
+            "load_safetensors as a keyword",
+            stacklevel=2,
+        )
+    data = {name: value for name, value in data.items() if name not in LOCAL} | overrides
+    weights = {name.removeprefix("policy."): x for name, x in tensors.items() if name.startswith("policy.")}
+    if issubclass(cls, AxiomAlgorithm):
+        # Given an empty state, restore leaves the loading, and the check that nothing is missing, to the lines below.
+        model = persistence.restore(cls, data, {"policy": {}}, env, device, overrides)
+    else:
+        model = _restore_stock(cls, data, env, device)
+    try:
+        model.policy.load_state_dict(weights)
+        for name in _tensors(model).keys() - {f"policy.{name}" for name in weights}:
+            recursive_getattr(model, name).data.copy_(tensors[name])
+    except (RuntimeError, KeyError) as error:
+        raise ValueError(
+            f"the weights in {path} do not fit the network: {' '.join(str(error).split()):.300}"
+        ) from error
+    return model
+
+
+def _restore_stock(cls: Any, data: dict[str, Any], env: Any, device: th.device | str) -> Any:
+    """What ``BaseAlgorithm.load`` does between reading its zip and loading the weights."""
+    if env is not None:
+        env = cls._wrap_env(env)
+        check_for_correct_spaces(env, data["observation_space"], data["action_space"])
+        data["n_envs"] = env.num_envs
+    model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
+    vars(model).update(data)
+    if env is not None:
+        persistence._restore_normalization(model)
+    model._setup_model()
+    return model

@@ -1,0 +1,73 @@
+"""A torch module as an ONNX model that any runtime of its opset can load."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+import torch as th
+from onnx import helper
+
+import sb3_axiom
+
+
+def trace(
+    module: th.nn.Module, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray], opset: int
+) -> onnx.ModelProto:
+    """:param inputs: A batch for each of the module's arguments, by the name that it gets; ``outputs`` likewise."""
+    # torch refuses some names, such as "0", and takes others for values of its own.
+    names = {f"axiom_port_{index}": name for index, name in enumerate([*inputs, *outputs])}
+    ports, content = list(names), io.BytesIO()
+    try:
+        with warnings.catch_warnings():
+            # These are about the exporter's deprecation, and about what tracing might miss, which is checked afterwards.
+            warnings.simplefilter("ignore")
+            th.onnx.export(
+                module,
+                tuple(map(th.from_numpy, inputs.values())),
+                content,  # type: ignore[arg-type]
+                input_names=ports[: len(inputs)],
+                output_names=ports[len(inputs) :],
+                dynamic_axes={port: {0: "batch"} for port in ports},
+                opset_version=opset,
+                dynamo=False,  # The newer exporter answers a request for opset 15 or 17 with 18.
+            )
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"the network cannot be written as ONNX of opset {opset}: {reason}") from error
+    model = onnx.load_from_string(content.getvalue())
+    _rename(model.graph, names)
+    # Declared afresh, since torch drops an input that is unused and leaves some sizes open.
+    for declared, arrays in ((model.graph.input, inputs), (model.graph.output, outputs)):
+        del declared[:]
+        for name, array in arrays.items():
+            element = helper.np_dtype_to_tensor_dtype(array.dtype)
+            declared.append(helper.make_tensor_value_info(name, element, ["batch", *array.shape[1:]]))
+    found = {each.domain or "ai.onnx": each.version for each in model.opset_import}
+    if found != {"ai.onnx": opset}:
+        raise ValueError(f"the network needs the operator sets {found}, and not only the standard one at {opset}")
+    model.ir_version = helper.find_min_ir_version_for(list(model.opset_import))
+    model.producer_name, model.producer_version = "sb3-axiom", sb3_axiom.__version__
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _rename(top: onnx.GraphProto, names: dict[str, str]) -> None:
+    """Give the ports their names, and move any inner value that has one of them out of the way."""
+    names = {name: f"axiom_inner_{name}" for name in names.values()} | names
+    for graph in _graphs(top):
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            node.ClearField("doc_string")  # It may hold a stack trace, with local paths.
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]

@@ -1,0 +1,154 @@
+"""``OnnxPolicy``: SB3's ``predict``, from an exported file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from sb3_axiom.checks import check_integer
+from sb3_axiom.files import PathLike, check_format_version
+from sb3_axiom.runtime.frames import FrameStack, State
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
+
+ONNX_FORMAT = 1
+#: The entry of the file's metadata that holds ours, as JSON.
+METADATA_KEY = "sb3_axiom"
+
+
+def input_dtype(leaf: Leaf) -> np.dtype:
+    """The type in which a file takes a part of the observation."""
+    return np.dtype(np.uint8 if leaf.is_image else np.float32 if leaf.kind == "box" else np.int64)
+
+
+class OnnxPolicy:
+    """A policy that ``export_onnx`` wrote. It keeps nothing between calls, so threads may share one.
+
+    :param path: The file, or its bytes.
+    :param threads: How many threads one call may use. One is fastest for a small network.
+    :param providers: onnxruntime's execution providers.
+    """
+
+    def __init__(
+        self, path: PathLike | bytes, threads: int = 1, providers: Sequence[Any] = ("CPUExecutionProvider",)
+    ) -> None:
+        check_integer("threads", threads, 1)
+        name, content = ("the model", path) if isinstance(path, bytes) else (path, Path(path).read_bytes())
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4  # Errors are raised, not printed too.
+        try:
+            self.session = ort.InferenceSession(content, options, providers=list(providers), enable_fallback=False)
+        except Exception as error:  # onnxruntime's errors have no base of their own.
+            raise ValueError(f"{name} is damaged or is not an ONNX file: {' '.join(str(error).split())}") from error
+        text = self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+        if text is None:
+            raise ValueError(f"{name} is an ONNX file that sb3-axiom did not write; make one with export_onnx")
+        try:
+            #: Everything that the file says of itself.
+            self.metadata: dict[str, Any] = json.loads(text)
+            check_format_version(name, "ONNX", self.metadata["format_version"], ONNX_FORMAT)
+            self._read_metadata()
+        except (json.JSONDecodeError, LookupError, TypeError) as error:
+            raise ValueError(f"{name} has damaged metadata ({error!r}); export it again") from error
+
+    def _read_metadata(self) -> None:
+        self.observation_codec = codec = ObservationCodec(self.metadata["observation_space"])
+        self.action_codec = actions = ActionCodec(self.metadata["action_space"])
+        self.frames = FrameStack(self.metadata["frame_stack"]) if self.metadata["frame_stack"] else None
+        self._masked: bool = self.metadata["masked"]
+        forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
+        forms[MASK_KEY] = ((codec.mask.size if codec.mask else actions.n_actions,), np.dtype(bool))
+        self._inputs = [(key, name, *forms[key]) for key, name in self.metadata["inputs"].items()]
+        self._takes_mask = MASK_KEY in self.metadata["inputs"]
+        self._wanted = ["action", "parameters"] if actions.kind == "hybrid" else ["action"]
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: np.ndarray | bool | None = None,
+        deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[Any, State | None]:
+        """The action for one observation, or one for each of a batch, in the environment's own form.
+
+        :param observation: As the environment gives it: flat or nested, not normalised, and one frame at a time.
+        :param state: For a model that stacks frames, what the last call returned; None at the start.
+        :param episode_start: For such a model, true for each observation that is the first of an episode.
+        :param deterministic: Must be true, since a file holds the greedy policy alone.
+        :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
+        :return: The action, and the state for the next call.
+        """
+        if not deterministic:
+            raise ValueError("an ONNX file acts deterministically; for exploration, use the model that it came from")
+        if self.frames is not None and not self._is_stacked(observation):
+            frames, is_batch = self._check(self.frames.codec, observation, action_masks)
+            arrays, state = self.frames.push(frames, state, episode_start)
+        else:
+            if feed := self._ready_feed(observation, action_masks):
+                *results, valid = self.session.run([*self._wanted, "valid"], feed)
+                if valid[0]:  # Otherwise the checks below say what is wrong.
+                    return self.action_codec.single(self._native(*results)), state
+            arrays, is_batch = self._check(self.observation_codec, observation, action_masks)
+        actions = self.act(arrays)
+        return actions if is_batch else self.action_codec.single(actions), state
+
+    def outputs(self, observation: Any, action_masks: np.ndarray | None = None) -> Arrays:
+        """Every output of the file by name, batched as ``observation`` is. Frames must be stacked already."""
+        arrays, is_batch = self._check(self.observation_codec, observation, action_masks)
+        results = zip(self.session.get_outputs(), self.session.run(None, self._feed(arrays)), strict=True)
+        return {output.name: values if is_batch else values[0] for output, values in results}
+
+    def act(self, arrays: Arrays) -> Any:
+        """The environment's actions from a batch for each leaf, with its frames stacked, unchecked."""
+        return self._native(*self.session.run(self._wanted, self._feed(arrays)))
+
+    def _feed(self, arrays: Arrays) -> Arrays:
+        return {name: arrays[key].astype(dtype, copy=False) for key, name, _, dtype in self._inputs}
+
+    def _ready_feed(self, observation: Any, action_masks: Any) -> Arrays | None:
+        """The file's inputs, if this is one observation that needs no conversion. The file then checks its values."""
+        is_flat = isinstance(observation, dict)
+        if not self._takes_mask and (action_masks is not None or (is_flat and MASK_KEY in observation)):
+            return None
+        feed = {}
+        for key, name, shape, dtype in self._inputs:
+            if key == MASK_KEY and action_masks is not None:
+                value: Any = action_masks
+            elif is_flat:
+                value = observation.get(key)
+            else:
+                value = observation if self.observation_codec.is_plain and key != MASK_KEY else None
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                return None
+            feed[name] = value[None]
+        return feed
+
+    def _is_stacked(self, observation: Any) -> bool:
+        """Whether the caller has stacked the frames, which is right only where an episode begins with zeros."""
+        assert self.frames is not None
+        leaf = self.observation_codec.inputs[0]
+        value = observation.get(leaf.name) if isinstance(observation, Mapping) else observation
+        is_stacked = isinstance(value, np.ndarray) and leaf.shape in (value.shape, value.shape[1:])
+        return is_stacked and not self.frames.padding
+
+    def _check(self, codec: ObservationCodec, observation: Any, action_masks: Any) -> tuple[Arrays, bool]:
+        arrays, is_batch = codec.batch(observation, action_masks, self.action_codec.n_actions or None)
+        if MASK_KEY in arrays and not self._takes_mask:
+            raise ValueError(f"{MASK_KEY!r} was given, but the model was trained without masks, so its file takes none")
+        if self._takes_mask and MASK_KEY not in arrays:
+            raise ValueError(
+                f"this model was trained with action masks: pass action_masks, or put {MASK_KEY!r} in the observation"
+            )
+        if self._masked:
+            self.action_codec.check_mask(arrays[MASK_KEY])
+        return arrays, is_batch
+
+    def _native(self, action: np.ndarray, parameters: np.ndarray | None = None) -> Any:
+        codec = self.action_codec
+        if not codec.is_nested:
+            return action.astype(codec.leaves[0].dtype, copy=False)
+        rows = action[:, None] if action.ndim == 1 else action
+        return codec.native(rows, rows[:, :0] if parameters is None else parameters)
