@@ -11,13 +11,15 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_axiom import registry
 from sb3_axiom.data import Transitions, record_demos
+from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.envs import make_env
+from sb3_axiom.zoo.envs import make_env, make_raw_vec_env
 from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, play
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.registration import is_atari
-from sb3_axiom.zoo.trained import Trained, evaluation_experiment, load_trained
+from sb3_axiom.zoo.trained import Trained, evaluation_experiment, load_trained, run_of
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,21 @@ def load_player(
     env_kwargs: Config | None = None,
 ) -> Player:
     """Load a run folder, a zip or an ONNX file. The arguments are those of ``load_trained`` and ``make_env``."""
+    if source.suffix.lower() == ".onnx" and not best:
+        return _onnx_player(source, env_id, env_kwargs or {})
     trained = load_trained(source, best, device, algo)
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
     env = trained.make_env(env_id, env_kwargs)
     return Player(trained.path, trained.model, env, experiment, asks_env_for_masks(type(trained.model)))
+
+
+def _onnx_player(path: Path, env_id: str | None, env_kwargs: Config) -> Player:
+    policy = OnnxPolicy(path)
+    names = {cls.__name__: name for name, cls in registry.algorithms().items()}
+    # The algorithm decides only how masks reach the policy, and a class that is not installed is taken for one of ours.
+    experiment = evaluation_experiment(path, run_of(path), names.get(policy.metadata["algorithm"], "dqn"), env_id)
+    env = make_raw_vec_env(experiment, 1, {**(experiment.eval_env_kwargs or {}), **env_kwargs})
+    return Player(path, policy, env, experiment, asks_env_for_masks(experiment.cls))
 
 
 def record(trained: Trained, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:

@@ -18,6 +18,7 @@ from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.algorithms.persistence import read_header
 from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.envs.normalization import Statistics, statistics_of
+from sb3_axiom.envs.pipeline import describe_pipeline
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config import Config
 from sb3_axiom.zoo.envs import make_vec_env, use_statistics
@@ -32,12 +33,16 @@ _SCORE = "score.json"
 
 def save_model(model: BaseAlgorithm, path: Path, score: float | None = None) -> None:
     """Write a model's zip atomically, with its evaluation score and its env's statistics of this moment inside."""
+    is_stock = not is_axiom(type(model))
+    if is_stock and model.env is not None:
+        # As in our own zips, so that export knows of frame stacking and transposed images without an env.
+        vars(model)["env_pipeline"] = describe_pipeline(model.env)
     with atomic_write(path) as file:
         model.save(file)  # type: ignore[arg-type]
         with zipfile.ZipFile(file, "a") as archive:
             if score is not None:
                 archive.writestr(_SCORE, json.dumps(score))
-            if model.get_vec_normalize_env() is not None and not is_axiom(type(model)):
+            if is_stock and model.get_vec_normalize_env() is not None:
                 archive.writestr(_STATISTICS, pickle.dumps(model.get_vec_normalize_env()))
 
 
@@ -78,6 +83,8 @@ class Trained:
         :param env_kwargs: Arguments of the environment that replace the run's.
         """
         experiment = evaluation_experiment(self.path, self.run, self.algo, env_id)
+        if self.run is None and (stack := (getattr(self.model, "env_pipeline", None) or {}).get("frame_stack")):
+            experiment.config["frame_stack"] = stack["n"]
         statistics, normalize = self.statistics, {}
         if statistics:
             keys = list(statistics["observations"])

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 
+from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.history import History
 from sb3_axiom.zoo.learner import Learner, build
+from sb3_axiom.zoo.plots import save_run_curve
 from sb3_axiom.zoo.runs import Run, lock
 from sb3_axiom.zoo.trained import save_model
 
@@ -117,8 +120,6 @@ def _logger(run: Run, history: History) -> Iterator[Logger]:
 
 
 def _save_outputs(run: Run, model: Any) -> None:
-    from sb3_axiom.zoo.plots import save_run_curve
-
     save_model(model, run.model)
     if model.get_vec_normalize_env() is not None:
         with atomic_write(run.statistics) as file:
@@ -127,3 +128,8 @@ def _save_outputs(run: Run, model: Any) -> None:
         with atomic_write(run.replay_buffer) as file:
             model.save_replay_buffer(file)
     save_run_curve(run)
+    for export, path in [(save_safetensors, run.safetensors), (export_onnx, run.onnx)]:
+        try:
+            export(model, path)
+        except (ValueError, TypeError, RuntimeError) as error:  # A network that will not export has still been trained.
+            warnings.warn(f"{path} was not written: {error}", stacklevel=2)

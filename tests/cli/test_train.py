@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -78,6 +79,13 @@ def test_the_zip_and_the_onnx_file_play_alike(succeed, folder):
     from_onnx = json.loads(succeed("evaluate", folder / "policy.onnx", "--json", "--episodes", "4"))
     assert from_zip["rewards"] == from_onnx["rewards"] == [2 * (10 - score) for score in from_zip["scores"]]
     assert from_zip["lengths"] == [10] * 4 and from_zip["mean_reward"] > 15
+
+
+@pytest.mark.parametrize("name", ["ZooTicker-v0.zip", "policy.onnx"])
+def test_a_file_outside_its_run_brings_its_statistics_and_stacking(succeed, folder, tmp_path, name):
+    flags = ["--env", "ZooTicker-v0", "--env-kwargs", "offset:1000", "pay:2", "--json", "--episodes", "2"]
+    alone = json.loads(succeed("evaluate", shutil.copy(folder / name, tmp_path), *flags))
+    assert alone["rewards"] == json.loads(succeed("evaluate", folder, *flags))["rewards"]
 
 
 def test_enjoy_finds_the_run_and_records_a_gif(succeed, folder, tmp_path):
@@ -177,7 +185,7 @@ def test_mistakes_in_evaluate(refuse, folder, tmp_path):
     assert "damaged" in refuse("evaluate", tmp_path / "cut.zip", "--env", "ZooTicker-v0")
     assert "--env" in refuse("evaluate", tmp_path / "bare.zip")
     assert "not a run folder" in refuse("evaluate", tmp_path)
-    assert "--stochastic" in refuse("evaluate", folder / "policy.onnx", "--stochastic")
+    assert "acts deterministically" in refuse("evaluate", folder / "policy.onnx", "--stochastic")
     assert "no run of Other-v0" in refuse("evaluate", "--algo", "dqn", "--env", "Other-v0", "-f", tmp_path)
 
 
