@@ -9,7 +9,6 @@ from stable_baselines3.common.noise import ActionNoise
 from sb3_axiom import losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.engines import Engine, Loss, Settings
-from sb3_axiom.engines.interface import Q_TERM_SIZE
 from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.policies import ActorCriticPolicy
 from sb3_axiom.replay import Batch
@@ -96,7 +95,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
         if self.imitates:
             errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
             metrics["bc_loss"] = self._cloning_weight * losses.mean_over(errors, batch.is_demo)
-            total = total * Q_TERM_SIZE / (q.detach().abs().mean() + 1e-6) + metrics["bc_loss"]
+            total = total / (q.detach().abs().mean() + 1e-6) + metrics["bc_loss"]
         if self.preactivation_penalty:
             total = total + self.preactivation_penalty * preactivations.square().mean()
         return Loss(total, metrics)

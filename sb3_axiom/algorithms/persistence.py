@@ -53,6 +53,9 @@ def open_zip(path: Any) -> Iterator[zipfile.ZipFile]:
         path = f"{os.fspath(path)}.zip"
     try:
         with zipfile.ZipFile(path) as archive:
+            # What is left of a cut file may pass for one of the zips that torch nests inside it.
+            if not {"data", "axiom.json"} & set(archive.namelist()):
+                raise zipfile.BadZipFile("it has no entry 'data'")
             yield archive
     except (zipfile.BadZipFile, EOFError) as error:
         raise ValueError(f"{path} is damaged or is not a saved model: {error}") from error

@@ -13,9 +13,6 @@ from sb3_axiom.policies.noise import Noise
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import Arrays
 
-#: λ = this / mean |Q| weighs the actor's Q term against behaviour cloning (Fujimoto and Gu 2021).
-Q_TERM_SIZE = 2.5
-
 
 class Loss(NamedTuple):
     """What a family's loss gives the torch engine."""

@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_axiom.envs.normalization import observation_moments
+from sb3_axiom.envs.vec import leaf_value
 from sb3_axiom.jit import kernel
 from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf, ObservationCodec
 
@@ -60,13 +61,9 @@ class Stepper:
                 continue
             last = self.codec.to_arrays(last if self.normalizer is None else self.normalizer.unnormalize_obs(last))
             for leaf in self.codec.leaves:
-                value = np.asarray(last[leaf.name])
-                if value.size != leaf.size:
-                    raise ValueError(
-                        f"the env's last observation {leaf.name!r} has shape {value.shape}, but its space declares {leaf.shape}"
-                    )
+                value = leaf_value(last, leaf.name, leaf.shape)
                 is_rounded = value.dtype.kind == "f" != arrays[leaf.name].dtype.kind
-                arrays[leaf.name][index] = (np.round(value) if is_rounded else value).reshape(leaf.shape)
+                arrays[leaf.name][index] = np.round(value) if is_rounded else value
         return self.codec.from_arrays(arrays)
 
     def _moments(self) -> list[tuple[Any, dict[str, Any]]]:

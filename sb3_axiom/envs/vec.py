@@ -1,5 +1,6 @@
 """Turning whatever a user passes as ``env`` into a VecEnv."""
 
+import math
 from copy import deepcopy
 from typing import Any
 
@@ -40,6 +41,18 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     return env.venv if isinstance(env, VecTransposeImage) else env
 
 
+def leaf_value(observation: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """One part of one env's observation, which must have the shape that its space declares."""
+    if name not in observation:
+        raise ValueError(f"the env's observation has no {name!r}, which its space declares")
+    value = np.asarray(observation[name])
+    if value.shape == shape:
+        return value
+    if value.size == math.prod(shape) == 1:
+        return value.reshape(shape)
+    raise ValueError(f"the env's observation {name!r} has shape {value.shape}, but its space declares {shape}")
+
+
 class LeanVecEnv(DummyVecEnv):
     """``DummyVecEnv`` without its deep copies at each step, and with a check where it would broadcast."""
 
@@ -58,15 +71,8 @@ class LeanVecEnv(DummyVecEnv):
 
     def _save_obs(self, env_idx: int, obs: Any) -> None:
         for key, buffer in self.buf_obs.items():
-            if key is not None and key not in obs:
-                raise ValueError(f"the env's observation has no {key!r}, which its space declares")
-            value = np.asarray(obs if key is None else obs[key])
-            if value.shape != buffer.shape[1:] and not value.size == buffer[0].size == 1:
-                raise ValueError(
-                    f"the env's observation {key or PLAIN_KEY!r} has shape {value.shape}, but its space declares "
-                    f"{buffer.shape[1:]}"
-                )
-            buffer[env_idx] = value if value.ndim < buffer.ndim else value.item()
+            name = PLAIN_KEY if key is None else key
+            buffer[env_idx] = leaf_value({name: obs} if key is None else obs, name, buffer.shape[1:])
 
     def _obs_from_buf(self) -> Any:
         if None in self.buf_obs:

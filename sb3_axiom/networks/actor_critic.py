@@ -66,4 +66,6 @@ class Critic(nn.Module):
         n_actions = len(self.ownership)
         inputs = th.cat([features[:, None].expand(-1, n_actions, -1), parameters[:, None] * self.ownership], dim=2)
         values = self.networks[0](inputs.flatten(0, 1)).means()
-        return values.reshape(-1, n_actions * n_actions)[:, :: n_actions + 1]  # Pass k's value of choice k.
+        # Pass k's value of choice k. A strided slice would do, but the tract runtime cannot load its export.
+        diagonal = th.arange(0, n_actions * n_actions, n_actions + 1, device=values.device)
+        return values.reshape(-1, n_actions * n_actions).index_select(1, diagonal)

@@ -142,7 +142,8 @@ class Components(nn.Module):
 
     def forward(self, features: th.Tensor) -> th.Tensor:
         own = features.index_select(1, self.columns.flatten()).reshape(-1, *self.columns.shape)
-        return th.cat([own, self.embedding.expand(own.shape[0], -1, -1)], dim=2).reshape(-1, self.features_dim)
+        # Repeated and not expanded, since the tract runtime cannot load the export of that.
+        return th.cat([own, self.embedding.repeat(own.shape[0], 1, 1)], dim=2).reshape(-1, self.features_dim)
 
 
 class QNetwork(nn.Module):

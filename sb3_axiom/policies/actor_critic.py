@@ -44,10 +44,9 @@ class ActorCriticPolicy(AxiomPolicy):
         self.net_arch = arch if isinstance(arch, dict) else list(arch)
         self.actor, self.actor_target = self.make_actor(), self.make_actor()
         self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
-        critic_part = self.critic.networks if share_features_extractor else self.critic
         # As in SB3, each network carries its optimiser.
         self.actor.optimizer = actor_optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
-        self.critic.optimizer = critic_optimizer = self.make_optimizer(critic_part.parameters(), lr_schedule)
+        self.critic.optimizer = critic_optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
         self._finish(
             critic=Trained(self.critic, self.critic_target, critic_optimizer),
             actor=Trained(self.actor, self.actor_target, actor_optimizer),

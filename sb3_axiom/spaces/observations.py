@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_axiom.spaces.leaves import Description, Leaf, leaves_of
+from sb3_axiom.spaces.leaves import Description, Leaf, children, leaves_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -20,6 +20,10 @@ class ObservationCodec:
     """
 
     def __init__(self, description: Description) -> None:
+        keys = {key for key, part in children(description) or () if children(part) is None}
+        if keys == {PLAIN_KEY, MASK_KEY} and len(description["spaces"]) == 2 and "paths" not in description:
+            # The form that wrap_env gives a plain observation, put together by hand.
+            description = {**description, "paths": {PLAIN_KEY: [], MASK_KEY: [MASK_KEY]}}
         self.description = description
         self.leaves = leaves_of(description, PLAIN_KEY)
         self.is_dict = description["type"] == "Dict"

@@ -9,7 +9,7 @@ from sb3_axiom.engines.fused.graph import Graph, Node, zeros
 from sb3_axiom.engines.fused.inputs import BatchInputs, Observations
 from sb3_axiom.engines.fused.kernels import losses
 from sb3_axiom.engines.fused.networks import Tracer, ownership_of
-from sb3_axiom.engines.interface import Q_TERM_SIZE, Settings
+from sb3_axiom.engines.interface import Settings
 
 
 class Family:
@@ -129,7 +129,7 @@ class ActorCritic(Family):
         if self.has_choices and critic.ownership is None:
             q = ops.pick(graph, q, ops.greedy(graph, q, legal, self.offsets), self.offsets)
             legal = np.ones(q.value.shape, np.bool_)
-        ops.loss(graph, losses.q_term, q, legal, Q_TERM_SIZE if settings.imitates else 0.0, total)
+        ops.loss(graph, losses.q_term, q, legal, settings.imitates, total)
         if settings.imitates:
             ops.loss(
                 graph, losses.cloning_loss, parameters, batch.parameters, *ownership_of(critic, batch.choices, parameters),

@@ -80,8 +80,8 @@ def margin_loss(
 
 
 @vector_kernel
-def q_term(q: Array, legal: Array, size: float, loss: Array, dq: Array) -> None:
-    """Minus the mean of the rows' summed legal values; if ``size`` is not 0, scaled so that their mean size is that."""
+def q_term(q: Array, legal: Array, normalized: bool, loss: Array, dq: Array) -> None:
+    """Minus the mean of the rows' summed legal values; if ``normalized``, over their mean size."""
     total = magnitude = 0.0
     for i in range(len(q)):
         summed = 0.0
@@ -89,7 +89,7 @@ def q_term(q: Array, legal: Array, size: float, loss: Array, dq: Array) -> None:
             summed += q[i, a] * legal[i, a]
         total += summed
         magnitude += abs(summed)
-    factor = -(size / (magnitude / len(q) + 1e-6) if size else 1.0) / len(q)
+    factor = -1 / (magnitude / len(q) + 1e-6 if normalized else 1.0) / len(q)
     loss[0] += factor * total
     for i in range(len(q)):
         for a in range(q.shape[1]):

@@ -1,0 +1,130 @@
+"""The test that holds the two engines together: the same weights, batch and noise give the same update."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, record_demos
+from tests.envs import Masked, Random, actions_of, box, small
+
+MIXED = spaces.Dict(
+    a=box(2, 3, high=50.0),
+    b=spaces.Discrete(4, start=2),
+    c=spaces.MultiDiscrete([3, 2], start=[-1, 5]),
+    d=spaces.MultiBinary(2),
+    e=spaces.Box(0, 255, (3, 3, 2), np.uint8),
+    f=spaces.Discrete(9, start=1),
+)
+COMPONENTS = spaces.Dict(own=spaces.MultiDiscrete([3] * 4), rows=box(4, 2), common=box(1), f=spaces.Discrete(9))
+
+EVERY_FAMILY = {
+    "per": {"per": True},
+    "n_steps": {"n_steps": 3},
+    "scaling": {"normalize_obs": True, "reward_scale": "auto"},
+    "clipping": {"max_grad_norm": 0.5, "max_grad_value": 0.02},
+    "demos": {"demos": True},
+    "layer_norm": {"policy_kwargs": {"layer_norm": True}},
+    "dropout": {"policy_kwargs": {"dropout": 0.2}},
+    "tanh": {"policy_kwargs": {"activation_fn": th.nn.Tanh}},
+    "adamw": {"policy_kwargs": {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}},
+    "spaces": {"observations": MIXED, "policy_kwargs": {"scalar_keys": ["f"], "head_arch": [7]}},
+}
+CHOICE = {"double": {"double": True}, "dueling": {"dueling": True}, "noisy": {"noisy": True}, "masks": {"masks": True}}
+SHARED = {
+    "observations": COMPONENTS,
+    "actions": spaces.MultiDiscrete([3] * 4),
+    "policy_kwargs": {"shared_components": True},
+}
+Q_LEARNING = {"branches": {"actions": spaces.MultiDiscrete([4, 1, 2])}, "shared": SHARED, "polyak": {"tau": 0.3}}
+SWITCHES = {
+    AxiomDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"mse": {"td_loss": "mse"}},
+    AxiomQRDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"risk": {"risk": 0.4, "kappa": 0.3}},
+    AxiomTD3: EVERY_FAMILY | {"critics": {"policy_kwargs": {"n_critics": 3, "share_features_extractor": True}}},
+    AxiomHybrid: EVERY_FAMILY
+    | CHOICE
+    | {"one_vector": {"actions": spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2), box(2)])}},
+}
+OTHERS = {
+    "leaky": {"policy_kwargs": {"activation_fn": th.nn.LeakyReLU}},
+    "l2": {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.8, 0.9)}}},
+    "wide": {"batch_size": 37, "policy_kwargs": {"net_arch": [300, 33]}},
+    "no_trunk": {"policy_kwargs": {"net_arch": []}},
+}
+
+
+def cases():
+    for cls, switches in SWITCHES.items():
+        names = list(switches)
+        # Every pair of switches, in few runs: cut them into four groups, and turn on each two of those.
+        groups = [names[start::4] for start in range(4)]
+        sets = [[], *([name] for name in [*names, *OTHERS]), *(a + b for a, b in combinations(groups, 2)), names]
+        for chosen in [*sets, [name for name in names if name not in ("shared", "one_vector", "tanh")]]:
+            yield pytest.param(cls, chosen, id=f"{cls.__name__}-{'+'.join(chosen) or 'plain'}")
+        for pair in combinations(names, 2):
+            yield pytest.param(cls, pair, id=f"{cls.__name__}-only-{'+'.join(pair)}", marks=pytest.mark.slow)
+    yield pytest.param(AxiomDDPG, [], id="AxiomDDPG")
+
+
+def make(cls, names, engine):
+    options = {
+        key: value for key, value in cls.sb3_defaults.items() if isinstance(value, bool) or key == "reward_scale"
+    }
+    options |= {"n_steps": 1, "policy_kwargs": {"net_arch": [12, 9]}}
+    for name in sorted(names, key=lambda name: name == "shared"):
+        switch = (SWITCHES.get(cls, {}) | OTHERS)[name]
+        options |= switch | {"policy_kwargs": options["policy_kwargs"] | switch.get("policy_kwargs", {})}
+    kind = Masked if options.pop("masks", False) else Random
+    env = kind(options.pop("observations", None), options.pop("actions", actions_of(cls)))
+    if options.get("demos"):
+        env.action_space.seed(0)
+        expert = env.legal_action if kind is Masked else env.action_space.sample
+        options |= {"demos": record_demos(env, lambda obs: expert(), 2, seed=0), "pretrain_steps": 0}
+    return small(cls, env, engine=engine, gradient_steps=0, learning_rate=1e-3, **options)
+
+
+def close(fused, reference, tolerance):
+    np.testing.assert_allclose(fused, reference, rtol=0, atol=tolerance * max(np.abs(reference).max(initial=0), 1e-3))
+
+
+@pytest.mark.parametrize(("cls", "names"), list(cases()))
+def test_the_engines_make_the_same_update(cls, names):
+    fused, reference = (make(cls, names, engine) for engine in ("fused", "torch"))
+    start = np.random.default_rng(0).normal(0, 0.3, len(fused.policy.parameters_to_vector())).astype(np.float32)
+    start /= 4 if "wide" in names else 1
+    for model in (fused, reference):
+        model.policy.load_from_vector(start)  # Targets differ from the online networks, and no layer is zero.
+        model.learn(24)
+    for _ in range(2):
+        fused.train(1)
+        reference.train(1)
+        logged = {key: value for key, value in reference.logger.name_to_value.items() if key.startswith("train/")}
+        assert {key: fused.logger.name_to_value[key] for key in logged} == pytest.approx(logged, rel=2e-4, abs=1e-5)
+    assert (fused.active_engine, reference.active_engine) == ("fused", "torch")
+    for model in (fused, reference):
+        model._get_engine().sync_targets(model.tau)
+
+    for role, ours in fused.policy.trained.items():
+        theirs = reference.policy.trained[role]
+        # Adam's first moment is a running mean of the clipped gradients.
+        moments = [
+            np.concatenate([trained.optimizer.state[p]["exp_avg"].numpy().ravel() for p in trained.online.parameters()])
+            for trained in (ours, theirs)
+        ]
+        assert np.abs(moments[1]).max() > 0
+        close(*moments, 2e-4)
+        # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding.
+        is_sound = np.abs(moments[1]) > 1e-4 * np.abs(moments[1]).max()
+        for network in ("online", "target"):
+            vectors = [
+                th.cat([p.detach().ravel() for p in getattr(x, network).parameters()]).numpy() for x in (ours, theirs)
+            ]
+            np.testing.assert_allclose(vectors[0][is_sound], vectors[1][is_sound], rtol=0, atol=2e-5)
+    if fused.per:
+        close(fused.replay_buffer.experience.tree.priorities, reference.replay_buffer.experience.tree.priorities, 1e-3)
+
+    observations = reference.replay_buffer.draw(9, np.random.default_rng(0))[0].observations
+    noise = reference.policy.noise_layout.for_acting(np.random.default_rng(1))
+    close(fused._get_engine().act(observations, noise), fused.policy.act(observations, noise), 1e-5)
