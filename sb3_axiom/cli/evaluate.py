@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from contextlib import closing
+import sys
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 from sb3_axiom.cli import options
@@ -26,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    with redirect_stdout(sys.stderr if args.json else sys.stdout):  # An environment may print.
+        result = _evaluate(args)
+    print(json.dumps(result) if args.json else _describe(result))
+
+
+def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     from sb3_axiom.zoo.expressions import parse_pairs
     from sb3_axiom.zoo.gif import Recording
     from sb3_axiom.zoo.players import load_player
@@ -49,13 +56,12 @@ def run(args: argparse.Namespace) -> None:
                 break
     if recording:
         recording.save(args.gif)
-    result = {
+    return {
         "model": str(player.path),
         "env": player.experiment.env,
         "seed": args.seed,
         **_summary(episodes, info_key),
     }
-    print(json.dumps(result) if args.json else _describe(result))
 
 
 def _summary(episodes: list[Any], info_key: str | None) -> dict[str, Any]:

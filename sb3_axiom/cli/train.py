@@ -1,6 +1,8 @@
 """Train an agent from a zoo config, or resume a run."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 
 from sb3_axiom.cli import options
 
@@ -22,9 +24,10 @@ def run(args: argparse.Namespace) -> None:
     if args.resume:
         _resume(args)
         return
-    experiment = options.read_experiment(args)
+    with redirect_stdout(sys.stderr):  # A module that the config names may print as it is imported.
+        experiment = options.read_experiment(args).resolved()
     if args.dry_run:
-        print(to_yaml(experiment.resolved().config), end="")
+        print(to_yaml(experiment.config), end="")
         return
 
     from sb3_axiom.zoo.cluster import cluster_for

@@ -64,6 +64,7 @@ class Nested(Masked):
 
 class Mixed(Ticker):
     def __init__(self, **kwargs):
+        print("Some environments print, which must not spoil --json.")
         super().__init__(**kwargs)
         self.action_space = spaces.Tuple((spaces.Discrete(2), spaces.Box(0, 10, (3,), np.float32)))
 
