@@ -6,7 +6,8 @@ steps aside for the torch engine.
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,10 +41,11 @@ _REORDERED = {"reassoc", "contract", "arcp", "nsz"}
 def _compile(function: Function, *signature: str, **options: Any) -> Function:
     if NUMBA_FAILURE:
         return function
+    njit: Any = partial(numba.njit, *signature, error_model="numpy", **options)
     try:
-        return cast(Function, numba.njit(*signature, cache=True, error_model="numpy", **options)(function))
+        return njit(cache=True)(function)
     except RuntimeError:  # Neither the install nor the user's cache folder is writable.
-        return cast(Function, numba.njit(*signature, error_model="numpy", **options)(function))
+        return njit()(function)
 
 
 def kernel(function: Function) -> Function:

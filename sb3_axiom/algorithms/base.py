@@ -1,7 +1,7 @@
 """The base of every algorithm: construction, the one ``train()``, and the calls that all of them share."""
 
 import inspect
-import logging
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -18,9 +18,9 @@ from sb3_axiom import registry
 from sb3_axiom.algorithms import arguments, construction, persistence, stock, summary
 from sb3_axiom.algorithms.exploration import randomize
 from sb3_axiom.algorithms.rollouts import RolloutAlgorithm
-from sb3_axiom.checks import check_integer, check_names, keyword_defaults
+from sb3_axiom.checks import check_integer, check_names, check_number, keyword_defaults
 from sb3_axiom.data import Transitions
-from sb3_axiom.engines import Engine, Loss, Settings, fused_obstacle, make_engine
+from sb3_axiom.engines import Engine, EngineChoice, Loss, Settings
 from sb3_axiom.envs.normalization import Statistics, reward_unit, statistics_of
 from sb3_axiom.files import PathLike
 from sb3_axiom.policies import AxiomPolicy
@@ -72,9 +72,6 @@ class AxiomAlgorithm(RolloutAlgorithm):
 
     #: The statistics of the VecNormalize it was saved under; ``vec_normalize_statistics()`` gives those in force.
     _saved_statistics: Statistics | None = None
-    _engine: Engine | None = None
-    _engine_fingerprint: list[int] | None = None
-    _engine_is_reviewed = False
     _scaling_is_due = True
     _is_learning = False
     _is_pretrained = False
@@ -222,7 +219,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
         if self.demos is not None:
             self._own_buffer("demos").set_demos(self._encoded(self.demos, "demos"))
             self._had_demos = self._scaling_is_due = True
-        self._review_engine()
+        self._engines = EngineChoice(self)
 
     def _seed_generators(self, seed: int | None) -> None:
         # predict() has a generator of its own, so that calling it changes nothing in training.
@@ -239,35 +236,10 @@ class AxiomAlgorithm(RolloutAlgorithm):
     @property
     def active_engine(self) -> str:
         """Which engine runs: "fused" or "torch"."""
-        return self._review_engine()
-
-    def _review_engine(self) -> str:
-        """Choose the engine, and drop one that was made for other weights."""
-        obstacle = None if self.engine == "torch" else fused_obstacle(self)
-        if obstacle and self.engine == "fused":
-            raise ValueError(f"engine='fused' does not apply: {obstacle}; use engine='auto'")
-        if obstacle and obstacle != getattr(self, "engine_obstacle", None):
-            message = f"Using the torch engine, because the fused one does not apply: {obstacle}"
-            logging.getLogger("sb3_axiom").info(message)
-            if self.verbose >= 1:
-                print(message)
-        #: Why "auto" did not take the fused engine.
-        self.engine_obstacle = obstacle
-        name = "torch" if obstacle or self.engine == "torch" else "fused"
-        if self._engine and (self._engine.name != name or self._engine_fingerprint != self._fingerprint()):
-            self._engine = None
-        return name
-
-    def _fingerprint(self) -> list[int]:
-        optimizers = [id(trained.optimizer) for trained in self.policy.trained.values()]
-        return [id(self.policy), self.mixed_precision, *optimizers, *(p.data_ptr() for p in self.policy.parameters())]
+        return self._engines.review()
 
     def _get_engine(self) -> Engine:
-        if self._engine is None or not self._engine_is_reviewed:
-            name, self._engine_is_reviewed = self._review_engine(), True
-            self._engine = self._engine or make_engine(self, name)
-            self._engine_fingerprint = self._fingerprint()
-        return self._engine
+        return self._engines.get()
 
     # Each family's maths. A subclass that overrides one of the first three runs on the torch engine.
 
@@ -318,13 +290,11 @@ class AxiomAlgorithm(RolloutAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """As in SB3, with 100,000 steps by default. After an error or Ctrl-C the model can be used, saved and trained."""
-        if isinstance(total_timesteps, float) and total_timesteps.is_integer():
-            total_timesteps = int(total_timesteps)
-        check_integer("total_timesteps", total_timesteps, 0)
-        self._is_learning, self._engine_is_reviewed = True, False
+        check_number("total_timesteps", total_timesteps, high=1e18)
+        self._is_learning = self._engines.is_stale = True
         try:
             name = tb_log_name or type(self).__name__
-            super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+            super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
         except BaseException:
             self._last_obs = None  # The env may be in the middle of a step.
             raise
@@ -355,7 +325,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         """Make ``gradient_steps`` updates, each on a new batch from the replay buffer."""
         if not self._is_learning:
-            self._engine_is_reviewed = False
+            self._engines.is_stale = True
         elif self._is_warming_up:
             return
         self._run_updates(gradient_steps, batch_size or self.batch_size, None)
@@ -363,7 +333,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
     def pretrain(self: Self, n_updates: int) -> Self:
         """Update from what the replay buffer holds, with no step in the env. The target's interval counts updates."""
         check_integer("n_updates", n_updates, 0)
-        self._engine_is_reviewed = False
+        self._engines.is_stale = True
         self._run_updates(n_updates, self.batch_size, self._on_offline_update)
         self._is_pretrained = True
         return self
@@ -378,7 +348,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
         for _ in range(count):
             if self._scaling_is_due or self._n_updates % REVIEW_INTERVAL == 0:
                 self._update_scaling(normalizer)
-                self._engine_is_reviewed = False
+                self._engines.is_stale = True
             if isinstance(buffer, AxiomReplayBuffer):
                 buffer.gamma, buffer.n_steps, buffer.trap_penalty = self.gamma, self.n_steps, self.trap_penalty
                 batch, rows = buffer.draw(batch_size, self._rng, self.beta, normalizer)
@@ -410,21 +380,11 @@ class AxiomAlgorithm(RolloutAlgorithm):
 
     def _update_scaling(self, normalizer: Any) -> None:
         """Let the statistics behind ``normalize_obs`` and ``reward_scale`` take in the new experience."""
-        scale, chunks = self.policy.reward_scale, []
         if isinstance(self.replay_buffer, AxiomReplayBuffer):
-            chunks = self.replay_buffer.unmeasured(self._n_updates == 0, normalizer)  # type: ignore[assignment]
-        elif self.normalize_obs or self.reward_scale == "auto":
+            self.policy.measure(self.replay_buffer.unmeasured(self._n_updates == 0, normalizer), self.reward_scale)
+        elif self.normalize_obs or self.reward_scale != 1:
             batch = self._draw_foreign(REVIEW_INTERVAL, normalizer)
-            chunks = [(batch.observations, batch.rewards)]
-        is_first = not scale.is_measured
-        for observations, rewards in chunks:
-            self.policy.preprocessor.measure(observations)
-            scale.measure(rewards)
-        factor = scale.proposal(is_first) if self.reward_scale == "auto" else float(np.float32(self.reward_scale))
-        if is_first and self.reward_scale == "auto":
-            scale.factor = factor  # The networks have seen no reward yet, so there are no values to keep.
-        elif factor != scale.factor:
-            self.policy.rescale_values(factor)
+            self.policy.measure([(batch.observations, batch.rewards)], self.reward_scale)
         self._scaling_is_due = False
 
     def dump_logs(self) -> None:
@@ -506,7 +466,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
         persistence.save(self, path, lambda file: BaseAlgorithm.save(self, file, exclude, include))
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls: type[Self],
         path: Any,
         env: GymEnv | str | None = None,
@@ -547,19 +507,8 @@ class AxiomAlgorithm(RolloutAlgorithm):
         self._scaling_is_due = True
 
     def _excluded_save_params(self) -> list[str]:
-        transient = [
-            "_engine",
-            "_engine_fingerprint",
-            "_engine_is_reviewed",
-            "engine_obstacle",
-            "_stepper",
-            "_is_learning",
-        ]
-        rebuilt = ["_rng", "_predict_rng", "_named", "lr_schedule", *(["policy_class"] if self.policy_name else [])]
-        return [*super()._excluded_save_params(), *transient, *rebuilt, "demos"]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None}
+        rebuilt = ["_engines", "_stepper", "_is_learning", "_rng", "_predict_rng", "_named", "lr_schedule"]
+        return [*super()._excluded_save_params(), *rebuilt, "demos", *(["policy_class"] if self.policy_name else [])]
 
 
 def _means(metrics: list[dict[str, float]]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
 from sb3_axiom.algorithms.arguments import passed_on
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
 from sb3_axiom.engines import Settings
 from sb3_axiom.policies import QPolicy
 
@@ -19,7 +19,8 @@ class AxiomDQN(QLearningAlgorithm):
     It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm`` and
     ``AxiomAlgorithm``.
 
-    :param td_loss: "huber" or "mse".
+    :param td_loss: "mse", or SB3's "huber". Huber's flat slope discounts the rare large errors, such as those of an
+        episode's end, that a policy most needs to hear of.
     """
 
     default_policy = QPolicy
@@ -34,13 +35,14 @@ class AxiomDQN(QLearningAlgorithm):
         "exploration_fraction": 0.1,
         "exploration_initial_eps": 1.0,
         "exploration_final_eps": 0.05,
+        "td_loss": "huber",
     }
 
     def __init__(
         self,
         policy: str | type[QPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 5e-4,
+        learning_rate: float | Schedule = FALLING_RATE,
         buffer_size: int = 100_000,
         learning_starts: int = 100,
         batch_size: int = 64,
@@ -52,7 +54,7 @@ class AxiomDQN(QLearningAlgorithm):
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
-        target_update_interval: int = 1000,
+        target_update_interval: int = 150,
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,
@@ -65,7 +67,7 @@ class AxiomDQN(QLearningAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        td_loss: str = "huber",
+        td_loss: str = "mse",
         **kwargs: Any,
     ) -> None:
         self.td_loss = td_loss

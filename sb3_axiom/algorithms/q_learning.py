@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 import torch as th
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_axiom.algorithms.choices import ChoiceAlgorithm
 from sb3_axiom.engines import Loss, Settings
@@ -12,10 +13,9 @@ from sb3_axiom.policies import QPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
 
-
-def falling_rate(progress_remaining: float) -> float:
-    """The default learning rate with ``shared_components``."""
-    return 3e-3 * progress_remaining
+#: The default learning rate. It falls, so that the last model of a run is as good as its best, but not to 0, so that
+#: updates after the run still count.
+FALLING_RATE = LinearSchedule(5e-4, 5e-5, 1.0)
 
 
 class QLearningAlgorithm(ChoiceAlgorithm):
@@ -26,7 +26,7 @@ class QLearningAlgorithm(ChoiceAlgorithm):
     #: With ``shared_components`` a batch has a row for every component, and noise on the weights would move them all
     #: at once.
     component_defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": falling_rate,
+        "learning_rate": LinearSchedule(3e-3, 3e-5, 1.0),
         "noisy": False,
         "exploration_fraction": 0.5,
         "exploration_final_eps": 0.1,

@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
 from sb3_axiom.algorithms.arguments import CHECKS, passed_on
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
 from sb3_axiom.engines import Settings
 from sb3_axiom.policies import QuantilePolicy
 
@@ -44,7 +44,7 @@ class AxiomQRDQN(QLearningAlgorithm):
         self,
         policy: str | type[QuantilePolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 5e-4,
+        learning_rate: float | Schedule = FALLING_RATE,
         buffer_size: int = 100_000,
         learning_starts: int = 100,
         batch_size: int = 64,
@@ -56,7 +56,7 @@ class AxiomQRDQN(QLearningAlgorithm):
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 3,
-        target_update_interval: int = 1000,
+        target_update_interval: int = 150,
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,

@@ -60,7 +60,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         raise NotImplementedError
 
     @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, verbose, monitor_wrapper)
 
     def _attach(self, env: VecEnv) -> None:
@@ -191,7 +191,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
             callback.update_locals(locals())
             continue_training = bool(callback.on_step())
 
-            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_schedules()
             self._on_step()
             if np.count_nonzero(dones):

@@ -47,7 +47,9 @@ class Settings(NamedTuple):
 class Learner(Protocol):
     """An algorithm, as an engine sees it."""
 
+    engine: str
     mixed_precision: bool
+    verbose: int
 
     @property
     def policy(self) -> AxiomPolicy: ...

@@ -1,4 +1,7 @@
-"""Whether the fused engine computes the same as the torch engine would, for a given model."""
+"""Choosing the engine: the fused one, wherever it computes what the torch engine would."""
+
+import logging
+from typing import Any
 
 import torch as th
 from torch import nn
@@ -16,12 +19,64 @@ _LEARNER_MATHS = ("compute_target", "critic_loss", "actor_loss")
 _POLICY_MATHS = ("outputs", "greedy")
 
 
-def make_engine(learner: Learner, name: str) -> Engine:
+class EngineChoice:
+    """Makes a model's engine when it is first needed, and again when it no longer fits the model."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        #: Why "auto" did not take the fused engine.
+        self.obstacle: str | None = None
+        #: Set it to have the choice reviewed before the engine's next use.
+        self.is_stale = True
+        self._engine: Engine | None = None
+        self._fingerprint: list[int] = []
+        self.review()
+
+    def review(self) -> str:
+        """Returns the name of the engine to use now."""
+        asked = self.learner.engine
+        obstacle = None if asked == "torch" else fused_obstacle(self.learner)
+        if obstacle and asked == "fused":
+            raise ValueError(f"engine='fused' does not apply: {obstacle}; use engine='auto'")
+        if obstacle and obstacle != self.obstacle:
+            message = f"Using the torch engine, because the fused one does not apply: {obstacle}"
+            logging.getLogger("sb3_axiom").info(message)
+            if self.learner.verbose >= 1:
+                print(message)
+        self.obstacle, name = obstacle, "torch" if obstacle or asked == "torch" else "fused"
+        if self._engine and (self._engine.name != name or self._fingerprint != _fingerprint(self.learner)):
+            self._engine = None
+        return name
+
+    def get(self) -> Engine:
+        if self._engine is None or self.is_stale:
+            name, self.is_stale = self.review(), False
+            self._engine = self._engine or _make_engine(self.learner, name)
+            self._fingerprint = _fingerprint(self.learner)
+        return self._engine
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None}  # An engine holds views of the weights, which a copy would cut.
+
+
+def _make_engine(learner: Learner, name: str) -> Engine:
     if name == "torch":
         return TorchEngine(learner)
     from sb3_axiom.engines.fused import FusedEngine  # Importing it loads compiled code.
 
     return FusedEngine(learner)
+
+
+def _fingerprint(learner: Learner) -> list[int]:
+    """What an engine is tied to."""
+    policy = learner.policy
+    optimizers = [id(trained.optimizer) for trained in policy.trained.values()]
+    return [
+        id(policy),
+        learner.mixed_precision,
+        *optimizers,
+        *(parameter.data_ptr() for parameter in policy.parameters()),
+    ]
 
 
 def fused_obstacle(learner: Learner) -> str | None:

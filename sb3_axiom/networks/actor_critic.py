@@ -64,8 +64,8 @@ class Critic(nn.Module):
         if self.ownership is None:
             return self.networks[0](th.cat([features, parameters], dim=1)).means()
         n_actions = len(self.ownership)
-        inputs = th.cat([features[:, None].expand(-1, n_actions, -1), parameters[:, None] * self.ownership], dim=2)
-        values = self.networks[0](inputs.flatten(0, 1)).means()
-        # Pass k's value of choice k. A strided slice would do, but the tract runtime cannot load its export.
+        # expand() and a strided slice would do here, but the tract runtime cannot load their export.
+        repeated = features.repeat(1, n_actions).reshape(-1, features.shape[1])
+        values = self.networks[0](th.cat([repeated, (parameters[:, None] * self.ownership).flatten(0, 1)], 1)).means()
         diagonal = th.arange(0, n_actions * n_actions, n_actions + 1, device=values.device)
-        return values.reshape(-1, n_actions * n_actions).index_select(1, diagonal)
+        return values.reshape(-1, n_actions * n_actions).index_select(1, diagonal)  # Pass k's value of choice k.

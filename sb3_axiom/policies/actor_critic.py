@@ -45,12 +45,17 @@ class ActorCriticPolicy(AxiomPolicy):
         self.actor, self.actor_target = self.make_actor(), self.make_actor()
         self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
         # As in SB3, each network carries its optimiser.
-        self.actor.optimizer = actor_optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
-        self.critic.optimizer = critic_optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
-        self._finish(
-            critic=Trained(self.critic, self.critic_target, critic_optimizer),
-            actor=Trained(self.actor, self.actor_target, actor_optimizer),
-        )
+        self.actor.optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
+        self.critic.optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
+        self._finish()
+
+    @property
+    def trained(self) -> dict[str, Trained]:
+        critic, actor = self.critic, self.actor
+        return {
+            "critic": Trained(critic, self.critic_target, critic.optimizer),
+            "actor": Trained(actor, self.actor_target, actor.optimizer),
+        }
 
     def make_actor(self) -> Actor:
         encoder, (widths, _) = self.make_encoder(), get_actor_critic_arch(self.net_arch)

@@ -1,7 +1,6 @@
 """What the policies of every family share."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,8 +51,6 @@ class AxiomPolicy(BasePolicy):
 
     #: Arguments that the algorithm sets from its own.
     SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
-    #: By role: "critic" learns values, and "actor", where there is one, parameters.
-    trained: dict[str, Trained]
 
     def __init__(
         self,
@@ -128,21 +125,27 @@ class AxiomPolicy(BasePolicy):
             options = {**options, "fused": True}
         return self.optimizer_class(parameters, lr=lr_schedule(1), **options)  # type: ignore[call-arg]
 
-    def _finish(self, **trained: Trained) -> None:
+    @property
+    def trained(self) -> dict[str, Trained]:
+        """By role: "critic" learns values and "actor", where there is one, parameters."""
+        raise NotImplementedError
+
+    def _finish(self) -> None:
         """The last step of a subclass's constructor."""
-        self.trained = trained
-        for online, target, _ in trained.values():
+        online_networks, targets, _ = zip(*self.trained.values(), strict=True)
+        for online, target in zip(online_networks, targets, strict=True):
             target.load_state_dict(online.state_dict())
-        online_networks, targets, _ = zip(*trained.values(), strict=True)
         self.noise_layout = NoiseLayout(online_networks, targets, self.dropout)
+        # Our own layers have no modes, and switching a module takes as long as a small layer's pass.
+        is_ours = self.features_extractor_class in EXTRACTORS.values() and self.activation_fn in (nn.ReLU, nn.Tanh)
+        self._modules_with_modes: list[nn.Module] = [] if is_ours else list(online_networks)
         self.eval()
 
     def set_training_mode(self, mode: bool) -> None:
         """Switch the online networks, for a features extractor's batch norm or dropout. Targets stay in eval mode."""
-        if mode != self.training:
-            for online, _, _ in self.trained.values():
-                online.train(mode)
-            self.training = mode
+        for module in self._modules_with_modes:
+            if module.training != mode:
+                module.train(mode)
 
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         """What the policy makes of raw observations, in a form that can be traced.
@@ -176,16 +179,13 @@ class AxiomPolicy(BasePolicy):
         device = self.device
         return {key: as_tensor(values, device) for key, values in arrays.items()}
 
-    def perturbed(self, noise: Noise) -> AbstractContextManager[None]:
-        """Hand noise to the layers for the length of a block."""
-        device = self.device
-        return self.noise_layout.applied(Noise._make(None if x is None else as_tensor(x, device) for x in noise))
-
     @th.no_grad()
     def act(self, observations: Arrays, noise: Noise) -> np.ndarray:
         """``greedy``, from arrays to an array, with noise on the weights."""
         self.set_training_mode(False)
-        with nullcontext() if noise.weights is None else self.perturbed(noise):
+        if noise.weights is None:
+            return self.greedy(self.to_tensors(observations)).cpu().numpy()
+        with self.noise_layout.applied(Noise(as_tensor(noise.weights, self.device))):
             return self.greedy(self.to_tensors(observations)).cpu().numpy()
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
@@ -206,13 +206,24 @@ class AxiomPolicy(BasePolicy):
         return actions if is_batch else self.action_codec.single(actions), state
 
     @th.no_grad()
-    def rescale_values(self, factor: float) -> None:
-        """Train on rewards times ``factor`` from now on. Values in reward units stay as they are (van Hasselt 2016)."""
-        for network in self.modules():
-            if isinstance(network, ValueNetwork):
-                for parameter in nn.ModuleList(network.outputs).parameters():
-                    parameter *= factor / self.reward_scale.factor
-        self.reward_scale.factor = factor
+    def measure(self, experience: Iterable[tuple[Arrays, np.ndarray]], reward_scale: float | str) -> None:
+        """Take batches of observations and rewards into the scaling.
+
+        When the factor on rewards changes, so do the last layers, which keeps the values in reward units as they were
+        (van Hasselt et al. 2016). The exception is the first factor: the networks have seen no reward before it.
+        """
+        scale = self.reward_scale
+        is_first = reward_scale == "auto" and not scale.is_measured
+        for observations, rewards in experience:
+            self.preprocessor.measure(observations)
+            scale.measure(rewards)
+        before, scale.factor = scale.factor, scale.proposal(is_first) if reward_scale == "auto" else float(reward_scale)
+        if scale.factor != before and not is_first:
+            outputs = [
+                layer for module in self.modules() if isinstance(module, ValueNetwork) for layer in module.outputs
+            ]
+            for parameter in nn.ModuleList(outputs).parameters():
+                parameter.mul_(scale.factor / before)
 
     @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
@@ -232,4 +243,5 @@ def as_tensor(array: np.ndarray, device: th.device) -> th.Tensor:
     """An array on a device. Doubles become float32, which every device has."""
     if array.dtype == np.float64 or not array.flags.writeable:
         array = array.astype(np.float32 if array.dtype == np.float64 else array.dtype)
-    return th.from_numpy(array).to(device)
+    tensor = th.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device)

@@ -46,7 +46,11 @@ class QPolicy(AxiomPolicy):
             self.head_arch = head_arch if self.head_arch is None else self.head_arch
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.optimizer = self.make_optimizer(self.q_net.parameters(), lr_schedule)
-        self._finish(critic=Trained(self.q_net, self.q_net_target, self.optimizer))
+        self._finish()
+
+    @property
+    def trained(self) -> dict[str, Trained]:
+        return {"critic": Trained(self.q_net, self.q_net_target, self.optimizer)}
 
     def _default_arch(self) -> tuple[list[int], list[int]]:
         if self.shared_components:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sb3_axiom.data import Steps
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.columns import Column
+from sb3_axiom.replay.columns import make_column
 from sb3_axiom.spaces import Arrays, Leaf
 
 # The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
@@ -43,7 +43,7 @@ class Storage:
         self.capacity = capacity
         self.info_keys = list(info_keys)
         # Shorter episodes than 32 steps make the pool grow.
-        self.columns = {leaf.name: Column(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
+        self.columns = {leaf.name: make_column(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
         self.links = np.zeros((capacity, 7), np.int32)
         self.actions = np.zeros((capacity, action_width), np.float32)
         self.rewards = np.zeros(capacity, np.float32)

@@ -44,7 +44,7 @@ class Leaf:
         for step in self.path:
             if not isinstance(value, Mapping) and not (isinstance(step, int) and isinstance(value, tuple | list)):
                 raise KeyError(step)
-            value = value[step]  # type: ignore[call-overload]
+            value = value[step]  # type: ignore[index]
         return value
 
     def first_fault(self, values: np.ndarray, *, bounded: bool = False) -> tuple[int, str] | None:

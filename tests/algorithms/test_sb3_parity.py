@@ -73,7 +73,7 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
             part["b"] = part["b"][:, None]
     monkeypatch.setattr(reference.replay_buffer, "sample", lambda *args, **kwargs: samples)
     update = model._get_engine().update
-    monkeypatch.setattr(model._engine, "update", lambda *args: queue.append(args[1].smoothing) or update(*args))
+    monkeypatch.setattr(model._get_engine(), "update", lambda *args: queue.append(args[1].smoothing) or update(*args))
     monkeypatch.setattr(th.Tensor, "normal_", lambda *args: th.from_numpy(queue.pop()))
 
     before = weights(model)

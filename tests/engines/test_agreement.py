@@ -40,7 +40,7 @@ SHARED = {
 }
 Q_LEARNING = {"branches": {"actions": spaces.MultiDiscrete([4, 1, 2])}, "shared": SHARED, "polyak": {"tau": 0.3}}
 SWITCHES = {
-    AxiomDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"mse": {"td_loss": "mse"}},
+    AxiomDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"huber": {"td_loss": "huber"}},
     AxiomQRDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"risk": {"risk": 0.4, "kappa": 0.3}},
     AxiomTD3: EVERY_FAMILY | {"critics": {"policy_kwargs": {"n_critics": 3, "share_features_extractor": True}}},
     AxiomHybrid: EVERY_FAMILY

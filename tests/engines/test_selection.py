@@ -111,7 +111,7 @@ def test_without_numba_the_torch_engine_trains(tmp_path):
     script = (
         "from sb3_axiom import AxiomDQN\n"
         "model = AxiomDQN('MlpPolicy', 'CartPole-v1', n_steps=3, batch_size=4).learn(110)\n"
-        "print(model.active_engine, model._n_updates, model.engine_obstacle)"
+        "print(model.active_engine, model._n_updates, model._engines.obstacle)"
     )
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     output = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)

@@ -231,3 +231,20 @@ def test_a_rule_sees_stored_fields_comes_last_and_keeps_its_state():
     rule = ByCost()
     make(10, priority_rules=[rule], **options).load_state_dict(buffer.state_dict())
     assert rule.n_calls == 1
+
+
+@pytest.mark.parametrize(("shape", "axis", "step"), [((32, 40, 4), 2, 1), ((6, 40, 32), 0, 3), ((4, 20, 20, 3), 0, 1)])
+def test_stacked_frames_are_stored_once(shape, axis, step):
+    rng, size = np.random.default_rng(0), shape[axis]
+    films = rng.integers(256, size=(2, *shape[:axis], 400 * step + size, *shape[axis + 1 :]), dtype=np.uint8)
+    stacks = [films.take(range(time * step, time * step + size), axis + 1) for time in range(401)]
+    buffer = AxiomReplayBuffer(100, spaces.Box(0, 255, shape, np.uint8), ACTIONS, "cpu", 2)
+    for time in range(400):
+        buffer.add(stacks[time], stacks[time + 1], np.zeros(2), 2 * time + np.arange(2), np.zeros(2), [{}, {}])
+    held = {id(frame) for frame in buffer.experience.storage.columns["obs"].values.flat}
+    assert 100 * step < len(held) < 110 * step + 2 * size
+    for kept in (buffer, pickle.loads(pickle.dumps(buffer))):
+        batch, _ = kept.draw(50, rng)
+        for row, number in enumerate(batch.rewards.astype(int)):
+            np.testing.assert_array_equal(batch.observations["obs"][row], stacks[number // 2][number % 2])
+            np.testing.assert_array_equal(batch.next_observations["obs"][row], stacks[number // 2 + 1][number % 2])

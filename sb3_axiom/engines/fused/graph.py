@@ -9,7 +9,6 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import is_jitted
 
 
 def zeros(*shape: int) -> np.ndarray:
@@ -40,7 +39,7 @@ class Graph:
 
     def emit(self, function: Any, *arguments: Any) -> None:
         """Append a call. A kernel is compiled now, so that no types are looked at when it runs."""
-        if is_jitted(function):
+        if hasattr(function, "overloads"):
             signature = tuple(map(numba.typeof, arguments)) if function._can_compile else function.signatures[0]
             function = (
                 function.get_overload(signature) if signature in function.overloads else function.compile(signature)

@@ -5,6 +5,8 @@ and the ReLU are a good part of the time, and its threads compete with torch's. 
 gives the same bits whatever the thread settings are.
 """
 
+from typing import Any
+
 import numpy as np
 
 from sb3_axiom.engines.fused.simd import (
@@ -21,7 +23,7 @@ from sb3_axiom.jit import typed_kernel
 #: Rows in a panel of the right operand, which then fits the first-level cache.
 DEPTH = 256
 NO_BIAS = np.zeros(0, np.float32)
-NO_FLOOR = np.float32(-np.inf)
+NO_FLOOR: Any = np.float32(-np.inf)
 
 
 @typed_kernel("void(f4[:, :], f4[:, ::1])")
@@ -53,9 +55,9 @@ def _pack(b: np.ndarray, panel: np.ndarray) -> None:
 def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, floor: float, out: np.ndarray) -> None:
     """``out = max(a @ b + bias, floor)``. ``a`` and ``b`` have any strides; the rows of ``out`` are contiguous."""
     (n_rows, full_depth), n_columns = a.shape, b.shape[1]
-    scratch = np.empty((DEPTH + TILE_ROWS + 2) * PANEL_WIDTH, np.float32)
-    skip = -np.int64(scratch.ctypes.data) % 64 // 4
-    scratch = scratch[skip : skip + (DEPTH + TILE_ROWS + 1) * PANEL_WIDTH].reshape(-1, PANEL_WIDTH)
+    spare = np.empty((DEPTH + TILE_ROWS + 2) * PANEL_WIDTH, np.float32)
+    skip = -np.int64(spare.ctypes.data) % 64 // 4
+    scratch = spare[skip : skip + (DEPTH + TILE_ROWS + 1) * PANEL_WIDTH].reshape(-1, PANEL_WIDTH)
     panel, edge, first = scratch[:DEPTH], scratch[DEPTH:-1], scratch[-1]
     a_at, panel_at = np.int64(a.ctypes.data), np.int64(panel.ctypes.data)
     for k in range(0, full_depth, DEPTH):

@@ -84,7 +84,7 @@ def _norm(values: np.ndarray) -> float:
         block, partial = values[start : start + 4096], np.float32(0)
         for i in range(len(block)):
             partial += block[i] * block[i]
-        total += partial
+        total += float(partial)
     return math.sqrt(total)
 
 

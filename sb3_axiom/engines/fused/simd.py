@@ -6,9 +6,8 @@ numba's own vectoriser cannot keep a tile of results in registers. Arguments are
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 
 def _tile_shape() -> tuple[int, int]:
@@ -22,6 +21,9 @@ def _tile_shape() -> tuple[int, int]:
 
 LANES, TILE_ROWS = _tile_shape()
 PANEL_WIDTH = 2 * LANES
+
+# An intrinsic is called without its first parameter, which type checkers cannot know.
+intrinsic: Any = extending.intrinsic
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)

@@ -128,7 +128,7 @@ class ActorCritic(Family):
         q, legal = tracer.scores(critic, batch.now.features, parameters), batch.now.legal
         if self.has_choices and critic.ownership is None:
             q = ops.pick(graph, q, ops.greedy(graph, q, legal, self.offsets), self.offsets)
-            legal = np.ones(q.value.shape, np.bool_)
+            legal = np.ones((len(legal), 1), np.bool_)
         ops.loss(graph, losses.q_term, q, legal, settings.imitates, total)
         if settings.imitates:
             ops.loss(

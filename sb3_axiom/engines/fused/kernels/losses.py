@@ -65,7 +65,7 @@ def margin_loss(
     loss: Array, margin_metric: Array, dscores: Array,
 ) -> None:  # fmt: skip
     dscores[:] = 0
-    share = 1 / (max(np.count_nonzero(is_demo), 1) * choices.shape[1])
+    share = 1 / (max(int(is_demo.sum()), 1) * choices.shape[1])
     for i in range(len(scores)):
         for k in range(choices.shape[1] if is_demo[i] else 0):
             expert = best = offsets[k] + choices[i, k]
@@ -101,7 +101,7 @@ def cloning_loss(
     x: Array, expert: Array, ownership: Array, owners: Array, is_demo: Array, weight: float,
     loss: Array, cloning_metric: Array, dx: Array,
 ) -> None:  # fmt: skip
-    factor = weight / max(np.count_nonzero(is_demo), 1)
+    factor = weight / max(int(is_demo.sum()), 1)
     for i in range(len(x)):
         for j in range(x.shape[1]):
             delta = (x[i, j] - expert[i, j]) * ownership[owners[i, 0], j] * is_demo[i]
