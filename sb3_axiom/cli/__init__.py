@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from sb3_axiom import __version__
 
-COMMANDS = ["train", "evaluate", "plot", "tune", "sweep", "record", "plugins"]
+COMMANDS = ["train", "evaluate", "export", "plot", "tune", "sweep", "record", "compare", "info", "plugins"]
 _ALIASES = {"evaluate": ["enjoy"]}
 
 

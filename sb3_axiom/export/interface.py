@@ -85,6 +85,7 @@ class Interface:
             raise ValueError("channels='first' was given, but the model's env gave its images with their channels last")
         if channels:
             return first if channels == "last" else []
+        is_unknown |= pipeline is not None and "transposed" not in pipeline  # A run's config does not tell either.
         if is_unknown and first:
             _warn(
                 "SB3's zip does not say how the env laid out its images, so the file takes them with their channels "
@@ -105,7 +106,7 @@ class Interface:
         for leaf in self.seen.leaves:
             # VecFrameStack's own choice: an image's channels, and otherwise the last axis.
             usual = 0 if leaf.is_image and not channels_last(leaf.shape) else len(leaf.shape) - 1
-            axis = axes[leaf.name] = recorded["axes"][leaf.name] if recorded else usual
+            axis = axes[leaf.name] = (recorded or {}).get("axes", {}).get(leaf.name, usual)
             if leaf.kind != "box" or leaf is self.seen.mask or not leaf.shape or leaf.shape[axis] % n:
                 raise ValueError(f"observation {leaf.name!r}, of shape {leaf.shape}, cannot be a stack of {n} frames")
         return {"n": n, "axes": axes}

@@ -26,7 +26,7 @@ SAFETENSORS_FORMAT = 1
 #: Attributes that belong to the episodes under way, or that setting the model up makes again.
 _TRANSIENT = (
     *("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer", "start_time"),
-    *("lr_schedule", "exploration_schedule", "batch_norm_stats", "batch_norm_stats_target", "ent_coef_optimizer"),
+    *("lr_schedule", "exploration_schedule", "ent_coef_optimizer"),
 )
 #: Without these there is no network to put the weights in.
 _ESSENTIAL = ("policy_class", "policy_kwargs")
@@ -45,6 +45,7 @@ def save_safetensors(model: BaseAlgorithm, path: PathLike) -> Path:
     state_dicts, variables = model._get_torch_save_params()
     skipped = {*model._excluded_save_params(), *(name.partition(".")[0] for name in state_dicts + variables)}
     values = {name: value for name, value in vars(model).items() if name not in {*skipped, *_TRANSIENT, *LOCAL}}
+    values = {name: value for name, value in values.items() if "batch_norm_stats" not in name}  # Views of weights.
     values |= {"env_pipeline": pipeline_of(model), "_saved_statistics": saved_statistics(model)}
     attributes, left_out = {}, []
     for name, value in values.items():
@@ -123,8 +124,8 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         missing = [name for name in header["left_out"] if name not in overrides]
-        if not (isinstance(cls, type) and issubclass(cls, BaseAlgorithm)):
-            raise TypeError("it names no algorithm")
+        if not (isinstance(cls, type) and {"observation_space", "action_space"} <= data.keys()):
+            raise LookupError("it lacks its class or its spaces")
     known = {*keyword_defaults(cls, last=BaseAlgorithm), *header["left_out"], "policy_class"}
     check_names(
         "load_safetensors",

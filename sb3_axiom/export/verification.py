@@ -10,7 +10,7 @@ from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf
 
-N_SAMPLES = 33
+N_SAMPLES, N_SINGLES = 64, 8
 #: As a share of an action's range, or of the largest score.
 TOLERANCE = 1e-4
 
@@ -54,37 +54,39 @@ def _sample(leaf: Leaf, spread: tuple[np.ndarray, np.ndarray] | None, rng: np.ra
 
 def verify(file: OnnxPolicy, graph: Graph, samples: Arrays) -> None:
     """Raise unless the file acts as ``predict`` does, on a batch and on single observations."""
-    codec, n_branches = graph.actions, graph.actions.n_branches
-    expected = _predicted(graph, samples)
-    found = graph.decide({key: th.from_numpy(values) for key, values in samples.items()})
-    scores = found.get("q_values", found.get("logits", th.zeros(N_SAMPLES, 1))).numpy()
+    # A network with large inputs magnifies float32's rounding, in torch as much as in any other runtime.
+    rng, nudged = np.random.default_rng(0), dict(samples)
+    for key, values in samples.items():
+        if values.dtype.kind == "f":
+            nudged[key] = values * rng.uniform(1 - 1e-6, 1 + 1e-6, values.shape).astype(np.float32)
+    rounding = _largest_gap(graph, _predicted(graph, nudged), _predicted(graph, samples))
+    for rows in (slice(None), *(slice(row, row + 1) for row in range(N_SINGLES))):
+        _compare(file, graph, {key: values[rows] for key, values in samples.items()}, TOLERANCE + 2 * rounding)
+
+
+def _compare(file: OnnxPolicy, graph: Graph, batch: Arrays, largest_gap: float) -> None:
+    codec, expected = graph.actions, _predicted(graph, batch)
+    found = graph.decide({key: th.from_numpy(values) for key, values in batch.items()})
+    scores = found.get("q_values", found.get("logits", th.zeros(len(expected), 1))).numpy()
     if not (np.isfinite(expected).all() and np.isfinite(scores).all()):
         raise ValueError("the model's own outputs are NaN or infinite, so no file was written; has training diverged?")
-    # A network with large inputs magnifies float32's rounding, in torch as much as in any other runtime.
-    rng = np.random.default_rng(0)
-    nudged = {
-        k: x * rng.uniform(1 - 1e-6, 1 + 1e-6, x.shape).astype(x.dtype)
-        for k, x in samples.items()
-        if x.dtype.kind == "f"
-    }
-    rounding = np.abs(_predicted(graph, samples | nudged) - expected)[:, n_branches:].max(initial=0)
+    try:
+        got = codec.encode(codec.split(file.act(batch)))
+    except Exception as error:  # onnxruntime's errors have no base of their own.
+        raise _disagreement(f"fails on a batch of {len(expected)} ({' '.join(str(error).split()):.200})") from error
+    if got.shape != expected.shape:
+        raise _disagreement(f"gives {len(got)} action(s) for a batch of {len(expected)}")
+    if not (gap := _largest_gap(graph, got, expected)) <= largest_gap:
+        raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
+    chosen = (rows[:, : codec.n_branches].astype(np.int64) + codec.offsets[:-1] for rows in (got, expected))
+    ours, theirs = (np.take_along_axis(scores, columns, 1) for columns in chosen)
+    if (np.abs(ours - theirs) > TOLERANCE * np.abs(scores).max()).any():  # Anything closer is a tie.
+        raise _disagreement("chooses other actions than predict")
 
-    for rows in (slice(None), slice(0, 1), slice(N_SAMPLES - 1, None)):
-        batch = {key: values[rows] for key, values in samples.items()}
-        try:
-            actions = file.act(batch)
-        except Exception as error:  # onnxruntime's errors have no base of their own.
-            raise _disagreement(f"fails on a batch of {len(expected[rows])} ({error})") from error
-        got = codec.encode(codec.split(actions))
-        if got.shape != expected[rows].shape:
-            raise _disagreement(f"gives {len(got)} action(s) for {len(expected[rows])} observation(s)")
-        gap = np.abs(got - expected[rows])[:, n_branches:].max(initial=0) / 2  # Encoded actions span 2.
-        if not gap <= TOLERANCE + rounding:
-            raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
-        ours, theirs = (x[:, :n_branches].astype(np.int64) + codec.offsets[:-1] for x in (got, expected[rows]))
-        lost = np.abs(np.take_along_axis(scores[rows], ours, 1) - np.take_along_axis(scores[rows], theirs, 1))
-        if (lost > TOLERANCE * np.abs(scores).max()).any():  # Anything closer is a tie.
-            raise _disagreement("chooses other actions than predict")
+
+def _largest_gap(graph: Graph, rows: np.ndarray, others: np.ndarray) -> float:
+    """As a share of a parameter's range, which is 2 in encoded actions."""
+    return float(np.abs(rows - others)[:, graph.actions.n_branches :].max(initial=0) / 2)
 
 
 def _predicted(graph: Graph, raw: Arrays) -> np.ndarray:

@@ -16,11 +16,21 @@ from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCod
 ONNX_FORMAT = 1
 #: The entry of the file's metadata that holds ours, as JSON.
 METADATA_KEY = "sb3_axiom"
+_DOUBLE_TO_SINGLE = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def input_dtype(leaf: Leaf) -> np.dtype:
     """The type in which a file takes a part of the observation."""
     return np.dtype(np.uint8 if leaf.is_image else np.float32 if leaf.kind == "box" else np.int64)
+
+
+def describe_leaf(leaf: Leaf) -> str:
+    """The values that one part of a space takes, in a few words."""
+    low, high = (
+        f"{bound.flat[0]:g}" if len(set(bound.flat)) == 1 else f"[{', '.join(f'{x:g}' for x in bound.flat)}]"
+        for bound in (leaf.low, leaf.high)
+    )
+    return f"{leaf.dtype} {list(leaf.shape)} from {low} to {high}"
 
 
 class OnnxPolicy:
@@ -91,25 +101,29 @@ class OnnxPolicy:
                 *results, valid = self.session.run([*self._wanted, "valid"], feed)
                 if valid[0]:  # Otherwise the checks below say what is wrong.
                     return self.action_codec.single(self._native(*results)), state
-            arrays, is_batch = self._check(self.observation_codec, observation, action_masks)
+            arrays, is_batch = self.check(observation, action_masks)
         actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
 
     def outputs(self, observation: Any, action_masks: np.ndarray | None = None) -> Arrays:
         """Every output of the file by name, batched as ``observation`` is. Frames must be stacked already."""
-        arrays, is_batch = self._check(self.observation_codec, observation, action_masks)
+        arrays, is_batch = self.check(observation, action_masks)
         results = zip(self.session.get_outputs(), self.session.run(None, self._feed(arrays)), strict=True)
         return {output.name: values if is_batch else values[0] for output, values in results}
 
+    def check(self, observation: Any, action_masks: np.ndarray | None = None) -> tuple[Arrays, bool]:
+        """A checked batch for each leaf, and whether the input was a batch. Frames must be stacked already."""
+        return self._check(self.observation_codec, observation, action_masks)
+
     def act(self, arrays: Arrays) -> Any:
-        """The environment's actions from a batch for each leaf, with its frames stacked, unchecked."""
+        """The environment's actions for what ``check`` gave."""
         return self._native(*self.session.run(self._wanted, self._feed(arrays)))
 
     def _feed(self, arrays: Arrays) -> Arrays:
         return {name: arrays[key].astype(dtype, copy=False) for key, name, _, dtype in self._inputs}
 
     def _ready_feed(self, observation: Any, action_masks: Any) -> Arrays | None:
-        """The file's inputs, if this is one observation that needs no conversion. The file then checks its values."""
+        """The file's inputs, if this is one observation made of fitting arrays. The file then checks its values."""
         is_flat = isinstance(observation, dict)
         if not self._takes_mask and (action_masks is not None or (is_flat and MASK_KEY in observation)):
             return None
@@ -121,8 +135,13 @@ class OnnxPolicy:
                 value = observation.get(key)
             else:
                 value = observation if self.observation_codec.is_plain and key != MASK_KEY else None
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+            if type(value) is not np.ndarray or value.shape != shape:
                 return None
+            if value.dtype != dtype:
+                # Many envs give doubles. One too large for float32 becomes infinite, which the file notices.
+                if (value.dtype, dtype) != _DOUBLE_TO_SINGLE:
+                    return None
+                value = value.astype(dtype)
             feed[name] = value[None]
         return feed
 

@@ -1,0 +1,85 @@
+"""Write a trained model as one ONNX file, or as safetensors."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sb3_axiom.cli import options
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="PATH", help="a run folder, a model's zip or a safetensors file")
+    add("-o", "--output", required=True, metavar="FILE", help="ends in .onnx or .safetensors")
+    add("--load-best", action="store_true", help="take best_model.zip, not the final model")
+    add("--algo", help="the algorithm's name, where the zip does not tell it")
+    add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import first")
+    add("--opset", type=options.integer, metavar="N", help="from 15 to 20 (default: 17)")
+    add("--metadata", help="entries of your own, stored as text", **options.PAIRS)
+    add = parser.add_argument_group("what SB3's own zip does not record").add_argument
+    add("--frame-stack", type=options.count, metavar="N", help="VecFrameStack's size (default: the run's)")
+    add("--channels", choices=["first", "last"], help="where the env's images have their channels (default: last)")
+    statistics = parser.add_mutually_exclusive_group().add_argument
+    statistics("--vec-normalize", metavar="PKL", help="saved statistics (default: the run's, or those beside the zip)")
+    statistics("--no-vec-normalize", action="store_const", const=False, dest="vec_normalize", help="there were none")
+
+
+def run(args: argparse.Namespace) -> None:
+    output = Path(args.output)
+    names = ("opset", "metadata", "frame_stack", "channels", "vec_normalize")
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if output.suffix.lower() not in (".onnx", ".safetensors"):
+        raise ValueError(f"-o must end in .onnx or .safetensors, and {output} does not")
+    if given and output.suffix.lower() != ".onnx":
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} applies only to an .onnx file")
+    if args.metadata:
+        given["metadata"] = dict(map(_entry, args.metadata))
+
+    from sb3_axiom.export import export_onnx, save_safetensors
+    from sb3_axiom.zoo.registration import import_packages
+
+    import_packages(args.gym_packages)
+    model = load_model(Path(args.source), args.load_best, args.algo)
+    if output.suffix.lower() == ".onnx":
+        export_onnx(model, output, **given)
+    else:
+        save_safetensors(model, output)
+    print(f"Wrote {output} ({output.stat().st_size:,} bytes)")
+
+
+def _entry(pair: str) -> tuple[str, str]:
+    key, colon, value = pair.partition(":")
+    if not (key and colon):
+        raise ValueError(f"--metadata takes KEY:VALUE, not {pair!r}")
+    return key, value
+
+
+def load_model(source: Path, best: bool = False, algo: str | None = None) -> "BaseAlgorithm":
+    """A saved model with no env. A stock one is told what its run folder knows, in the attributes that ours have."""
+    from sb3_axiom.export import load_safetensors
+    from sb3_axiom.zoo.trained import load_trained
+
+    if source.suffix.lower() == ".safetensors":
+        if best or algo:
+            raise ValueError(f"--load-best and --algo do not apply to {source}, which holds one model and its class")
+        return load_safetensors(source, device="cpu")
+    trained = load_trained(source, best, algo=algo)
+    attributes = vars(trained.model)
+    attributes["_saved_statistics"] = trained.statistics
+    if trained.run and not attributes.get("env_pipeline"):
+        attributes["env_pipeline"] = _pipeline(trained.run.experiment.config)
+    return trained.model
+
+
+def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
+    """As much of ``describe_pipeline`` as a config tells."""
+
+    def names(key: str) -> list[str]:
+        dotted = [name for entry in config.get(key, []) for name in ([entry] if isinstance(entry, str) else entry)]
+        return [name.replace(":", ".").rpartition(".")[2] for name in reversed(dotted)]
+
+    frame_stack = {"n": config["frame_stack"]} if config.get("frame_stack") else None
+    return {"vec_wrappers": names("vec_env_wrapper"), "wrappers": names("env_wrapper"), "frame_stack": frame_stack}

@@ -1,0 +1,172 @@
+"""Describe a model, a checkpoint, an ONNX or safetensors file, logged steps or a run folder, without unpickling."""
+
+import argparse
+import itertools
+import json
+import pickletools
+import zipfile
+from pathlib import Path
+from typing import Any
+
+#: Too bulky to print, except as JSON.
+_BULKY = ("examples",)
+_WIDTH = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="PATH", help="a file that sb3-axiom or SB3 wrote, or a run folder")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    info = describe_file(Path(args.source))
+    print(json.dumps(info) if args.json else _text(info))
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    """What a file holds, as JSON. Its kind is told by its first bytes, whatever its name."""
+    if path.is_dir():
+        return _run_folder(path)
+    path = next((each for each in (path, Path(f"{path}.zip")) if each.is_file()), path)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file or folder {path}")
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{" and start[4:8] == bytes(4):  # The length of a JSON header, and its first character.
+        return _safetensors(path)
+    if start.startswith(b"PK"):
+        return _zip(path)
+    if start.startswith(b"\x80"):
+        return _pickle(path)
+    if start.startswith(b"\x08"):  # ONNX's first field, the IR version.
+        return _onnx(path)
+    raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or logged steps")
+
+
+def _run_folder(path: Path) -> dict[str, Any]:
+    from sb3_axiom.zoo.runs import Run
+
+    folder = Run(path)
+    latest = next((each for each in (folder.model, folder.checkpoint) if each.exists()), None)
+    about = {"algo": folder.experiment.algo, "env": folder.experiment.env, "result": folder.result}
+    return {
+        **(_zip(latest) if latest else {}),
+        "kind": "run folder" if folder.model.exists() else "unfinished run",
+        **about,
+    }
+
+
+def _safetensors(path: Path) -> dict[str, Any]:
+    from sb3_axiom.export.safetensors_file import read_header
+
+    header = read_header(path)
+    return {
+        "kind": "safetensors",
+        "format_version": header["format_version"],
+        **header["info"],
+        "left_out": header["left_out"],
+    }
+
+
+def _onnx(path: Path) -> dict[str, Any]:
+    from sb3_axiom.runtime import OnnxPolicy
+
+    policy = OnnxPolicy(path)
+    return {"kind": "ONNX", **policy.metadata, "outputs": [output.name for output in policy.session.get_outputs()]}
+
+
+def _zip(path: Path) -> dict[str, Any]:
+    from sb3_axiom.algorithms.persistence import open_zip, read_header
+
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if all(name.endswith(".npy") for name in archive.namelist()):
+                return _arrays(path)
+    with open_zip(path) as archive:
+        kind = "checkpoint" if {"checkpoint.json", "learner.pkl"} & set(archive.namelist()) else "model"
+        if header := read_header(path):
+            return {"kind": kind, "format_version": header["format_version"], **header["info"]}
+        return {"kind": f"SB3 {kind}", **_stock(archive)}
+
+
+def _stock(archive: zipfile.ZipFile) -> dict[str, Any]:
+    """SB3 puts a readable form beside most of its pickles."""
+    data = json.loads(archive.read("data"))
+
+    def readable(value: Any) -> Any:
+        if not (isinstance(value, dict) and ":serialized:" in value):
+            return value
+        parts = {key: item for key, item in value.items() if not key.startswith((":", "__", "_np_random"))}
+        return {"type": value[":type:"], **parts}
+
+    settings = {key: x for key, x in data.items() if not key.startswith("_") and not isinstance(x, dict)}
+    return {
+        "policy": data["policy_class"].get("__module__"),
+        "hyperparameters": {**settings, "policy_kwargs": readable(data.get("policy_kwargs"))},
+        **{key: readable(data[key]) for key in ("observation_space", "action_space")},
+        "steps": data["num_timesteps"],
+        "versions": {"stable-baselines3": archive.read("_stable_baselines3_version").decode()},
+    }
+
+
+def _arrays(path: Path) -> dict[str, Any]:
+    import numpy as np
+
+    from sb3_axiom.data import Transitions
+
+    with np.load(path, allow_pickle=False) as arrays:
+        if {"timesteps", "results"} <= set(arrays):
+            means = [float(np.mean(returns)) for returns in arrays["results"]]
+            return {"kind": "evaluations", "steps": arrays["timesteps"].tolist(), "mean_rewards": means}
+    log = Transitions.load(path)
+
+    def form(field: Any) -> Any:
+        return (
+            {key: form(x) for key, x in field.items()}
+            if isinstance(field, dict)
+            else f"{field.dtype} {list(field.shape[1:])}"
+        )
+
+    counts = {"steps": len(log), "episodes": int((log.terminations | log.truncations)[:-1].sum()) + 1}
+    fields = {name: form(getattr(log, name)) for name in ("observations", "actions", "infos")}
+    return {"kind": "logged steps", **counts, "total_reward": float(log.rewards.sum()), **fields}
+
+
+def _pickle(path: Path) -> dict[str, Any]:
+    """A replay buffer or a ``VecNormalize``. Its class is among the first words, which can be read without running it."""
+    with path.open("rb") as file:
+        try:
+            words = [word for _, word, _ in itertools.islice(pickletools.genops(file), 8) if isinstance(word, str)]
+        except ValueError:
+            words = []
+        file.seek(-1, 2)
+        is_whole = file.read() == b"."
+    name = ".".join(words[:2])
+    if not (is_whole and name.endswith(("Buffer", "VecNormalize"))):
+        raise ValueError(f"{path} is damaged, or is a pickle of neither a replay buffer nor a VecNormalize")
+    return {
+        "kind": "replay buffer" if name.endswith("Buffer") else "VecNormalize",
+        "class": name,
+        "bytes": path.stat().st_size,
+    }
+
+
+def _text(info: dict[str, Any]) -> str:
+    from sb3_axiom.runtime.policy import describe_leaf
+    from sb3_axiom.spaces.leaves import leaves_of
+
+    lines = []
+    for key, value in {"kind": None, **info}.items():
+        if key in _BULKY or value in (None, {}, []):
+            continue
+        if key in ("observation_space", "action_space") and not value["type"].startswith("<"):
+            value = {
+                leaf.name: describe_leaf(leaf)
+                for leaf in leaves_of(value, "obs" if key.startswith("obs") else "action")
+            }
+        if isinstance(value, dict):
+            lines += [f"{key}:", *(f"  {name}: {item}" for name, item in value.items())]
+        else:
+            lines.append(f"{key}: {value}")
+    lines = [line.replace("\n", " ") for line in lines]
+    return "\n".join(line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..." for line in lines)

@@ -1,0 +1,117 @@
+"""How two exported policies differ: in their interface, in their actions, and in their returns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from sb3_axiom.data import Transitions
+from sb3_axiom.data.transitions import errors_from
+from sb3_axiom.runtime import OnnxPolicy
+from sb3_axiom.runtime.policy import describe_leaf
+from sb3_axiom.spaces import MASK_KEY, Arrays, ObservationCodec
+from sb3_axiom.spaces.description import build, describe, flatten
+
+_ROWS_AT_ONCE = 256
+
+
+def interface_of(policy: OnnxPolicy) -> dict[str, str]:
+    """Everything that a caller of the file depends on, as text."""
+    session, frames = policy.session, policy.metadata["frame_stack"]
+    found: dict[str, str] = {}
+    for side, ports in (("input", session.get_inputs()), ("output", session.get_outputs())):
+        found |= {f"{side} {port.name}": f"{port.type} [{', '.join(map(str, port.shape))}]" for port in ports}
+    # A Box's bounds bind actions, and not observations.
+    found |= {
+        f"values of {leaf.name}": describe_leaf(leaf) for leaf in policy.observation_codec.inputs if leaf.kind != "box"
+    }
+    found |= {
+        f"action {leaf.name}" if leaf.path else "action": describe_leaf(leaf) for leaf in policy.action_codec.leaves
+    }
+    found["frames"] = f"{frames['n']} along {frames['axes']}" if frames else "1"
+    found["wrappers"] = ", ".join(policy.metadata["wrappers"]) or "none"
+    return found
+
+
+def interface_changes(old: OnnxPolicy, new: OnnxPolicy) -> list[str]:
+    """What would break a caller of ``old``. A further output breaks none."""
+    before, after = interface_of(old), interface_of(new)
+    return [
+        f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
+        for name in before | after
+        if before.get(name) != after.get(name) and (name in before or not name.startswith("output"))
+    ]
+
+
+def logged_inputs(policy: OnnxPolicy, source: str) -> Arrays:
+    """A log's observations as the file takes them.
+
+    :param source: An ``.npy`` array of observations, or whatever ``Transitions.load`` takes.
+    """
+    if Path(source).suffix.lower() == ".npy":
+        with errors_from(source):
+            return policy.check(_read_array(source))[0]
+    log = Transitions.load(source)
+    try:
+        return _encoded(log, policy, policy.observation_codec).observations
+    except ValueError:
+        if policy.frames is None:
+            raise
+    # The log has one frame to a row.
+    steps, state, rows = _encoded(log, policy, policy.frames.codec), None, []
+    for row, is_start in enumerate([True, *steps.ends[:-1]]):
+        frame = {key: values[row : row + 1] for key, values in steps.observations.items()}
+        stacked, state = policy.frames.push(frame, state, is_start)
+        rows.append(stacked)
+    return {key: np.concatenate([stacked[key] for stacked in rows]) for key in rows[0]}
+
+
+def _read_array(path: str) -> np.ndarray:
+    try:
+        array = np.load(path, allow_pickle=False)
+    except (EOFError, ValueError) as error:
+        raise ValueError("the file is damaged or is not an array of numbers") from error
+    if not np.size(array):
+        raise ValueError("the array holds no observation")
+    return array
+
+
+def _encoded(log: Transitions, policy: OnnxPolicy, codec: ObservationCodec) -> Any:
+    if policy.metadata["masked"] and codec.mask is None:  # MaskablePPO has its mask beside the observation.
+        codec = ObservationCodec(describe(flatten(build(codec.description), policy.action_codec.n_actions)))
+    return log.encode(codec, policy.action_codec, "observations")
+
+
+def agreement(old: OnnxPolicy, new: OnnxPolicy, source: str, tolerance: float) -> dict[str, Any]:
+    """How often two policies with one action space do the same, on a log's observations.
+
+    :param tolerance: The share of its range by which a continuous action may differ and still count as the same.
+    """
+    codec = old.action_codec
+    before, after = (_actions(policy, logged_inputs(policy, source)) for policy in (old, new))
+    same_choice = (before == after)[:, : codec.n_branches].all(axis=1)
+    gaps = np.abs(before - after)[:, codec.n_branches :] / 2  # Encoded actions span 2.
+    if codec.ownership is not None:  # The env reads only the chosen action's parameters.
+        gaps *= codec.ownership[before[:, 0].astype(np.int64)]
+    gaps = gaps.max(axis=1, initial=0)
+    same = same_choice & (gaps <= tolerance)
+    result = {"observations": len(same), "share": float(same.mean()), "first_rows": np.flatnonzero(~same)[:10].tolist()}
+    return result | ({"largest_gap": float(gaps[same_choice].max(initial=0))} if codec.n_parameters else {})
+
+
+def _actions(policy: OnnxPolicy, arrays: Arrays) -> np.ndarray:
+    if MASK_KEY in arrays:
+        arrays = {**arrays, MASK_KEY: arrays[MASK_KEY].reshape(len(arrays[MASK_KEY]), -1)}
+    codec, starts = policy.action_codec, range(0, len(next(iter(arrays.values()))), _ROWS_AT_ONCE)
+    batches = ({key: values[start : start + _ROWS_AT_ONCE] for key, values in arrays.items()} for start in starts)
+    return np.concatenate([codec.encode(codec.split(policy.act(batch))) for batch in batches])
+
+
+def paired_difference(old: Sequence[float], new: Sequence[float]) -> dict[str, Any]:
+    """The mean of ``new - old`` over pairs of episodes, with Student's 95% interval."""
+    differences = np.subtract(new, old)
+    mean, half = differences.mean(), stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    figures = {"old": np.mean(old), "new": np.mean(new), "difference": mean, "low": mean - half, "high": mean + half}
+    return {"episodes": len(differences), **{name: float(value) for name, value in figures.items()}}

@@ -1,0 +1,1 @@
+from tests.cli.conftest import refuse, succeed  # noqa: F401
