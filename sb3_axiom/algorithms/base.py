@@ -81,7 +81,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
         # Some defaults follow other arguments, unless the caller has named them.
         model = super().__new__(cls)
-        model._named = [*list(inspect.signature(cls.__init__).parameters)[1 : 1 + len(args)], *kwargs]
+        model._named = [*inspect.getfullargspec(cls.__init__).args[1 : 1 + len(args)], *kwargs]
         return model
 
     def __init__(

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_axiom
 
@@ -18,7 +19,9 @@ _LOCAL = ("demos", "tensorboard_log", "device", "verbose")
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON. A class, a function or another object becomes its name."""
+    """A value as JSON. A linear schedule is written as in a zoo config, and any other object as its name."""
+    if isinstance(value, LinearSchedule) and value.end_fraction == 1:
+        return f"lin_{value.start:g}_to_{value.end:g}" if value.end else f"lin_{value.start:g}"
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, enum.Enum):

@@ -154,10 +154,11 @@ def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[
 def _schedule(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    start = as_number(value.removeprefix("lin_"), float)
-    if not isinstance(start, float) or start < 0:
+    first, to, last = value.removeprefix("lin_").partition("_to_")
+    start, end = as_number(first, float), as_number(last, float) if to else 0.0
+    if not (isinstance(start, float) and isinstance(end, float)) or min(start, end) < 0:
         raise ValueError(f"{value!r} is not a number; write 0.0005 or 5e-4, or lin_5e-4 to fall to zero")
-    return LinearSchedule(start, 0.0, 1.0)
+    return LinearSchedule(start, end, 1.0)
 
 
 def _continuous_shape(space: spaces.Space) -> tuple[int, ...]:

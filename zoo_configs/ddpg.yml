@@ -1,0 +1,19 @@
+# The defaults serve these tasks, so a block gives little more than RL Zoo's budget.
+default: &default
+  n_timesteps: !!float 1e5
+  policy: MlpPolicy
+
+Pendulum-v1:
+  <<: *default
+  n_timesteps: 20000
+
+LunarLanderContinuous-v3:
+  <<: *default
+  n_timesteps: !!float 3e5
+  learning_starts: 10000
+
+# Without demonstrations, only noise that keeps its direction for a while finds the flag.
+MountainCarContinuous-v0:
+  <<: *default
+  noise_type: ornstein-uhlenbeck
+  noise_std: 0.5
