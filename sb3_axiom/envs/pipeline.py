@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
+from gymnasium import Wrapper, spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
 
 from sb3_axiom.spaces import PLAIN_KEY
 
@@ -26,16 +26,23 @@ def describe_pipeline(env: VecEnv) -> Pipeline:
         elif isinstance(env, VecFrameStack) and frame_stack is None:
             frame_stack = _frame_stack(env, transposed)
         env = env.venv
+    wrappers = _wrappers(env)
+    return {"vec_wrappers": vec_wrappers, "wrappers": wrappers, "transposed": transposed, "frame_stack": frame_stack}
+
+
+def _wrappers(env: VecEnv) -> list[str]:
+    if isinstance(env, DummyVecEnv):
+        names, single = [], env.envs[0]
+        while isinstance(single, Wrapper):
+            names.append(type(single).__name__)
+            single = single.env
+        return names
     try:
-        # A wrapper prints as <Outer<Inner<Env<id>>>>, in a subprocess too.
+        # An env in another process can still be printed, as <Outer<Inner<Env<id>>>> or <Outer<Inner<Env instance>>>.
         text = env.env_method("__str__", indices=[0])[0]
     except (AttributeError, NotImplementedError, OSError, EOFError):  # The last two come from closed workers.
-        text = ""
-    wrappers = re.findall(r"<(\w+)(?=<)", text)
-    # Gymnasium prints an env with an id as <Env<id>>, which looks like one more wrapper.
-    if re.search(r"<[^<>]*>+$", text) and " instance>" not in text:
-        wrappers = wrappers[:-1]
-    return {"vec_wrappers": vec_wrappers, "wrappers": wrappers, "transposed": transposed, "frame_stack": frame_stack}
+        return []
+    return re.findall(r"<(\w+)(?=<)(?!<[\w/:.-]+>+$)", text)
 
 
 def _frame_stack(env: VecFrameStack, transposed_later: list[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.utils import FloatSchedule
 from torch.overrides import TorchFunctionMode
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
@@ -51,7 +52,7 @@ def _stock_info(model: BaseAlgorithm) -> dict[str, Any]:
     info = {
         "algorithm": type(model).__name__,
         "policy": model.policy_class.__name__,
-        "hyperparameters": {name: getattr(model, name) for name in names if hasattr(model, name)},
+        "hyperparameters": {name: _constant(getattr(model, name)) for name in names if hasattr(model, name)},
         "observation_space": describe(model.observation_space),
         "action_space": describe(model.action_space, "action"),
         "n_parameters": sum(each.numel() for name, each in model.policy.named_parameters() if "_target." not in name),
@@ -61,6 +62,11 @@ def _stock_info(model: BaseAlgorithm) -> dict[str, Any]:
         "versions": library_versions(),
     }
     return plain(info)
+
+
+def _constant(value: Any) -> Any:
+    """The number that SB3 has made a schedule of, or else the value as it is."""
+    return getattr(value.value_schedule, "val", value) if isinstance(value, FloatSchedule) else value
 
 
 def _without_paths(value: Any) -> Any:

@@ -13,6 +13,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.algorithms import persistence
 from sb3_axiom.algorithms.base import AxiomAlgorithm
@@ -168,5 +169,13 @@ def _restore_stock(cls: Any, data: dict[str, Any], env: Any, device: th.device |
     vars(model).update(data)
     if env is not None:
         persistence._restore_normalization(model)
-    model._setup_model()
+    if env is None and issubclass(data.get("replay_buffer_class") or object, HerReplayBuffer):
+        # SB3 cannot make this buffer without an env, and acting needs none.
+        vars(model).update(replay_buffer_class=None, replay_buffer_kwargs={})
+        model._setup_model()
+        vars(model).update(
+            {name: data[name] for name in ("replay_buffer_class", "replay_buffer_kwargs")}, replay_buffer=None
+        )
+    else:
+        model._setup_model()
     return model

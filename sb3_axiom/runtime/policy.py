@@ -135,6 +135,8 @@ class OnnxPolicy:
                 value = observation.get(key)
             else:
                 value = observation if self.observation_codec.is_plain and key != MASK_KEY else None
+            if not shape and isinstance(value, int | np.integer):
+                value = np.array(value)
             if type(value) is not np.ndarray or value.shape != shape:
                 return None
             if value.dtype != dtype:

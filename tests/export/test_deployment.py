@@ -31,7 +31,7 @@ def test_a_production_install_has_no_torch(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
-def test_the_javascript_example(tmp_path):
+def test_the_javascript_example(tmp_path, succeed):
     folder = shutil.copytree(ROOT / "examples" / "javascript", tmp_path / "js", ignore=lambda *_: ["node_modules"])
     subprocess.run([shutil.which("npm"), "install", "--ignore-scripts", "--no-audit"], cwd=folder, check=True)
     space = spaces.Dict(x=box(2), cell=spaces.Discrete(3), view=image(4, 4, 3))
@@ -39,10 +39,6 @@ def test_the_javascript_example(tmp_path):
         trained(AxiomHybrid, vec_env(AxiomHybrid, space, masked=True, normalize=True)), tmp_path / "a.onnx"
     )
     for path in (FIXTURE, hybrid):
-        subprocess.run(
-            [sys.executable, "-m", "sb3_axiom", "info", "--json", path],
-            stdout=(folder / "policy.json").open("w"),
-            check=True,
-        )
+        (folder / "policy.json").write_text(succeed("info", path, "--json"))
         printed = subprocess.check_output(["node", "act.mjs", path, "policy.json"], cwd=folder, text=True)
         assert printed.splitlines()[-1] == "All 3 examples match."

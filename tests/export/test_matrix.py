@@ -62,8 +62,6 @@ QUICK = {
 
 def combinations():
     for cls, name, normalize, masked in product([*ACTIONS, *STOCK_ACTIONS], OBSERVATIONS, [False, True], [False, True]):
-        if name == "discrete" and normalize and cls in (DQN, QRDQN, TD3, DDPG, SAC, TQC):
-            continue  # SB3 fails to store such a step.
         if (cls in ACTIONS or name in PLAIN) and (cls in CHOOSERS or masked == (cls is MaskablePPO)):
             case = (cls, name, normalize, masked)
             label = "-".join([cls.__name__, name, *["normalized"] * normalize, *["masked"] * masked])
@@ -79,6 +77,10 @@ def test_classes_spaces_normalisation_and_masks(tmp_path, cls, name, normalize, 
         options["policy"] = "CnnPolicy"
         if normalize and cls in STOCK_ACTIONS:  # SB3's CNN takes normalised pixels only with their channels first.
             options = {"policy_kwargs": {"normalize_images": False}, **options} if "first" in name else {}
+    if name in ("discrete", "dict") and normalize and cls in (DQN, QRDQN, TD3, DDPG, SAC, TQC):
+        options["steps"] = 0  # SB3's replay buffer fails to store such a step, so only the statistics are trained.
+        for _ in range(24):
+            env.reset()
     model = trained(cls, env, **options)
     assert_file_acts_as_model(export_onnx(model, tmp_path / "policy.onnx"), model, count)
 

@@ -3,6 +3,7 @@ import random
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, export_onnx
+from sb3_axiom.envs.pipeline import describe_pipeline
 from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import Random, box, small, weights
 from tests.export.helpers import Extractor, assert_same_actions, image, predicted, raw_batch, trained, vec_env
@@ -185,6 +187,13 @@ def test_metadata(tmp_path, path):
         observation = np.array(example["inputs"]["obs"], np.float32)
         assert model.predict(observation, deterministic=True)[0].tolist() == example["outputs"]["action"]
         np.testing.assert_allclose(model.q_values(observation), example["outputs"]["q_values"], atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [Random, lambda: gym.make("CartPole-v1")])
+def test_the_wrappers_of_an_env_in_another_process_are_read_from_its_text(make):
+    near = DummyVecEnv([lambda: gym.wrappers.FlattenObservation(make())])
+    assert describe_pipeline(SimpleNamespace(env_method=near.env_method)) == describe_pipeline(near)
+    assert describe_pipeline(near)["wrappers"][0] == "FlattenObservation"
 
 
 def test_wrappers_that_the_caller_must_reproduce(path):

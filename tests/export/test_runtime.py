@@ -71,6 +71,7 @@ def test_lists_and_arrays_give_the_same_legal_action(policy, numbers, cell, bits
         ({"a": np.zeros(3, np.float32)}, r"'a' has shape \(3,\)"),
         ({"a": np.zeros((4, 2), np.float32)}, "batch size: 'a' has 4"),
         ({"deep.0": np.array(0)}, r"'deep.0': 0 is outside \[1, 3\]"),
+        ({"deep.0": 4}, r"'deep.0': 4 is outside \[1, 3\]"),
         ({"deep.0": 1.5}, "'deep.0': 1.5 is not a whole number"),
         ({"b": np.array([0, np.nan], np.float32)}, r"'b': nan at \[1\]"),
         pytest.param({"b": np.array([0, 1e300])}, "'b': 1e", marks=pytest.mark.filterwarnings("ignore:overflow")),

@@ -10,10 +10,11 @@ import torch as th
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from stable_baselines3 import PPO, SAC, TD3
+from stable_baselines3 import PPO, SAC, TD3, HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_axiom import AxiomDQN, AxiomTD3, export_onnx, load_safetensors, save_safetensors
 from sb3_axiom.export.attributes import decode, encode
@@ -80,6 +81,15 @@ def test_a_shared_module_is_stored_once_and_loose_variables_too(path):
     assert sum(name.endswith("extractor.layers.0.weight") for name in safetensors.numpy.load_file(path)) == 1
     model = trained(SAC)
     assert load_safetensors(save_safetensors(model, path)).log_ent_coef.item() == model.log_ent_coef.item() != 0
+
+
+@pytest.mark.parametrize("cls", [AxiomTD3, SAC])
+def test_a_model_with_hindsight_replay_loads_with_or_without_an_env(path, cls):
+    env = DummyVecEnv([lambda: BitFlippingEnv(4, continuous=True, max_steps=4)])
+    model = trained(cls, env, replay_buffer_class=HerReplayBuffer, replay_buffer_kwargs={"n_sampled_goal": 2})
+    bare = load_safetensors(save_safetensors(model, path))
+    assert examples(bare, path) == examples(model, path)
+    assert load_safetensors(save_safetensors(bare, path), env).learn(24).replay_buffer.n_sampled_goal == 2
 
 
 def test_code_is_left_out_and_can_be_given_back(path):
