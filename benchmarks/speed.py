@@ -1,4 +1,5 @@
-"""Whole ``learn()`` steps beside SB3's, with the same network, batch, number of updates and threads.
+"""Whole ``learn()`` steps, in µs, beside SB3's and, if sbx-rl is installed, SBX's, with
+the same network, batch, number of updates and threads.
 
     python benchmarks/speed.py                      # every workload, one thread, one env
     python benchmarks/speed.py dqn-64 --threads 2 --envs 16
@@ -8,9 +9,14 @@ the median slice. Construction, compilation and the first updates are timed apar
 """
 
 import argparse
+import importlib.util
+import os
 import statistics
 import time
+import timeit
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 
 import gymnasium as gym
 import numpy as np
@@ -64,20 +70,44 @@ WORKLOADS = {
 }
 
 
-def contestants(workload, n_envs):
-    """A constructor for each library. Every step of the VecEnv is followed by one update for each env."""
+def libraries(workload):
+    """A constructor for each library that has this workload."""
     stock, ours = FAMILIES[workload.family]
+    found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": stock}
+    if importlib.util.find_spec("sbx") and workload.family != "QRDQN":
+        found["SBX"] = lambda *args, **kwargs: getattr(importlib.import_module("sbx"), workload.family)(*args, **kwargs)
+    return found
 
-    def build(constructor, **extra):
-        env = make_vec_env(workload.env, n_envs, seed=0) if n_envs > 1 or callable(workload.env) else workload.env
-        shared = {"train_freq": 1, "gradient_steps": n_envs, "learning_starts": 0, "buffer_size": 20_000, "seed": 0}
-        shared |= {"batch_size": workload.batch_size, "policy_kwargs": {"net_arch": workload.widths}}
-        return constructor(workload.policy, env, **shared, **extra)
 
-    return {
-        "ours": lambda: build(ours.with_sb3_defaults, device="cpu", **workload.ours),
-        "sb3": lambda: build(stock, device="cpu"),
-    }
+def build(constructor, workload, n_envs):
+    """Every step of the VecEnv is followed by one update for each env."""
+    env = make_vec_env(workload.env, n_envs, seed=0) if n_envs > 1 or callable(workload.env) else workload.env
+    options = {"train_freq": 1, "gradient_steps": n_envs, "learning_starts": 0, "buffer_size": 20_000, "seed": 0}
+    options |= {"policy_kwargs": {"net_arch": workload.widths}} if workload.widths else {}
+    return constructor(workload.policy, env, batch_size=workload.batch_size, device="cpu", **options)
+
+
+def floor(workload):
+    """Seconds for the matrix products of one plain update, with our kernel, which is the fastest we know for them."""
+    from sb3_axiom.engines.fused.graph import zeros
+    from sb3_axiom.engines.fused.matmul import NO_BIAS, NO_FLOOR, matmul
+
+    def passes(n_inputs, n_outputs):
+        """Seconds for the forward pass, the weights' gradients and the hidden layers' gradients."""
+        sizes, total = [n_inputs, *workload.widths, n_outputs], np.zeros(3)
+        for layer, (fan_in, width) in enumerate(pairwise(sizes)):
+            x, weight, y = zeros(workload.batch_size, fan_in), zeros(width, fan_in), zeros(workload.batch_size, width)
+            for kind, (a, b, out) in enumerate(
+                [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
+            ):
+                total[kind] += (
+                    min(timeit.repeat(partial(matmul, a, b, NO_BIAS, NO_FLOOR, out), number=20, repeat=5)) / 20
+                )
+        return total
+
+    if workload.family == "TD3":
+        return passes(3, 1) @ [1.5, 0.5, 0.5] + passes(4, 1) @ [4.5, 2, 2.5]
+    return passes(4, 200 if workload.family == "QRDQN" else 2) @ [2, 1, 1]
 
 
 def timed(model, steps):
@@ -90,12 +120,12 @@ def timed(model, steps):
 def race(workload, n_envs, rounds, slice_seconds):
     """For each library: the seconds of warm-up, and the seconds for each step."""
     models, warm_ups, steps = {}, {}, {}
-    for name, build in contestants(workload, n_envs).items():
+    for name, constructor in libraries(workload).items():
         start = time.perf_counter()
-        models[name] = build()
-        timed(models[name], 16)
+        models[name] = build(constructor, workload, n_envs)
+        timed(models[name], 4 * n_envs)
         warm_ups[name] = time.perf_counter() - start
-        steps[name] = max(16, int(slice_seconds / timed(models[name], 32)))
+        steps[name] = max(16, int(slice_seconds / timed(models[name], 16)))
     slices = [{name: timed(model, steps[name]) for name, model in models.items()} for _ in range(rounds)]
     return {name: (warm_ups[name], statistics.median(times[name] for times in slices)) for name in models}
 
@@ -109,15 +139,18 @@ def main():
     parser.add_argument("--slice", type=float, default=0.5, help="seconds that a contestant runs in each round")
     args = parser.parse_args()
     th.set_num_threads(args.threads)
-    print("| workload | ours, steps/s | ours, µs | SB3, µs | ratio | warm-up, s: ours, SB3 |\n" + "| --- " * 6 + "|")
+    if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads, so the process is held to as many cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    print("| workload | floor | ours | SB3 | SBX | against SB3 | against SBX | warm-up, s |\n" + "| --- " * 8 + "|")
     for name in args.workloads:
-        results = race(WORKLOADS[name], args.envs, args.rounds, args.slice)
-        (our_start, ours), (their_start, theirs) = results["ours"], results["sb3"]
-        print(
-            f"| {name} | {1 / ours:,.0f} | {ours * 1e6:,.0f} | {theirs * 1e6:,.0f} | {theirs / ours:.1f}× "
-            f"| {our_start:.1f}, {their_start:.1f} |",
-            flush=True,
-        )
+        workload = WORKLOADS[name]
+        results = race(workload, args.envs, args.rounds, args.slice)
+        steps = [floor(workload) if workload.widths and not workload.ours else None]
+        steps += [results[library][1] if library in results else None for library in ("ours", "SB3", "SBX")]
+        cells = [f"{seconds * 1e6:,.0f}" if seconds else "" for seconds in steps]
+        cells += [f"{seconds / steps[1]:.1f}×" if seconds else "" for seconds in steps[2:]]
+        warm_ups = ", ".join(f"{warm_up:.1f}" for warm_up, _ in results.values())
+        print(f"| {name} | {' | '.join(cells)} | {warm_ups} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from torch.nn.modules import module as torch_module
 
 from sb3_axiom import jit
 from sb3_axiom.engines.autograd import TorchEngine
+from sb3_axiom.engines.cuda_graphs import GraphedEngine
 from sb3_axiom.engines.interface import Engine, Learner
 from sb3_axiom.networks.extractors import Encoder, only_flattens
-from sb3_axiom.policies.base import Trained
+from sb3_axiom.policies.base import EXTRACTORS, AxiomPolicy, Trained
 
 _TORCH_LAYERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Flatten, nn.LayerNorm, nn.ReLU, nn.LeakyReLU, nn.Tanh)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -61,7 +62,7 @@ class EngineChoice:
 
 def _make_engine(learner: Learner, name: str) -> Engine:
     if name == "torch":
-        return TorchEngine(learner)
+        return (GraphedEngine if _suits_a_graph(learner) else TorchEngine)(learner)
     from sb3_axiom.engines.fused import FusedEngine  # Importing it loads compiled code.
 
     return FusedEngine(learner)
@@ -71,12 +72,19 @@ def _fingerprint(learner: Learner) -> list[int]:
     """What an engine is tied to."""
     policy = learner.policy
     optimizers = [id(trained.optimizer) for trained in policy.trained.values()]
-    return [
-        id(policy),
-        learner.mixed_precision,
-        *optimizers,
-        *(parameter.data_ptr() for parameter in policy.parameters()),
-    ]
+    addresses = [parameter.data_ptr() for parameter in policy.parameters()]
+    return [id(policy), learner.mixed_precision, _suits_a_graph(learner), *optimizers, *addresses]
+
+
+def _suits_a_graph(learner: Learner) -> bool:
+    policy = learner.policy
+    if (
+        policy.device.type != "cuda"
+        or _users_code(learner)
+        or policy.features_extractor_class not in EXTRACTORS.values()
+    ):
+        return False
+    return all(not _optimizer_obstacle(x) and x.optimizer.param_groups[0]["fused"] for x in policy.trained.values())
 
 
 def fused_obstacle(learner: Learner) -> str | None:
@@ -88,36 +96,35 @@ def fused_obstacle(learner: Learner) -> str | None:
         return f"it runs on the CPU, and the model is on {policy.device}"
     if learner.mixed_precision:
         return "it has no mixed precision"
-    for owner, names in ((learner, _LEARNER_MATHS), (policy, _POLICY_MATHS)):
+    obstacles = (_users_code(learner), _layer_obstacle(policy), *map(_optimizer_obstacle, policy.trained.values()))
+    return next(filter(None, obstacles), None)
+
+
+def _users_code(learner: Learner) -> str | None:
+    """Code of the user's that an update has to call."""
+    for owner, names in ((learner, _LEARNER_MATHS), (learner.policy, _POLICY_MATHS)):
         for name in names:
             if name in vars(owner) or not getattr(type(owner), name).__module__.startswith("sb3_axiom."):
                 return f"{type(owner).__name__} overrides {name}"
     if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):
         return "a hook is registered for all modules"
-    for trained in policy.trained.values():
-        if (
-            obstacle := _network_obstacle(trained.online)
-            or _network_obstacle(trained.target)
-            or _optimizer_obstacle(trained)
-        ):
-            return obstacle
+    for module in learner.policy.modules():
+        if any(getattr(module, hooks) for hooks in _HOOKS) or "forward" in vars(module):
+            return f"a {type(module).__name__} module has a hook"
     return None
 
 
-def _network_obstacle(network: nn.Module) -> str | None:
-    extractors: set[nn.Module] = set()
-    for module in network.modules():
-        name = type(module).__name__
+def _layer_obstacle(policy: AxiomPolicy) -> str | None:
+    extractors: set[nn.Module] = {policy}
+    for module in policy.modules():
         if isinstance(module, Encoder):
             if not only_flattens(module.extractor):
                 return f"its networks are dense, and {type(module.extractor).__name__} does more than flatten"
             extractors.update(module.extractor.modules())
-        if any(getattr(module, hooks) for hooks in _HOOKS) or "forward" in vars(module):
-            return f"a {name} module has a hook"
         if not (
             module in extractors or type(module) in _TORCH_LAYERS or type(module).__module__.startswith("sb3_axiom.")
         ):
-            return f"it has no kernel for {name}"
+            return f"it has no kernel for {type(module).__name__}"
     return None
 
 

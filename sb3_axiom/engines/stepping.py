@@ -74,6 +74,8 @@ class Stepping:
             name: group[name] for name in ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
         }
         beta1, beta2 = group["betas"]
+        # With a tensor for a learning rate, the step is being captured in a CUDA graph.
+        options["capturable"] = isinstance(group["lr"], th.Tensor) and group["lr"].is_cuda
         adam(
             parameters,
             gradients,

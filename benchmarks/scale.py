@@ -1,0 +1,144 @@
+"""Long runs, large buffers, memory and start-up, on one thread.
+
+python benchmarks/scale.py late buffer frames peak start fleet
+"""
+
+import argparse
+import copy
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch as th
+from speed import timed
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+
+from sb3_axiom import AxiomDQN, AxiomQRDQN, Transitions
+
+
+def interleaved(models, steps, rounds=10):
+    """Each model's median µs a step."""
+    slices = [[timed(model, steps) for model in models] for _ in range(rounds)]
+    return [1e6 * statistics.median(times) for times in zip(*slices, strict=True)]
+
+
+def late():
+    """Steps 190,000 to 200,000 of a default run against its steps 10,000 to 20,000, which a copy takes in turns."""
+    model = AxiomDQN("MlpPolicy", "CartPole-v1", seed=0)
+    model.learn(200_000, lambda variables, _: model.num_timesteps < 10_000)
+    early = copy.deepcopy(model)
+    model.learn(180_000, reset_num_timesteps=False)
+    print("late: {:.0f} µs a step early, {:.0f} late".format(*interleaved([early, model], 1000)))
+
+
+def buffer():
+    """A full prioritised buffer of ten million against one of 100,000, at 256×256."""
+    models, rng = [], np.random.default_rng(0)
+    for size in (100_000, 10_000_000):
+        model = AxiomDQN.with_sb3_defaults(
+            "MlpPolicy", "CartPole-v1", per=True, buffer_size=size, batch_size=64, train_freq=1,
+            policy_kwargs={"net_arch": [256, 256]},
+        )  # fmt: skip
+        states, ends = rng.normal(0, 0.1, (size + 1, 4)).astype(np.float32), rng.random(size) < 0.01
+        model.add_transitions(
+            Transitions.from_arrays(states[:-1], rng.integers(2, size=size), np.ones(size), states[1:], ends)
+        )
+        models.append(model.learn(200))
+    print("buffer: {:.0f} µs a step at 100,000, {:.0f} at ten million".format(*interleaved(models, 1000)))
+
+
+class Screen(gym.Env):
+    """84×84 frames, no two alike, in episodes of 500 steps."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (84, 84, 1), np.uint8), gym.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.time += 1
+        frame = np.zeros((84, 84, 1), np.uint8)
+        frame[0, :16, 0] = self.np_random.integers(256, size=16)
+        return frame, 0.0, self.time > 500, False, {}
+
+
+def frames():
+    """The whole process's memory with a million transitions of four stacked Atari-sized frames, and after more."""
+    env = VecFrameStack(make_vec_env(Screen, 8, seed=0), 4, "last")
+    model = AxiomDQN("CnnPolicy", env, buffer_size=1_000_000, learning_starts=2_000_000)
+    for steps in (1_000_000, 100_000, 100_000):
+        model.learn(steps, reset_num_timesteps=False)
+        print(
+            f"frames: {psutil.Process().memory_info().rss / 1e9:.2f} GB after {model.num_timesteps:,} steps", flush=True
+        )
+
+
+def run(code, **environment):
+    """The seconds and the peak memory, in MB, of a new process."""
+    start, largest = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, "-c", code], env={**os.environ, **environment}, cwd=Path(__file__).parent)
+    while process.poll() is None:
+        largest = max(largest, process.memory_info().rss)
+        time.sleep(0.02)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, code)
+    return time.perf_counter() - start, largest / 1e6
+
+
+def peak():
+    """The peak memory of a process that makes 100 updates."""
+    from speed import WORKLOADS, libraries
+
+    for name in ("dqn-256", "qrdqn-256", "td3-256"):
+        code = "from speed import *; w = WORKLOADS[{!r}]; build(libraries(w)[{!r}], w, 1).learn(100)"
+        sizes = [f"{library} {run(code.format(name, library))[1]:.0f}" for library in libraries(WORKLOADS[name])]
+        print(f"peak, MB, {name}: {', '.join(sizes)}", flush=True)
+
+
+def start():
+    """From a new process to the first update, with an empty cache of kernels and with a full one."""
+    code = "from {} import {} as Model; Model('MlpPolicy', 'CartPole-v1', train_freq=1).learn(102)"
+    with tempfile.TemporaryDirectory() as cache:
+        first, _ = run(code.format("sb3_axiom", "AxiomQRDQN"), NUMBA_CACHE_DIR=cache)
+        run(ours := code.format("sb3_axiom", "AxiomDQN"), NUMBA_CACHE_DIR=cache)
+        turns = [
+            [run(x, NUMBA_CACHE_DIR=cache)[0] for x in (ours, code.format("stable_baselines3", "DQN"))]
+            for _ in range(3)
+        ]
+    print(
+        "start: {:.1f} s the first time (QR-DQN); then {:.1f} s, and SB3 {:.1f} s".format(
+            first, *np.median(turns, axis=0)
+        )
+    )
+
+
+def fleet():
+    """1,000 bridges against 100, with shared components. Needs plugins/fleet."""
+    models, sizes = [], []
+    for n_bridges in (100, 100, 1000):  # The first loads the kernels.
+        before = psutil.Process().memory_info().rss
+        env = gym.make("axiom_fleet:BridgeFleet-v0", n_urban=n_bridges // 5, n_rural=n_bridges * 4 // 5)
+        models.append(AxiomQRDQN("MlpPolicy", env, policy_kwargs={"shared_components": True}).learn(1000))
+        sizes.append((psutil.Process().memory_info().rss - before) / 1e6)
+    print(
+        "fleet: {:.0f} and {:.0f} µs a step; {:.1f} and {:.1f} MB".format(*interleaved(models[1:], 100, 5), *sizes[1:])
+    )
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="+", choices=benchmarks)
+    th.set_num_threads(1)
+    for benchmark in parser.parse_args().names:
+        benchmarks[benchmark]()

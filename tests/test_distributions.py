@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from sb3_axiom import AxiomQRDQN
+from sb3_axiom.distributions import plot_returns
+from tests.envs import small
+
+
+def test_each_curve_is_the_whole_actions_return():
+    model, observation = small(AxiomQRDQN, risk=0.4), np.zeros(3)
+    first, second = np.split(model.quantiles(observation), [3])
+    expected = second + first[model.predict(observation, deterministic=True)[0][0]]
+    curves = plot_returns(model, observation, ["off", "on"], branch=1).axes[0].lines
+    for returns, curve, marker in zip(expected, curves[::2], curves[1::2], strict=True):
+        np.testing.assert_allclose(np.unique(curve.get_xdata()), np.sort(returns), rtol=1e-5)
+        assert marker.get_xdata()[0] == pytest.approx(returns[:2].mean())
+    with pytest.raises(ValueError, match="2 labels for 3 actions"):
+        plot_returns(model, observation, ["off", "on"])

@@ -1,0 +1,35 @@
+"""Files of each released format go on opening whole. A fixture is never written again: a new format gets a new one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sb3_axiom import AxiomDQN
+from tests.envs import ALGORITHMS, Random, actions_of
+
+FIXTURES = Path(__file__).parent / "fixtures" / "models_v1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+def actions(model):
+    codec, observations = model.policy.action_codec, np.float32(EXPECTED["observations"])
+    return codec.encode(codec.split(model.predict(observations, deterministic=True)[0]))
+
+
+@pytest.mark.parametrize("cls", ALGORITHMS)
+def test_a_model(cls):
+    model = cls.load(FIXTURES / f"{cls.__name__}.zip", Random(None, actions_of(cls)))
+    np.testing.assert_allclose(actions(model), EXPECTED[cls.__name__], atol=1e-5)
+    assert model.learn(20, reset_num_timesteps=False).info()["updates"] == 14 + 4
+
+
+def test_a_checkpoint_and_a_replay_buffer():
+    model = AxiomDQN.load_checkpoint(FIXTURES / "checkpoint.zip", Random(None, actions_of(AxiomDQN)))
+    other = AxiomDQN.load(FIXTURES / "checkpoint.zip")
+    other.load_replay_buffer(FIXTURES / "replay_buffer.pkl")
+    for buffer in (model.replay_buffer, other.replay_buffer):
+        assert buffer.stats() == pytest.approx(EXPECTED["stats"])
+        assert buffer.to_transitions().rewards.tolist() == EXPECTED["rewards"]
+    assert model.pretrain(1).logger.name_to_value["train/loss"] == pytest.approx(EXPECTED["next_loss"], rel=1e-4)
