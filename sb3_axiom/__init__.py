@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from sb3_axiom.data import Transitions as Transitions
     from sb3_axiom.data import record_demos as record_demos
     from sb3_axiom.envs.wrapper import wrap_env as wrap_env
+    from sb3_axiom.export import export_onnx as export_onnx
+    from sb3_axiom.export import load_safetensors as load_safetensors
+    from sb3_axiom.export import save_safetensors as save_safetensors
     from sb3_axiom.hookspecs import hookimpl as hookimpl
     from sb3_axiom.replay.rules import PriorityRule as PriorityRule
 

@@ -142,13 +142,14 @@ def restore(
         if env.num_envs != model.n_envs:
             model._last_obs = None
         model._attach(env)
-        _restore_normalization(model)
+        restore_normalization(model)
     model._setup_model()
     model.set_parameters(parameters, exact_match=len(parameters) > 1, device=device)
     return model
 
 
-def _restore_normalization(model: "AxiomAlgorithm") -> None:
+def restore_normalization(model: "AxiomAlgorithm") -> None:
+    """Put the saved statistics into the env's ``VecNormalize``, unless that has some of its own."""
     normalizer, saved = model.get_vec_normalize_env(), model._saved_statistics
     if saved is not None and normalizer is None:
         warnings.warn(

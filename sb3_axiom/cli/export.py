@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sb3_axiom.cli import options
 
@@ -58,7 +58,7 @@ def _entry(pair: str) -> tuple[str, str]:
 
 
 def load_model(source: Path, best: bool = False, algo: str | None = None) -> "BaseAlgorithm":
-    """A saved model with no env. A stock one is told what its run folder knows, in the attributes that ours have."""
+    """A saved model with no env."""
     from sb3_axiom.export import load_safetensors
     from sb3_axiom.zoo.trained import load_trained
 
@@ -66,20 +66,4 @@ def load_model(source: Path, best: bool = False, algo: str | None = None) -> "Ba
         if best or algo:
             raise ValueError(f"--load-best and --algo do not apply to {source}, which holds one model and its class")
         return load_safetensors(source, device="cpu")
-    trained = load_trained(source, best, algo=algo)
-    attributes = vars(trained.model)
-    attributes["_saved_statistics"] = trained.statistics
-    if trained.run and not attributes.get("env_pipeline"):
-        attributes["env_pipeline"] = _pipeline(trained.run.experiment.config)
-    return trained.model
-
-
-def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
-    """As much of ``describe_pipeline`` as a config tells."""
-
-    def names(key: str) -> list[str]:
-        dotted = [name for entry in config.get(key, []) for name in ([entry] if isinstance(entry, str) else entry)]
-        return [name.replace(":", ".").rpartition(".")[2] for name in reversed(dotted)]
-
-    frame_stack = {"n": config["frame_stack"]} if config.get("frame_stack") else None
-    return {"vec_wrappers": names("vec_env_wrapper"), "wrappers": names("env_wrapper"), "frame_stack": frame_stack}
+    return load_trained(source, best, algo=algo).model

@@ -168,7 +168,7 @@ def _restore_stock(cls: Any, data: dict[str, Any], env: Any, device: th.device |
     model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
     vars(model).update(data)
     if env is not None:
-        persistence._restore_normalization(model)
+        persistence.restore_normalization(model)
     if env is None and issubclass(data.get("replay_buffer_class") or object, HerReplayBuffer):
         # SB3 cannot make this buffer without an env, and acting needs none.
         vars(model).update(replay_buffer_class=None, replay_buffer_kwargs={})

@@ -127,7 +127,7 @@ class Preprocessor(nn.Module):
                 )
         self.is_plain = codec.is_plain
         self.parts: dict[str, OneHot | Affine] = {}
-        for leaf in codec.inputs:
+        for leaf in (leaf for leaf in codec.inputs if leaf.size):
             if leaf.kind == "discrete" and leaf.name not in scalar_keys:
                 self.parts[leaf.name] = OneHot(leaf)
             else:

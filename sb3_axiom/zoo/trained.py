@@ -141,8 +141,29 @@ def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo
         register_env(run.experiment.env, run.experiment.gym_packages)
     algo = algo or (run.experiment.algo if run else algorithm_of(path))
     _read_data(path)
-    model = registry.algorithm(algo).load(path, device=device)
-    return Trained(model, algo, path, None if is_axiom(type(model)) else stock_vec_normalize(path), run)
+    cls = registry.algorithm(algo)
+    if is_axiom(cls):
+        return Trained(cls.load(path, device=device), algo, path, None, run)
+    # With no env there is no training, and HER's buffer would ask for one.
+    no_buffer = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+    model = cls.load(path, device=device, custom_objects=no_buffer)
+    trained = Trained(model, algo, path, stock_vec_normalize(path), run)
+    # A stock model is told what its run folder knows, in the attributes that ours have and that export reads.
+    model._saved_statistics = trained.statistics
+    if run and not getattr(model, "env_pipeline", None):
+        model.env_pipeline = _pipeline(run.experiment.config)
+    return trained
+
+
+def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
+    """As much of ``describe_pipeline`` as a config tells."""
+
+    def names(key: str) -> list[str]:
+        dotted = [name for entry in config.get(key, []) for name in ([entry] if isinstance(entry, str) else entry)]
+        return [name.replace(":", ".").rpartition(".")[2] for name in reversed(dotted)]
+
+    frame_stack = {"n": config["frame_stack"]} if config.get("frame_stack") else None
+    return {"vec_wrappers": names("vec_env_wrapper"), "wrappers": names("env_wrapper"), "frame_stack": frame_stack}
 
 
 def stock_vec_normalize(path: Path) -> VecNormalize | None:

@@ -5,7 +5,8 @@ import zipfile
 import numpy as np
 import pytest
 from scipy import stats
-from stable_baselines3 import TD3
+from stable_baselines3 import TD3, HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomTD3, Transitions, export_onnx, load_safetensors, record_demos
 from sb3_axiom.cli import main
@@ -217,3 +218,15 @@ def test_compare_refuses(always, tmp_path, refuse):
     assert "at least 2" in refuse("compare", *always, "--env", "ZooTicker-v0", "--episodes", 1)
     np.save(tmp_path / "log.npy", np.zeros((4, 3)))
     assert "log.npy: observation 'obs' has shape" in refuse("compare", *always, "--observations", tmp_path / "log.npy")
+
+
+def test_a_stock_her_zip_exports_without_its_env(tmp_path):
+    env = BitFlippingEnv(3, continuous=True)
+    model = TD3(
+        "MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, buffer_size=10, policy_kwargs={"net_arch": [8]}
+    )
+    model.save(tmp_path / "her.zip")
+    assert main(["export", str(tmp_path / "her.zip"), "-o", str(tmp_path / "her.onnx"), "--no-vec-normalize"]) == 0
+    observation, _ = env.reset(seed=0)
+    action, _ = OnnxPolicy(tmp_path / "her.onnx").predict(observation)
+    np.testing.assert_allclose(action, model.predict(observation)[0], atol=1e-5)

@@ -59,6 +59,11 @@ def test_any_nesting_trains_and_predicts_from_the_raw_form(space):
     assert model.q_values(raw).shape == (3,)
 
 
+def test_an_empty_leaf_is_no_input():
+    model = small(AxiomDQN, Random(spaces.Dict(a=box(0), b=box(2)))).learn(20)
+    assert model.q_values({"a": [], "b": [0, 1]}).shape == (3,)
+
+
 def test_names_that_collide_get_a_suffix():
     codec = ObservationCodec(describe(flatten(spaces.Dict({"a": spaces.Dict(b=box(1)), "a.b": box(1)}))))
     arrays, _ = codec.batch({"a.b": [0.5], "a": {"b": [-0.5]}})
