@@ -74,7 +74,8 @@ class AxiomDQN(QLearningAlgorithm):
         super().__init__(**passed_on(locals(), keep=["td_loss"]))
 
     def _td_loss(self, chosen: th.Tensor, target: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return losses.td_loss(chosen, target, self.td_loss or "huber")[:, 0], (chosen.detach() - target).abs()[:, 0]
+        chosen, target = chosen.view(-1), target.reshape(-1)
+        return losses.td_loss(chosen, target, self.td_loss or "mse"), (chosen.detach() - target).abs_()
 
     def settings(self) -> Settings:
-        return self._settings(self.td_loss or "huber")
+        return self._settings(self.td_loss or "mse")

@@ -23,14 +23,18 @@ class QLearningAlgorithm(ChoiceAlgorithm):
 
     policy: QPolicy
     action_kind = "discrete"
-    #: With ``shared_components`` a batch has a row for every component, and noise on the weights would move them all
-    #: at once.
+    #: With ``shared_components``, one component's effect is faint beside the noise that all the others put into the
+    #: reward. Longer windows, a longer horizon and priorities each add to that noise, and noise on the weights would move
+    #: all components at once.
     component_defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": LinearSchedule(3e-3, 3e-5, 1.0),
-        "noisy": False,
-        "exploration_fraction": 0.5,
-        "exploration_final_eps": 0.1,
         "batch_size": 32,
+        "gamma": 0.97,
+        "n_steps": 1,
+        "per": False,
+        "noisy": False,
+        "exploration_fraction": 1.0,
+        "exploration_final_eps": 0.1,
     }
 
     _steps_at_last_sync = 0
@@ -41,9 +45,10 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         super().__init__(**kwargs)
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
-        return (
-            self.component_defaults if self.policy_kwargs.get("shared_components") else super()._adapted_defaults(given)
-        )
+        if not self.policy_kwargs.get("shared_components"):
+            return super()._adapted_defaults(given)
+        defaults = self.component_defaults
+        return defaults | ({} if self.demos is None else {"exploration_initial_eps": defaults["exploration_final_eps"]})
 
     @property
     def q_net(self) -> QNetwork:
@@ -65,7 +70,7 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         chosen = values.chosen(batch.choices)
         sample_losses, td_errors = self._td_loss(chosen, target)
         metrics = {"td_error": td_errors.mean(), "q_mean": chosen.detach().mean()}
-        loss = Loss((batch.weights * sample_losses).mean(), metrics, td_errors)
+        loss = Loss((batch.weights * sample_losses if self.per else sample_losses).mean(), metrics, td_errors)
         return self._with_margin(loss, batch, values.means()) if self.imitates else loss
 
     def _td_loss(self, chosen: th.Tensor, target: th.Tensor) -> tuple[th.Tensor, th.Tensor]:

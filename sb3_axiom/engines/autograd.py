@@ -1,5 +1,6 @@
 """The torch engine: the definition of an update, right for any network, optimiser and device."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,53 +20,53 @@ class TorchEngine:
 
     def __init__(self, learner: Learner) -> None:
         self.learner, self.policy, self.device = learner, learner.policy, learner.policy.device
-        self.steps = {role: Stepping(trained, learner.mixed_precision) for role, trained in self.policy.trained.items()}
+        self.steps = {role: Stepping(trained) for role, trained in self.policy.trained.items()}
 
     def act(self, observations: Arrays, noise: Noise) -> np.ndarray:
         return self.policy.act(observations, noise)
 
     def update(self, batch: Batch, noise: Noise, actor: bool = False) -> tuple[np.ndarray, dict[str, float]]:
-        names, results = self._run(batch, noise, actor)
-        numbers = results.cpu().numpy()  # The update's one wait for the device.
-        metrics = dict(zip(names, numbers[: len(names)].tolist(), strict=True))
-        if metrics.pop("failed"):
-            raise not_finite("critic", metrics["loss"], metrics["grad_norm"])
-        actor_norm = metrics.pop("actor_grad_norm", 0.0)
-        if metrics.pop("actor_failed", False):
-            raise not_finite("actor", metrics["actor_loss"], actor_norm)
-        return numbers[len(names) :], metrics
+        td_errors, metrics = self._update(*self._tensors(batch, noise), actor, self.learner.settings())
+        return td_errors.numpy(), {name: value.item() for name, value in metrics.items()}
 
-    def _run(self, batch: Batch, noise: Noise, actor: bool) -> tuple[list[str], th.Tensor]:
+    def _tensors(self, batch: Batch, noise: Noise) -> tuple[Batch, Noise]:
         def tensor(array: Any) -> Any:
             return None if array is None else as_tensor(array, self.device)
 
-        return self._update(batch.map(tensor), Noise._make(map(tensor, noise)), actor, self.learner.settings())
+        return batch.map(tensor), Noise._make(map(tensor, noise))
 
-    def _update(self, batch: Batch, noise: Noise, actor: bool, settings: Settings) -> tuple[list[str], th.Tensor]:
-        """Tensors in, and one tensor out: the figures with the given names, then the TD errors."""
+    def _update(
+        self, batch: Batch, noise: Noise, actor: bool, settings: Settings
+    ) -> tuple[th.Tensor, dict[str, th.Tensor]]:
         with self.policy.noise_layout.applied(noise):
             self.policy.set_training_mode(False)
-            with th.no_grad(), self._autocast():
+            with th.no_grad(), self._precision():
                 target = self.learner.compute_target(batch)
             self.policy.set_training_mode(True)
-            with self._autocast():
+            with self._precision():
                 loss = self.learner.critic_loss(batch, target)
-            norm, failed = self.steps["critic"].step(loss.total, settings)
-            metrics = {**loss.metrics, "loss": loss.total, "grad_norm": norm, "failed": failed}
+            metrics = {**loss.metrics, "loss": loss.total, "grad_norm": self._step("critic", loss.total, settings)}
             if actor:
-                with self._autocast():
+                with self._precision():
                     actor_loss = self.learner.actor_loss(batch)
-                norm, failed = self.steps["actor"].step(actor_loss.total, settings, failed)
-                metrics.update(
-                    actor_loss.metrics, actor_loss=actor_loss.total, actor_grad_norm=norm, actor_failed=failed
-                )
+                self._step("actor", actor_loss.total, settings)
+                metrics.update(actor_loss.metrics, actor_loss=actor_loss.total)
         assert loss.td_errors is not None
-        with th.no_grad():
-            return list(metrics), th.cat([th.stack(list(metrics.values())), loss.td_errors])
+        return loss.td_errors.detach(), metrics
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        # Without the cache, a cast made for a target, under no_grad, is never reused where a gradient is needed.
-        return th.autocast(self.device.type, cache_enabled=False) if self.learner.mixed_precision else nullcontext()
+    def _precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _step(self, role: str, loss: th.Tensor, settings: Settings) -> th.Tensor:
+        """Backward, clip and step. Returns the gradient's norm before clipping."""
+        stepping = self.steps[role]
+        norm = stepping.backward(loss)
+        size, limit = norm.item(), settings.max_grad_norm
+        if not math.isfinite(loss.item() + size):
+            raise not_finite(role, loss.item(), size)
+        stepping.clip(limit / (size + 1e-6) if limit and size + 1e-6 > limit else None, settings.max_grad_value)
+        stepping.apply()
+        return norm
 
     def sync_targets(self, tau: float) -> None:
         for stepping in self.steps.values():

@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 
 from sb3_axiom import jit
 from sb3_axiom.engines.autograd import TorchEngine
-from sb3_axiom.engines.cuda_graphs import GraphedEngine
+from sb3_axiom.engines.device import DeviceEngine, GraphedEngine
 from sb3_axiom.engines.interface import Engine, Learner
 from sb3_axiom.networks.extractors import Encoder, only_flattens
 from sb3_axiom.policies.base import EXTRACTORS, AxiomPolicy, Trained
@@ -62,7 +62,9 @@ class EngineChoice:
 
 def _make_engine(learner: Learner, name: str) -> Engine:
     if name == "torch":
-        return (GraphedEngine if _suits_a_graph(learner) else TorchEngine)(learner)
+        if learner.policy.device.type == "cpu" and not learner.mixed_precision:
+            return TorchEngine(learner)
+        return GraphedEngine(learner) if _suits_a_graph(learner) else DeviceEngine(learner)
     from sb3_axiom.engines.fused import FusedEngine  # Importing it loads compiled code.
 
     return FusedEngine(learner)

@@ -55,6 +55,8 @@ class Branches(nn.Module):
 
     def greedy(self, values: th.Tensor, mask: th.Tensor | None = None) -> th.Tensor:
         """``[rows, branches]``: each branch's best legal action."""
+        if self.n_branches == 1 and mask is None:
+            return values.argmax(dim=1, keepdim=True)
         return self.legal(values, mask).argmax(dim=2)
 
     def pick(self, values: th.Tensor, choices: th.Tensor) -> th.Tensor:

@@ -59,6 +59,7 @@ class ActionValues:
         self.hidden = network.advantage.hidden(trunk)
         #: ``[rows, quantiles]``, if dueling.
         self.state_value = None if network.value is None else network.value(trunk).float()
+        self._values: th.Tensor | None = None
         self._weights: tuple[th.Tensor, th.Tensor] | None = None
 
     def _last_layer(self) -> tuple[th.Tensor, th.Tensor]:
@@ -73,6 +74,13 @@ class ActionValues:
 
     def means(self, tail: int | None = None) -> th.Tensor:
         """``[batch, actions]``: the mean of the first ``tail`` quantiles, or of all."""
+        if self.network.n_quantiles > 1:
+            return self._means(tail)
+        if self._values is None:
+            self._values = self._means(tail)
+        return self._values
+
+    def _means(self, tail: int | None) -> th.Tensor:
         if self.network.n_quantiles == 1:
             values = self.network.advantage.output(self.hidden).float()
         else:

@@ -51,6 +51,7 @@ class AxiomPolicy(BasePolicy):
 
     #: Arguments that the algorithm sets from its own.
     SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    _anchor: th.Tensor
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class AxiomPolicy(BasePolicy):
         standardized = [leaf.name for leaf in self.observation_codec.inputs if self._standardizes(leaf)]
         self.preprocessor = Preprocessor(self.observation_codec, self.scalar_keys, normalize_images, standardized)
         self.reward_scale = RewardScale()
+        self.register_buffer("_anchor", th.zeros(0), persistent=False)
 
     def _standardizes(self, leaf: Leaf) -> bool:
         if not self.normalize_obs or leaf.kind != "box" or leaf.dtype == bool:
@@ -141,6 +143,10 @@ class AxiomPolicy(BasePolicy):
         self._modules_with_modes: list[nn.Module] = [] if is_ours else list(online_networks)
         self.eval()
 
+    @property
+    def device(self) -> th.device:
+        return self._anchor.device  # SB3's walks the modules, which takes as long as acting.
+
     def set_training_mode(self, mode: bool) -> None:
         """Switch the online networks, for a features extractor's batch norm or dropout. Targets stay in eval mode."""
         for module in self._modules_with_modes:
@@ -158,7 +164,8 @@ class AxiomPolicy(BasePolicy):
     def greedy(self, observations: Tensors) -> th.Tensor:
         """The best legal actions, encoded."""
         outputs = self.outputs(observations)
-        return th.cat([outputs[name].float() for name in ("choices", "parameters") if name in outputs], dim=1)
+        parts = [outputs[name].float() for name in ("choices", "parameters") if name in outputs]
+        return th.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def forward(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         return self._predict(observation, deterministic)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
@@ -36,6 +37,9 @@ class QPolicy(AxiomPolicy):
         shared_components: bool = False,
         **kwargs: Any,
     ) -> None:
+        if shared_components and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+            # Decay keeps each component's embedding from fitting the noise in the few steps that were its own.
+            kwargs |= {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.shared_components = shared_components
         self.branches = Branches(self.action_codec.branches)
@@ -54,7 +58,7 @@ class QPolicy(AxiomPolicy):
 
     def _default_arch(self) -> tuple[list[int], list[int]]:
         if self.shared_components:
-            return [32], []
+            return [16], []
         if self.is_convolutional:
             return [], []
         return ([256], [128]) if self.dueling else ([256, 256], [])
