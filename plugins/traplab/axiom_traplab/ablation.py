@@ -25,7 +25,7 @@ GREEDY_EPISODES = {"puzzle": 1, "plants": 50}
 GREEDY_SEED = 1000
 
 # Every hyperparameter is spelled out, so that a change of the library's defaults does not move the results.
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "learning_rate": LinearSchedule(5e-4, 0.0, 1.0),
     "buffer_size": N_STEPS,
     "learning_starts": 100,
@@ -50,7 +50,13 @@ _COMMON = {
     "engine": "fused",
     "device": "cpu",
 }
-_NETWORK = {"net_arch": [64, 64], "head_arch": [], "activation_fn": th.nn.ReLU, "layer_norm": False, "dropout": 0.0}
+_NETWORK: dict[str, Any] = {
+    "net_arch": [64, 64],
+    "head_arch": [],
+    "activation_fn": th.nn.ReLU,
+    "layer_norm": False,
+    "dropout": 0.0,
+}
 _TASKS: dict[str, dict[str, Any]] = {
     "puzzle": {
         "gamma": 0.99,
@@ -67,7 +73,7 @@ _TASKS: dict[str, dict[str, Any]] = {
         "policy_kwargs": _NETWORK,
     },
 }
-_PRIORITIES = {"per_alpha": 0.6, "per_beta": 0.4, "per_beta_steps": None, "per_eps": 1e-3}
+_PRIORITIES: dict[str, Any] = {"per_alpha": 0.6, "per_beta": 0.4, "per_beta_steps": None, "per_eps": 1e-3}
 _IMITATION = {"demo_fraction": 0.25, "pretrain_steps": 1000, "margin": 0.8, "margin_weight": 1.0}
 _PENALTIES = {"puzzle": 4.0, "plants": 0.6}
 
@@ -85,12 +91,13 @@ REPLAY = ("uniform", "prioritised", "cap", "penalty", "both")
 CELLS = (
     *(Cell("puzzle", demos, agent) for demos in (1, 0) for agent in dict.fromkeys([*LADDER, *REPLAY, "recommended"])),
     Cell("puzzle", 1, "dqn, little exploration"),
+    Cell("puzzle", 1, "dqn, heavy margin"),
     *(Cell("plants", 0, agent) for agent in (*REPLAY, "no bucket")),
 )
 
 
 def hyperparameters(cell: Cell) -> dict[str, Any]:
-    """The arguments of ``AxiomDQN``, less the seed."""
+    """The arguments of ``AxiomDQN``, less the seed. The zoo configs are "recommended" and the plants' "both"."""
     plain = {"double": False, "dueling": False, "per": False}
     cap, penalty = {"trap_aware": True}, {"trap_penalty": _PENALTIES[cell.task]}
     little_exploration = {"exploration_initial_eps": 0.2}
@@ -105,6 +112,7 @@ def hyperparameters(cell: Cell) -> dict[str, Any]:
         "both": {**cap, **penalty},
         "recommended": {**cap, **penalty, **little_exploration},
         "dqn, little exploration": {**plain, **little_exploration},
+        "dqn, heavy margin": {**plain, "margin_weight": 5.0},
         "no bucket": {"traps": None},
     }
     arguments = _COMMON | _TASKS[cell.task] | agents[cell.agent]
@@ -113,7 +121,7 @@ def hyperparameters(cell: Cell) -> dict[str, Any]:
     if arguments["per"]:
         arguments |= _PRIORITIES
     if cell.demos:
-        arguments |= {"demos": demonstrations(cell.demos), **_IMITATION}
+        arguments = {"demos": demonstrations(cell.demos), **_IMITATION, **arguments}
     if cell.demos and arguments["per"]:
         arguments["demo_priority_bonus"] = 0.3
     return arguments

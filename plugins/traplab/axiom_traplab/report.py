@@ -64,9 +64,9 @@ def _cells(results: pd.DataFrame, task: str, demos: int, agents: Mapping[str, st
 
 def tables(results: pd.DataFrame) -> list[str]:
     rungs = _RUNGS | {"zoo config": "recommended"}
-    gentle = {"DQN, ε from 0.2": "dqn, little exploration"}
+    rescues = {"DQN, ε from 0.2": "dqn, little exploration", "DQN, `margin_weight=5`": "dqn, heavy margin"}
     made = [
-        table("one demonstration", _cells(results, "puzzle", 1, rungs | gentle), _SUCCESS),
+        table("one demonstration", _cells(results, "puzzle", 1, rungs | rescues), _SUCCESS),
         table("no demonstration", _cells(results, "puzzle", 0, rungs), _SUCCESS),
     ]
     gains = {}
@@ -79,13 +79,12 @@ def tables(results: pd.DataFrame) -> list[str]:
     return [*made, table("change from adding the cap", gains, changed)]
 
 
-def _draw_seeds(panel: Axes, cells: Mapping[str, pd.DataFrame], figure: str, colour: str, name: str = "") -> None:
-    """A dot for each seed, and under them the mean with its interval."""
+def _draw_seeds(panel: Axes, cells: Mapping[str, pd.DataFrame], figure: str, colour: str, shift: float = 0.0) -> None:
+    """A dot for each seed, and under them the mean with its interval. ``shift`` moves both down the row."""
     for place, seeds in enumerate(cells.values()):
         values = seeds[figure]
-        panel.plot(values, place + np.linspace(-0.3, -0.1, len(values)), ".", color=colour, alpha=0.5)
-        label = None if place else name
-        panel.errorbar(values.mean(), place + 0.1, xerr=half_width(values), fmt="D", ms=4, color=colour, label=label)
+        panel.plot(values, place + shift + np.linspace(-0.2, -0.1, len(values)), ".", color=colour, alpha=0.4, ms=4)
+        panel.errorbar(values.mean(), place + shift + 0.08, xerr=half_width(values), fmt="D", ms=4, color=colour)
     panel.set_yticks(range(len(cells)), list(cells))
     panel.set(xlabel=FIGURES[figure][0], ylim=(len(cells) - 0.5, -0.6))
     panel.grid(axis="x", alpha=0.3)
@@ -93,20 +92,19 @@ def _draw_seeds(panel: Axes, cells: Mapping[str, pd.DataFrame], figure: str, col
 
 def plot(results: pd.DataFrame) -> Figure:
     picture = Figure(figsize=(10, 10), layout="constrained")
-    ladder, *rows = picture.subfigures(1 + len(_SETTINGS))
+    ladder, *rows = picture.subfigures(1 + len(_SETTINGS), height_ratios=[3, 2, 2, 2], squeeze=False)[:, 0]
     ladder.suptitle("puzzle: the switches", fontweight="bold")
     panels = ladder.subplots(1, 3, sharey=True)
     for panel, figure in zip(panels, ["greedy_true_return", "training_claims", "late_success"], strict=True):
-        _draw_seeds(panel, _cells(results, "puzzle", 1, _RUNGS), figure, "C0", "one demonstration")
-        _draw_seeds(panel, _cells(results, "puzzle", 0, _RUNGS), figure, "C1", "none")
-    ladder.legend(*panels[0].get_legend_handles_labels(), loc="upper right", ncols=2, frameon=False, borderaxespad=0)
+        _draw_seeds(panel, _cells(results, "puzzle", 1, _RUNGS), figure, "C0", -0.18)
+        _draw_seeds(panel, _cells(results, "puzzle", 0, _RUNGS), figure, "C1", 0.18)
+    ladder.legend(panels[0].containers[:: len(_RUNGS)], ["one demonstration", "none"], ncols=2, frameon=False)
     for row, (title, (task, demos)), colour in zip(rows, _SETTINGS.items(), ("C0", "C1", "C2"), strict=True):
         row.suptitle(f"{title}: replay", fontweight="bold")
         panels = row.subplots(1, 3, sharey=True)
         for panel, figure in zip(panels, ["greedy_true_return", "training_claims", "trap_replay_ratio"], strict=True):
             _draw_seeds(panel, _cells(results, task, demos, _REPLAYS), figure, colour)
-        if task == "puzzle":
-            panels[0].set_xlim(-4, 11)
+        panels[0].set_xlim((-7, 11) if task == "puzzle" else (0, 16))
     return picture
 
 
