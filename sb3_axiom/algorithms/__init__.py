@@ -1,1 +1,1 @@
-"""The algorithms. ``base`` holds the only ``train()``; each family holds its target and its losses, in torch."""
+"""The algorithms. ``training`` holds the only ``train()``; each family holds its target and its losses, in torch."""

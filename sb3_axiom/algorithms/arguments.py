@@ -140,6 +140,22 @@ DEPENDENTS = {
 #: Arguments that only our own buffer can serve, and their values when off.
 NEED_OUR_BUFFER = {"per": False, "n_steps": 1, "demos": None, "traps": None, "trap_penalty": 0}
 
+#: Our arguments that the policy and the buffer are built from. The others may be assigned on a live model.
+BUILT_IN = (
+    *(
+        "dueling",
+        "noisy",
+        "normalize_obs",
+        "per",
+        "per_alpha",
+        "per_eps",
+        "demos",
+        "demo_fraction",
+        "demo_priority_bonus",
+    ),
+    *("traps", "trap_aware", "priority_rules", "info_keys"),
+)
+
 
 def differs(value: Any, default: Any) -> bool:
     return value is not default and not (isinstance(value, int | float | str | tuple | list) and value == default)

@@ -1,42 +1,34 @@
-"""The base of every algorithm: construction, the one ``train()``, and the calls that all of them share."""
+"""The base of every algorithm: its arguments, its construction, and the public calls that all of them share."""
 
 import inspect
-import math
-import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_axiom import registry
 from sb3_axiom.algorithms import arguments, construction, persistence, stock, summary
 from sb3_axiom.algorithms.exploration import randomize
-from sb3_axiom.algorithms.rollouts import RolloutAlgorithm
-from sb3_axiom.checks import check_integer, check_names, check_number, keyword_defaults
+from sb3_axiom.algorithms.training import TrainingAlgorithm
+from sb3_axiom.checks import check_names, keyword_defaults
 from sb3_axiom.data import Transitions
-from sb3_axiom.engines import Engine, EngineChoice, Loss, Settings
+from sb3_axiom.engines import EngineChoice
 from sb3_axiom.envs.normalization import Statistics, reward_unit, statistics_of
 from sb3_axiom.files import PathLike
 from sb3_axiom.policies import AxiomPolicy
-from sb3_axiom.replay import AxiomReplayBuffer, Batch
-from sb3_axiom.replay.foreign import draw_foreign
+from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.spaces.description import flatten
 
 Self = TypeVar("Self", bound="AxiomAlgorithm")
 
-#: Every so many updates, the scaling takes in new experience and the choice of engine is looked at again.
-REVIEW_INTERVAL = 256
-DEFAULT_TIMESTEPS = 100_000
 
-
-class AxiomAlgorithm(RolloutAlgorithm):
+class AxiomAlgorithm(TrainingAlgorithm):
     """What the algorithms share. Each takes these keywords, beside those of its SB3 counterpart.
 
     :param per: Prioritised replay (Schaul et al. 2016).
@@ -67,15 +59,9 @@ class AxiomAlgorithm(RolloutAlgorithm):
     action_kind: ClassVar[str]
     #: What ``with_sb3_defaults`` fills in.
     sb3_defaults: ClassVar[dict[str, Any]] = {"per": False, "normalize_obs": False, "reward_scale": 1.0}
-    #: SB3's name for the logged TD loss.
-    loss_name: ClassVar[str] = "loss"
 
     #: The statistics of the VecNormalize it was saved under; ``vec_normalize_statistics()`` gives those in force.
     _saved_statistics: Statistics | None = None
-    _scaling_is_due = True
-    _is_learning = False
-    _is_pretrained = False
-    _had_demos = False
     _named: Collection[str] = ()
 
     def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
@@ -220,6 +206,7 @@ class AxiomAlgorithm(RolloutAlgorithm):
             self._own_buffer("demos").set_demos(self._encoded(self.demos, "demos"))
             self._had_demos = self._scaling_is_due = True
         self._engines = EngineChoice(self)
+        self._built_with = {name: vars(self)[name] for name in arguments.BUILT_IN if name in vars(self)}
 
     def _seed_generators(self, seed: int | None) -> None:
         # predict() has a generator of its own, so that calling it changes nothing in training.
@@ -231,171 +218,6 @@ class AxiomAlgorithm(RolloutAlgorithm):
         if seed is not None:
             self._seed_generators(seed)
 
-    # Engines
-
-    @property
-    def active_engine(self) -> str:
-        """Which engine runs: "fused" or "torch"."""
-        return self._engines.review()
-
-    def _get_engine(self) -> Engine:
-        return self._engines.get()
-
-    # Each family's maths. A subclass that overrides one of the first three runs on the torch engine.
-
-    def compute_target(self, batch: Batch) -> th.Tensor:
-        """``[batch, quantiles]``, or ``[batch, 1]``: what the values of the batch's actions are trained towards."""
-        raise NotImplementedError
-
-    def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
-        raise NotImplementedError
-
-    def actor_loss(self, batch: Batch) -> Loss:
-        raise NotImplementedError
-
-    def settings(self) -> Settings:
-        raise NotImplementedError
-
-    def _update(self, engine: Engine, batch: Batch) -> tuple[np.ndarray, dict[str, float]]:
-        """Draw the noise for one update, and run it."""
-        return engine.update(batch, self.policy.noise_layout.for_update(self._rng, len(batch.rewards)))
-
-    def _on_offline_update(self) -> None:
-        """Takes the place of ``_on_step`` after an update of ``pretrain``."""
-
-    # Training
-
-    @property
-    def imitates(self) -> bool:
-        """Whether the replay buffer holds demonstrations."""
-        return getattr(self.replay_buffer, "demos", None) is not None
-
-    @property
-    def beta(self) -> float:
-        """The exponent of the importance weights, now."""
-        progress = self._annealed if self.per_beta_steps is None else min(self._n_updates / self.per_beta_steps, 1.0)
-        return self.per_beta + (1 - self.per_beta) * progress
-
-    @property
-    def _warms_up_at_random(self) -> bool:
-        return not (self._is_fine_tuning or self._is_pretrained or self.imitates)
-
-    def learn(
-        self: Self,
-        total_timesteps: int = DEFAULT_TIMESTEPS,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """As in SB3, with 100,000 steps by default. After an error or Ctrl-C the model can be used, saved and trained."""
-        check_number("total_timesteps", total_timesteps, high=1e18)
-        self._is_learning = self._engines.is_stale = True
-        try:
-            name = tb_log_name or type(self).__name__
-            super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
-        except BaseException:
-            self._last_obs = None  # The env may be in the middle of a step.
-            raise
-        finally:
-            self._is_learning = False
-        buffer = self.replay_buffer
-        if (
-            isinstance(buffer, AxiomReplayBuffer)
-            and buffer.reader.traps
-            and total_timesteps
-            and not buffer.reader.n_traps
-        ):
-            warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=2)
-        return self
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        result = super()._setup_learn(*args, **kwargs)
-        if self._had_demos and not self.imitates:
-            warnings.warn(
-                "this model was trained with demonstrations, which save() leaves out; to keep imitating them, give "
-                "demos to load(), or use load_replay_buffer() or a checkpoint",
-                stacklevel=4,
-            )
-        if self.imitates and not self._is_pretrained:
-            self.pretrain(self.pretrain_steps)
-        return result
-
-    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        """Make ``gradient_steps`` updates, each on a new batch from the replay buffer."""
-        if not self._is_learning:
-            self._engines.is_stale = True
-        elif self._is_warming_up:
-            return
-        self._run_updates(gradient_steps, batch_size or self.batch_size, None)
-
-    def pretrain(self: Self, n_updates: int) -> Self:
-        """Update from what the replay buffer holds, with no step in the env. The target's interval counts updates."""
-        check_integer("n_updates", n_updates, 0)
-        self._engines.is_stale = True
-        self._run_updates(n_updates, self.batch_size, self._on_offline_update)
-        self._is_pretrained = True
-        return self
-
-    def _run_updates(self, count: int, batch_size: int, after_each: Callable[[], None] | None) -> None:
-        buffer, record, totals = self.replay_buffer, self._logger.record, []
-        rate = self.lr_schedule(self._current_progress_remaining)
-        for trained in self.policy.trained.values():
-            for group in trained.optimizer.param_groups:
-                group["lr"] = rate
-        normalizer = None if self.env is None else self._get_stepper().normalizer
-        for _ in range(count):
-            if self._scaling_is_due or self._n_updates % REVIEW_INTERVAL == 0:
-                self._update_scaling(normalizer)
-                self._engines.is_stale = True
-            if isinstance(buffer, AxiomReplayBuffer):
-                buffer.gamma, buffer.n_steps, buffer.trap_penalty = self.gamma, self.n_steps, self.trap_penalty
-                batch, rows = buffer.draw(batch_size, self._rng, self.beta, normalizer)
-            else:
-                batch = self._draw_foreign(batch_size, normalizer)
-            np.multiply(batch.rewards, self.policy.reward_scale.factor, out=batch.rewards)
-            try:
-                td_errors, metrics = self._update(self._get_engine(), batch)
-            except FloatingPointError as error:
-                raise FloatingPointError(
-                    f"at step {self.num_timesteps}, update {self._n_updates + 1}, {error}, so it was not applied; try a "
-                    "lower learning_rate, normalize_obs=True or reward_scale='auto'"
-                ) from None
-            if isinstance(buffer, AxiomReplayBuffer):
-                buffer.update_priorities(rows, td_errors)
-            self._n_updates += 1
-            totals.append(metrics)
-            if after_each is not None:
-                after_each()
-        for name, value in _means(totals).items():
-            record(f"train/{self.loss_name if name == 'loss' else name}", value)
-        record("train/learning_rate", rate)
-        record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def _draw_foreign(self, batch_size: int, normalizer: Any) -> Batch:
-        assert self.replay_buffer is not None
-        codecs = (self.policy.observation_codec, self.policy.action_codec)
-        return draw_foreign(self.replay_buffer, batch_size, self.gamma, normalizer, *codecs)
-
-    def _update_scaling(self, normalizer: Any) -> None:
-        """Let the statistics behind ``normalize_obs`` and ``reward_scale`` take in the new experience."""
-        if isinstance(self.replay_buffer, AxiomReplayBuffer):
-            self.policy.measure(self.replay_buffer.unmeasured(self._n_updates == 0, normalizer), self.reward_scale)
-        elif self.normalize_obs or self.reward_scale != 1:
-            batch = self._draw_foreign(REVIEW_INTERVAL, normalizer)
-            self.policy.measure([(batch.observations, batch.rewards)], self.reward_scale)
-        self._scaling_is_due = False
-
-    def dump_logs(self) -> None:
-        buffer = self.replay_buffer
-        if isinstance(buffer, AxiomReplayBuffer) and (self.per or self.imitates or buffer.reader.traps):
-            for name, value in buffer.stats().items():
-                self.logger.record(f"replay/{name}", value)
-            if self.per:
-                self.logger.record("replay/beta", self.beta)
-        super().dump_logs()
-
     # Logged experience
 
     def add_transitions(self, data: Any) -> None:
@@ -405,11 +227,6 @@ class AxiomAlgorithm(RolloutAlgorithm):
         """
         self._own_buffer("add_transitions").add_steps(self._encoded(data, "add_transitions"))
         self._scaling_is_due = True
-
-    def _own_buffer(self, feature: str) -> AxiomReplayBuffer:
-        if not isinstance(self.replay_buffer, AxiomReplayBuffer):
-            raise ValueError(f"{feature} needs our own replay buffer; leave replay_buffer_class out")
-        return self.replay_buffer
 
     def _encoded(self, source: Any, name: str) -> Any:
         if self._vec_normalize_env is not None and self._get_stepper().normalizer is None:
@@ -507,13 +324,14 @@ class AxiomAlgorithm(RolloutAlgorithm):
         self._scaling_is_due = True
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_engines", "_stepper", "_is_learning", "_rng", "_predict_rng", "_named", "lr_schedule"]
+        rebuilt = [
+            "_engines",
+            "_built_with",
+            "_stepper",
+            "_is_learning",
+            "_rng",
+            "_predict_rng",
+            "_named",
+            "lr_schedule",
+        ]
         return [*super()._excluded_save_params(), *rebuilt, "demos", *(["policy_class"] if self.policy_name else [])]
-
-
-def _means(metrics: list[dict[str, float]]) -> dict[str, float]:
-    """Each figure's mean over the updates that gave it."""
-    if len(metrics) == 1:
-        return metrics[0]
-    names = {name for figures in metrics for name in figures}
-    return {name: float(np.mean([figures[name] for figures in metrics if name in figures])) for name in names}

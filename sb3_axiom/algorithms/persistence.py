@@ -221,7 +221,7 @@ def load_replay_buffer(model: "AxiomAlgorithm", buffer: AxiomReplayBuffer, path:
     except (pickle.UnpicklingError, EOFError) as error:
         raise ValueError(f"{path} is damaged or is not a saved replay buffer: {error}") from error
     if isinstance(saved, AxiomReplayBuffer):
-        buffer.load_state_dict({**saved.state_dict(), "rules": saved.unpickled_rules})
+        buffer.load_state_dict(saved.state_dict() | saved.state_of_rules)
         model._had_demos |= model.imitates
     else:
         model.add_transitions(saved)

@@ -31,7 +31,7 @@ from sb3_axiom.spaces import MASK_KEY
 
 
 class RolloutAlgorithm(OffPolicyAlgorithm):
-    """The half of ``AxiomAlgorithm`` that deals with the environment."""
+    """The part of ``AxiomAlgorithm`` that deals with the environment."""
 
     policy: AxiomPolicy
     stats_window_size: int

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -317,6 +318,7 @@ class AxiomReplayBuffer(ReplayBuffer):
             "demos": self.demos.state_dict() if self.demos else None,
             "n_sampled": self.n_sampled,
             "n_traps": self.reader.n_traps,
+            "has_trap_rule": self.reader.traps is not None,
             "trap_cap": self.trap_cap.state_dict(),
             "rules": [[type(rule).__name__, rule.state_dict()] for rule in self.own_rules],
         }
@@ -327,6 +329,10 @@ class AxiomReplayBuffer(ReplayBuffer):
         for name in ("observation_space", "action_space"):
             if build(state[name]) != getattr(self, name):
                 raise ValueError(f"the saved buffer's {name} is {build(state[name])}, not {getattr(self, name)}")
+        if self.reader.traps and state["experience"]["storage"]["counts"].any() and not state["has_trap_rule"]:
+            warnings.warn(
+                "the saved buffer was filled with no trap rule, so none of its steps counts as a trap", stacklevel=2
+            )
         for name in ("experience", "demos"):
             if state[name] is not None:
                 setattr(self, name, self._make_store(state[name]["storage"]["capacity"]))
@@ -350,7 +356,8 @@ class AxiomReplayBuffer(ReplayBuffer):
             self, 1, observation_space, action_space, "cpu", state["n_envs"], **state["settings"]
         )
         self.load_state_dict(state)
-        self.unpickled_rules = state["rules"]
+        #: What a buffer without its model's rules cannot hold, for ``load_replay_buffer`` to pass on.
+        self.state_of_rules = {name: state[name] for name in ("rules", "has_trap_rule")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "AxiomReplayBuffer":
         clone = object.__new__(type(self))

@@ -123,3 +123,17 @@ def test_trap_rules_see_the_envs_own_steps():
     counted = small(AxiomDQN, Random(space), traps={"counters": ["count"]}).learn(20).replay_buffer
     stored = counted.to_transitions()
     assert counted.reader.n_traps == (stored.next_observations["count"] > stored.observations["count"]).sum()
+
+
+@pytest.mark.parametrize(("name", "value"), [("per_alpha", 0.1), ("trap_aware", True), ("trap_penalty", 1.0)])
+def test_an_assignment_that_could_have_no_effect_is_refused(name, value):
+    model = small(AxiomDQN)
+    setattr(model, name, value)
+    with pytest.raises(ValueError, match=f"{name} cannot be set on this model now"):
+        model.learn(1)
+
+
+def test_a_buffer_that_was_filled_without_a_trap_rule_warns(tmp_path):
+    small(AxiomDQN).learn(5).save_replay_buffer(tmp_path / "buffer")
+    with pytest.warns(UserWarning, match="filled with no trap rule"):
+        small(AxiomDQN, trap_penalty=1.0).load_replay_buffer(tmp_path / "buffer")
