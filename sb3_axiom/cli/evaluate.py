@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--info-key", metavar="KEY", help="also report this key's sum over an episode (default: the run's --best-on)")
     add("--json", action="store_true", help="print the result as JSON, and nothing else")
     showing = parser.add_mutually_exclusive_group().add_argument
-    showing("--gif", metavar="FILE", help="record the first episode")
+    showing("--gif", type=options.ending_in(".gif"), metavar="FILE", help="record the first episode")
     showing("--render", action="store_true", help="show the episodes in a window")
     add("--no-render", action="store_false", dest="render", help="show no window (the default)")
 

@@ -1,6 +1,7 @@
 """Flags that several commands share. They have RL Zoo's names, and no defaults: those are ``Experiment``'s."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,17 @@ def count(text: str) -> int:
     if integer(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return integer(text)
+
+
+def ending_in(suffix: str) -> Callable[[str], str]:
+    """The type of a flag that names a file of one format."""
+
+    def file(text: str) -> str:
+        if Path(text).suffix.lower() != suffix:
+            raise argparse.ArgumentTypeError(f"must end in {suffix}, and {text} does not")
+        return text
+
+    return file
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folders", nargs="*", default=["logs"], metavar="FOLDER", help="runs, or folders of them (default: logs)")
     add("--metric", default="return", help="return (default), length, a monitored info key, or a key of the logger")
     add("-x", "--x-axis", choices=["steps", "time"], default="steps", help="time is seconds of training")
-    add("-w", "--window", type=options.count, default=20, metavar="N", help="episodes to average over (default: 20)")
+    add("-w", "--window", type=options.count, metavar="N", help="episodes to average over (default: 20)")
     add("-o", "--output", default="curves.png", metavar="FILE", help="a PNG, SVG or PDF file (default: curves.png)")
     add("--csv", metavar="FILE", help="also write the plotted numbers, as a tidy table")
 

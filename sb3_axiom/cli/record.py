@@ -7,8 +7,11 @@ from sb3_axiom.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_policy_flags(parser, "a run folder or a model's zip")
-    parser.add_argument("--episodes", type=options.count, default=10, metavar="N", help="default: 10")
-    parser.add_argument("-o", "--output", default="demos.npz", metavar="FILE", help="default: demos.npz")
+    add = parser.add_argument
+    add("--episodes", type=options.count, default=10, metavar="N", help="default: 10")
+    add(
+        "-o", "--output", type=options.ending_in(".npz"), default="demos.npz", metavar="FILE", help="default: demos.npz"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -31,10 +31,10 @@ def run(args: argparse.Namespace) -> None:
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     experiment = options.read_experiment(args, num_threads=args.num_threads or 1)
+    fixed = options.hyperparams(args)
     if args.search:
         space = read_yaml(args.search)
     else:
-        fixed = options.hyperparams(args)
         usual = default_space(experiment).items()
         space = {key: values for key, values in usual if key not in fixed and key.partition(".")[0] not in fixed}
     folder = Path(args.log_folder or "logs", experiment.algo, f"tune_{file_name(args.study_name or experiment.env)}")
@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
     study = Study(experiment, space, folder.resolve(), *settings)
     try:
         study.check()
+        if both := [key for key in space if key in fixed]:
+            raise ValueError(f"{', '.join(both)} is searched, and fixed by a flag too; leave out one or the other")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{args.search or 'the default search space'}: {error}") from error
     on_ray = bool(args.ray) or experiment.vec_env == "ray"

@@ -109,6 +109,8 @@ class Interface:
             axis = axes[leaf.name] = (recorded or {}).get("axes", {}).get(leaf.name, usual)
             if leaf.kind != "box" or leaf is self.seen.mask or not leaf.shape or leaf.shape[axis] % n:
                 raise ValueError(f"observation {leaf.name!r}, of shape {leaf.shape}, cannot be a stack of {n} frames")
+        if pipeline and not recorded and "VecFrameStack" not in pipeline["vec_wrappers"]:
+            raise ValueError(f"frame_stack={n} was given, but the model was trained with no VecFrameStack")
         return {"n": n, "axes": axes}
 
     def _add_moments(self, key: str, moments: dict[str, Any]) -> None:
@@ -197,13 +199,16 @@ def _from_zero(description: Description) -> Description:
 
 
 def _statistics(model: BaseAlgorithm, given: Any, pipeline: Pipeline | None, is_unknown: bool) -> Statistics | None:
+    statistics = saved_statistics(model)
     if isinstance(given, str | os.PathLike):
-        return statistics_of(_read_normalizer(Path(given)))
+        given = _read_normalizer(Path(given))
     if isinstance(given, VecNormalize):
+        # Not an error, since a stock model may have been loaded with a bare env.
+        if pipeline and statistics is None and "VecNormalize" not in pipeline["vec_wrappers"]:
+            _warn("the model's env had no VecNormalize, so vec_normalize is right only if it was trained in another")
         return statistics_of(given)
     if given is not None and given is not False:
         raise TypeError(f"vec_normalize must be a VecNormalize, the path of a saved one, False or None, not {given!r}")
-    statistics = saved_statistics(model)
     if statistics is not None and given is False:
         raise ValueError("vec_normalize=False was given, but the model was trained under VecNormalize")
     if statistics is None and "VecNormalize" in (pipeline or {}).get("vec_wrappers", ()):

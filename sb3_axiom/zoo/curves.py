@@ -39,11 +39,11 @@ def _logged(run: Run) -> pd.DataFrame:
     return table.rename(columns={STEP: "steps", SECONDS: "seconds"})
 
 
-def curve(run: Run, metric: str = "return", x: str = "steps", window: int = 20) -> pd.Series:
+def curve(run: Run, metric: str = "return", x: str = "steps", window: int | None = None) -> pd.Series:
     """A metric of one run, indexed by steps or seconds.
 
     :param metric: ``return``, ``length``, an ``info`` key in the monitor files, or any key of the logger.
-    :param window: How many episodes the mean of a metric of episodes looks back over.
+    :param window: How many episodes the mean of a metric of episodes looks back over; 20 if it is not given.
     """
     episodes = _episodes(run)
     table = episodes if metric in episodes else _logged(run)
@@ -54,7 +54,9 @@ def curve(run: Run, metric: str = "return", x: str = "steps", window: int = 20) 
     if values.empty:
         raise LookupError(f"{run.folder} has logged no number for {metric!r}")
     if table is episodes:
-        values = values.rolling(window, min_periods=1).mean()
+        values = values.rolling(window or 20, min_periods=1).mean()
+    elif window:
+        raise ValueError(f"--window averages over episodes, and {metric!r} is a key of the logger; leave it out")
     return values.groupby(level=0).last()
 
 
@@ -77,14 +79,23 @@ def groups(runs: list[Run]) -> dict[tuple[str, str], list[Run]]:
     """Runs that differ in nothing but their seed, by env and by a label that says what sets them apart."""
     alike = defaultdict(list)
     for run in runs:
-        alike[run.experiment.env, run.experiment.algo].append(run)
+        alike[run.experiment.env, run.experiment.algo, _origin(run)].append(run)
     grouped = defaultdict(list)
-    for (env, algo), members in alike.items():
-        settings = [_flat({**run.experiment.config, "-i": run.experiment.trained_agent}) for run in members]
+    for (env, algo, origin), members in alike.items():
+        is_mixed = sum(other[:2] == (env, algo) for other in alike) > 1
+        name = f"{algo} {origin}" if origin and is_mixed else algo
+        settings = [_flat(run.experiment.config) for run in members]
         keys = sorted({key for one in settings for key in one if any(one[key] != other.get(key) for other in settings)})
         for run, own in zip(members, settings, strict=True):
-            grouped[env, " ".join([algo, *(f"{key}={own.get(key)}" for key in keys)])].append(run)
+            grouped[env, " ".join([name, *(f"{key}={own.get(key)}" for key in keys)])].append(run)
     return dict(sorted(grouped.items()))
+
+
+def _origin(run: Run) -> str:
+    """What fills the keys that a run's config leaves out. Configs of two origins cannot be compared key by key."""
+    if run.experiment.trained_agent:
+        return f"-i={run.experiment.trained_agent}"
+    return "(RL Zoo)" if run.from_rl_zoo else ""
 
 
 def _flat(config: Config, prefix: str = "") -> Config:
@@ -94,7 +105,7 @@ def _flat(config: Config, prefix: str = "") -> Config:
     return flat
 
 
-def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window: int = 20) -> pd.DataFrame:
+def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window: int | None = None) -> pd.DataFrame:
     """A tidy table: one row for each env, group of runs and point on the x axis."""
     tables = [
         aggregate([curve(run, metric, x, window) for run in members]).assign(env=env, group=label, metric=metric)

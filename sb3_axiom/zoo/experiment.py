@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch as th
+
 from sb3_axiom import registry
 from sb3_axiom.checks import check_integer, check_option
 from sb3_axiom.files import PathLike
@@ -47,6 +49,10 @@ class Experiment:
         check_integer("verbose", self.verbose, 0)
         check_option("--defaults", self.defaults, ("axiom", "sb3"))
         check_option("--vec-env", self.vec_env, ("dummy", "subproc", "ray"))
+        try:
+            th.device("cpu" if self.device == "auto" else self.device)
+        except (RuntimeError, TypeError):
+            raise ValueError(f"device must be auto, cpu, cuda or another of torch's, not {self.device!r}") from None
         if self.eval_freq <= 0 and (self.best_on or self.eval_env_kwargs):
             raise ValueError("--best-on and --eval-env-kwargs need evaluations; give an --eval-freq above 0")
 
@@ -96,6 +102,10 @@ class Experiment:
             raise ValueError(f"--save-replay-buffer does not apply: {algo} has no replay buffer")
         if options.get("trained_agent") and not Path(options["trained_agent"]).exists():
             raise ValueError(f"there is no trained agent at {options['trained_agent']}")
+        if options.get("trained_agent") and options.get("defaults") == "sb3":
+            raise ValueError(
+                "--defaults does not apply with -i: the agent keeps its settings where the config has none"
+            )
         for key in ("trained_agent", "tensorboard_log"):
             if options.get(key):
                 options[key] = str(Path(options[key]).resolve())

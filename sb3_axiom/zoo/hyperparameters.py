@@ -59,6 +59,8 @@ def resolve(cls: Any, config: Config, sb3_defaults: bool = False) -> Config:
     """Check a typed config, and add the value that each argument it leaves out would have."""
     _check_zoo_keys(config)
     values = defaults(cls)
+    if "noise_type" in config and "action_noise" not in values:
+        raise ValueError(f"noise_type does not apply to {cls.__name__}, which takes no action noise")
     if is_axiom(cls):
         # Some defaults follow from other arguments, so they are read from a model that has no env or network.
         make = cls.with_sb3_defaults if sb3_defaults else cls
@@ -100,8 +102,6 @@ def _check_stock(cls: Any, config: Config) -> None:
     """SB3 checks few of its arguments, so hold them to their annotations."""
     if isinstance(policy(config), str):
         check_option("policy", config["policy"], tuple(cls.policy_aliases))
-    if "noise_type" in config and "action_noise" not in defaults(cls):
-        raise ValueError(f"noise_type does not apply to {cls.__name__}, which takes no action noise")
     given = arguments(config)
     for parameter in _parameters(cls):
         name, value = parameter.name, given.get(parameter.name, parameter.default)

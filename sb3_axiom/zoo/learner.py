@@ -38,6 +38,8 @@ def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Le
         if experiment.num_threads and experiment.num_threads > 0:
             cleanup.callback(th.set_num_threads, th.get_num_threads())
             th.set_num_threads(experiment.num_threads)
+        if str(experiment.device).startswith("cuda") and not th.cuda.is_available():  # SB3 falls back in silence.
+            warnings.warn(f"torch finds no {experiment.device} device, so this run is on the CPU", stacklevel=2)
         set_random_seed(experiment.seed)
         env, eval_env = make_vec_env(experiment, experiment.config["n_envs"]), None
         cleanup.callback(_close, env)
@@ -82,6 +84,8 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
         raise ValueError(f"{path} was trained on normalised observations or rewards; set normalize in the config")
     if source:
         restore_statistics(target, statistics_of(source))
+    if target is not None and any(each["count"] < 1 for each in statistics_of(target)["observations"].values()):
+        warnings.warn(f"{path} has no observation statistics, so normalize changes what it sees", stacklevel=2)
     if path.with_name("replay_buffer.pkl").exists():
         model.load_replay_buffer(path.with_name("replay_buffer.pkl"))
     return model

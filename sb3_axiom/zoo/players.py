@@ -57,6 +57,8 @@ def load_player(
 ) -> Player:
     """Load a run folder, a zip or an ONNX file. The arguments are those of ``load_trained`` and ``make_env``."""
     if source.suffix.lower() == ".onnx" and not best:
+        if algo or device not in ("cpu", "auto"):
+            raise ValueError(f"--algo and --device do not apply to {source}, which onnxruntime plays on the CPU")
         return _onnx_player(source, env_id, env_kwargs or {})
     trained = load_trained(source, best, device, algo)
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)

@@ -1,5 +1,6 @@
 """Search spaces: what ``tune`` may choose for each hyperparameter."""
 
+from dataclasses import replace
 from typing import Any
 
 from sb3_axiom.checks import check_flag, check_names, check_number
@@ -24,7 +25,7 @@ def default_space(experiment: Experiment) -> Config:
     """The usual hyperparameters, as far as they have an effect in this experiment."""
     known, config = defaults(experiment.cls), experiment.resolved().config
     space = {key: choices for key, choices in _ANY.items() if key.partition(".")[0] in known}
-    if is_axiom(experiment.cls):
+    if is_axiom(experiment.cls) and _accepts(experiment, n_steps=3):
         space["n_steps"] = [1, 3, 5]
     if "exploration_fraction" not in known:  # An actor-critic, whose targets follow by Polyak averaging.
         space.pop("target_update_interval", None)
@@ -35,6 +36,15 @@ def default_space(experiment: Experiment) -> Config:
     if "noise_type" in config:
         space["noise_std"] = {"low": 0.02, "high": 0.5, "log": True}
     return space
+
+
+def _accepts(experiment: Experiment, **keys: Any) -> bool:
+    """A plugin's algorithm, or another buffer class, may rule out what our own classes allow."""
+    try:
+        replace(experiment, config={**experiment.config, **keys}).resolved()
+    except ValueError:
+        return False
+    return True
 
 
 def check_space(space: Any) -> None:

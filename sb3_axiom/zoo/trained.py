@@ -125,6 +125,8 @@ def find_model(source: PathLike, best: bool = False) -> Path:
     found = next((each for each in (path, Path(f"{path}.zip")) if each.is_file()), None)
     if found is None:
         raise FileNotFoundError(f"there is no file or folder {path}")
+    if found.suffix.lower() in (".onnx", ".safetensors"):
+        raise ValueError(f"{found} is an exported file; give the run folder or the model's zip that it came from")
     return found
 
 
@@ -145,7 +147,7 @@ def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo
     if is_axiom(cls):
         return Trained(cls.load(path, device=device), algo, path, None, run)
     # With no env there is no training, and HER's buffer would ask for one.
-    no_buffer = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+    no_buffer: Config = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
     model = cls.load(path, device=device, custom_objects=no_buffer)
     trained = Trained(model, algo, path, stock_vec_normalize(path), run)
     # A stock model is told what its run folder knows, in the attributes that ours have and that export reads.

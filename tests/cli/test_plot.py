@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sb3_axiom.zoo.curves import aggregate, curve
+from sb3_axiom.zoo.curves import aggregate, curve, groups
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.runs import Run
 from tests.zoo.helpers import assert_whole_curve
@@ -41,6 +41,12 @@ def test_the_table_holds_each_group_s_interquartile_mean(succeed, tmp_path):
     assert pd.read_csv(tmp_path / "plot.csv")[["seconds", "iqm"]].to_numpy().tolist() == [[1, 7], [1, 3]]
 
 
+def test_a_fine_tuned_run_does_not_fill_the_labels_with_the_keys_it_leaves_out(tmp_path):
+    runs = [logged_run(tmp_path, [1]), Run.create(Experiment("dqn", "Made-v0", {}, trained_agent="a.zip"), tmp_path)]
+    assert list(groups(runs)) == [("Made-v0", "dqn"), ("Made-v0", "dqn -i=a.zip")]
+    assert list(groups(runs[1:])) == [("Made-v0", "dqn")]
+
+
 def test_the_band_is_scipy_s_bootstrap():
     scores = np.random.default_rng(0).normal(size=20)
     band = aggregate([pd.Series([score], index=[1]) for score in scores]).iloc[0]
@@ -62,6 +68,7 @@ def test_mistakes(refuse, tmp_path):
     assert "no run in or below" in refuse("plot", tmp_path)
     logged_run(tmp_path, [1])
     assert "did you mean 'train/loss'?" in refuse("plot", tmp_path, "--metric", "train/los")
+    assert "--window averages over episodes" in refuse("plot", tmp_path, "--metric", "train/loss", "-w", "5")
 
 
 def test_a_run_of_format_1_is_read_and_a_newer_one_refused(succeed, refuse, tmp_path):

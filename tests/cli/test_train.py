@@ -12,6 +12,8 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_axiom import AxiomDQN, Transitions
 from sb3_axiom.cli import COMMANDS, main
+from sb3_axiom.zoo.experiment import Experiment
+from sb3_axiom.zoo.learner import build
 from sb3_axiom.zoo.runs import Run
 from sb3_axiom.zoo.trained import load_trained, saved_score
 from tests.zoo.helpers import Ticker, moments, tiny
@@ -164,7 +166,9 @@ def test_a_bare_zip_tells_its_algorithm(cls, tmp_path):
         (["--env-kwargs", "size:3"], "size"),
         (["--best-on", "ture"], "did you mean 'true'?"),
         (["-params", "traps:{info: absent}"], "absent"),
-        (["-params", "noise_type:normal", "noise_std:0.1"], "noise"),
+        (["-params", "noise_type:normal", "noise_std:0.1"], "noise_type does not apply to AxiomDQN"),
+        (["--device", "gpu", "--dry-run"], "device must be"),
+        (["-i", __file__, "--defaults", "sb3"], "--defaults does not apply with -i"),
         (["--env", "ZooMasked-v0", "-params", "frame_stack:2"], "frame_stack cannot stack action_mask"),
         (["--gym-packages", "absent"], "cannot import 'absent'"),
         (["-i", "absent.zip"], "absent.zip"),
@@ -187,6 +191,32 @@ def test_mistakes_in_evaluate(refuse, folder, tmp_path):
     assert "not a run folder" in refuse("evaluate", tmp_path)
     assert "acts deterministically" in refuse("evaluate", folder / "policy.onnx", "--stochastic")
     assert "no run of Other-v0" in refuse("evaluate", "--algo", "dqn", "--env", "Other-v0", "-f", tmp_path)
+
+
+def test_a_file_of_the_wrong_kind_is_named_as_such(refuse, folder, tmp_path):
+    assert "is an exported file" in refuse("evaluate", folder / "policy.safetensors")
+    assert "is an exported file" in refuse("record", folder / "policy.onnx", "-o", tmp_path / "demos.npz")
+    assert "must end in .npz" in refuse("record", folder, "-o", tmp_path / "demos.csv")
+    assert "must end in .gif" in refuse("evaluate", folder, "--gif", tmp_path / "play.mp4")
+    for flags in (["--device", "cuda"], ["--algo", "td3"]):
+        assert "do not apply" in refuse("evaluate", folder / "policy.onnx", *flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_gpu_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr(th.cuda, "is_available", lambda: False)
+    experiment = Experiment.from_config("sb3_a2c", "CartPole-v1", device="cuda")
+    with pytest.warns(UserWarning, match="on the CPU"), build(experiment) as learner:
+        assert learner.model.device.type == "cpu"
+
+
+@pytest.mark.parametrize("cls", [DQN, AxiomDQN])
+def test_normalising_an_agent_that_has_no_statistics_warns(cls, tmp_path):
+    agent = str(tmp_path / "raw.zip")
+    cls("MlpPolicy", Ticker(), buffer_size=10, policy_kwargs={"net_arch": [8]}).save(agent)
+    experiment = Experiment("dqn", "ZooTicker-v0", {"normalize": True}, trained_agent=agent).resolved()
+    with pytest.warns(UserWarning, match="no observation statistics"), build(experiment) as learner:
+        assert learner.model.get_vec_normalize_env() is not None
 
 
 def test_the_progress_bar_shows_return_and_speed(capsys, tmp_path):

@@ -59,6 +59,7 @@ def test_a_failing_trial_does_not_end_the_study(succeed, flags):
     [
         ("gama: [0.9]", "did you mean 'gamma'?"),
         ("gamma: [0.9, 1.5]", "gamma must be"),
+        ("gamma: [0.9, 0.99]", "gamma is searched, and fixed by a flag too"),
         ("gamma: 0.9", "needs a list of choices or a range"),
         ("gamma: {low: 0, high: 1, log: true}", "low of gamma"),
     ],
@@ -74,6 +75,12 @@ def test_the_default_space_suits_every_algorithm(tmp_path):
         space = default_space(experiment)
         assert "learning_rate" in space
         Study(experiment, space, tmp_path).check()
+
+
+def test_n_steps_is_searched_only_where_the_config_allows_it():
+    assert "n_steps" in default_space(Experiment.from_config("td3", "Unlisted-v0"))
+    her = Experiment.from_config("td3", "Unlisted-v0", overrides={"replay_buffer_class": "HerReplayBuffer"})
+    assert "n_steps" not in default_space(her)
 
 
 def test_a_study_of_format_1_goes_on_and_a_newer_one_is_refused(succeed, refuse, tmp_path):

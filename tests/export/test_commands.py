@@ -230,3 +230,12 @@ def test_a_stock_her_zip_exports_without_its_env(tmp_path):
     observation, _ = env.reset(seed=0)
     action, _ = OnnxPolicy(tmp_path / "her.onnx").predict(observation)
     np.testing.assert_allclose(action, model.predict(observation)[0], atol=1e-5)
+
+
+def test_export_does_not_add_wrappers_that_the_model_never_had(ours, tmp_path, refuse):
+    trained(AxiomDQN, vec_env(AxiomDQN, box(4))).save(tmp_path / "raw.zip")
+    line = refuse("export", tmp_path / "raw.zip", "-o", tmp_path / "a.onnx", "--frame-stack", 2)
+    assert "trained with no VecFrameStack" in line and not (tmp_path / "a.onnx").exists()
+    statistics = ours / "ZooTicker-v0" / "vecnormalize.pkl"
+    with pytest.warns(UserWarning, match="had no VecNormalize"):
+        export_onnx(AxiomDQN.load(tmp_path / "raw.zip"), tmp_path / "a.onnx", vec_normalize=statistics)
