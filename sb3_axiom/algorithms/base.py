@@ -1,6 +1,7 @@
 """The base of every algorithm: its arguments, its construction, and the public calls that all of them share."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -218,6 +219,13 @@ class AxiomAlgorithm(TrainingAlgorithm):
         if seed is not None:
             self._seed_generators(seed)
 
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
+        statistics = self.vec_normalize_statistics()
+        super().set_env(env, force_reset)
+        self._saved_statistics = statistics
+        persistence.restore_normalization(self)
+
     # Logged experience
 
     def add_transitions(self, data: Any) -> None:
@@ -231,7 +239,14 @@ class AxiomAlgorithm(TrainingAlgorithm):
     def _encoded(self, source: Any, name: str) -> Any:
         if self._vec_normalize_env is not None and self._get_stepper().normalizer is None:
             raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
-        return Transitions.load(source).encode(self.policy.observation_codec, self.policy.action_codec, name)
+        logs, codec = Transitions.load(source), self.policy.observation_codec
+        if codec.mask is None and isinstance(logs.observations, dict) and MASK_KEY in logs.observations:
+            warnings.warn(
+                f"{name} has action masks, which a model without them ignores; for from_spaces, take the observation "
+                "space from wrap_env(env)",
+                stacklevel=3,
+            )
+        return logs.encode(codec, self.policy.action_codec, name)
 
     # Using the model
 

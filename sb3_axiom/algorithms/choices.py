@@ -70,7 +70,7 @@ class ChoiceAlgorithm(AxiomAlgorithm):
 
     def _update_schedules(self) -> None:
         super()._update_schedules()
-        self.exploration_rate = self.exploration_schedule(1 - self._annealed)
+        self.exploration_rate = self.exploration_schedule(1 - self._annealed if self._anneals_exploration else 0.0)
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _with_margin(self, loss: Loss, batch: Batch, scores: th.Tensor) -> Loss:

@@ -1,5 +1,6 @@
 """A discrete choice with continuous parameters (Xiong et al. 2018; Bester et al. 2019)."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -74,6 +75,11 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
     ) -> None:
         self.parameter_noise = parameter_noise
         super().__init__(**passed_on(locals(), keep=["parameter_noise"]))
+
+    def _check_arguments(self, given: Collection[str]) -> None:
+        super()._check_arguments(given)
+        if self.action_noise and self.demos is None and self.parameter_noise != self.defaults()["parameter_noise"]:
+            raise ValueError("action_noise takes the place of parameter_noise; give one of them")
 
     def _next_choices(self, batch: Batch, parameters: th.Tensor) -> th.Tensor:
         chooser = self.critic if self.double else self.critic_target

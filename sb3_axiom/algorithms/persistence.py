@@ -114,6 +114,11 @@ def load(
         raise ValueError(f"{path} was not saved by sb3-axiom; for a model of SB3's own, use {cls.__name__}.from_sb3")
     if header["family"] != family_of(cls):
         raise ValueError(f"{path} holds an {header['family']}; load it with that class, not {cls.__name__}")
+    if header["class"].rpartition(".")[2] not in [base.__name__ for base in cls.__mro__]:
+        warnings.warn(
+            f"{path} was saved by {header['class']}; as an {cls.__name__} it may train differently", stacklevel=3
+        )
+    overrides = {name: value for name, value in (custom_objects or {}).items() if name in cls.defaults()} | overrides
     if print_system_info:
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
@@ -134,6 +139,7 @@ def restore(
     vars(model).update(data | overrides)
     model._check_arguments(overrides)
     model._is_fine_tuning = model._n_updates > 0
+    model._is_pretrained &= "pretrain_steps" not in overrides
     sets_exploration = overrides.keys() & {"exploration_initial_eps", "exploration_fraction"}
     model._keeps_final_exploration = model._is_fine_tuning and not sets_exploration
     if env is not None:
@@ -145,20 +151,26 @@ def restore(
         restore_normalization(model)
     model._setup_model()
     model.set_parameters(parameters, exact_match=len(parameters) > 1, device=device)
+    if "reward_scale" in overrides:
+        model.policy.measure([], model.reward_scale)
     return model
 
 
 def restore_normalization(model: "AxiomAlgorithm") -> None:
-    """Put the saved statistics into the env's ``VecNormalize``, unless that has some of its own."""
-    normalizer, saved = model.get_vec_normalize_env(), model._saved_statistics
-    if saved is not None and normalizer is None:
-        warnings.warn(
-            "this model was trained under VecNormalize, and the env has none; wrap it in a new VecNormalize, which "
-            "load() fills with the saved statistics",
-            stacklevel=5,
-        )
-    elif saved is not None and normalizer is not None and is_unused(normalizer):
-        restore_statistics(normalizer, saved)
+    """Fill a new ``VecNormalize`` with the model's statistics, and warn of an env that is normalised differently."""
+    normalizer, saved, problem = model.get_vec_normalize_env(), model._saved_statistics, None
+    if saved is None:
+        if normalizer is not None and model._n_updates:
+            problem = "without VecNormalize, and the env has one, so its inputs or rewards will be in other units"
+    elif normalizer is None:
+        problem = "under VecNormalize, and the env has none; wrap it in a new one, which gets the saved statistics"
+    else:
+        if is_unused(normalizer):
+            restore_statistics(normalizer, saved)
+        if normalizer.training and normalizer.norm_reward != saved["norm_reward"]:
+            problem = f"under VecNormalize(norm_reward={saved['norm_reward']}), and the env's has the opposite"
+    if problem:
+        warnings.warn(f"this model was trained {problem}", stacklevel=3)
 
 
 def save_checkpoint(model: "AxiomAlgorithm", path: PathLike) -> None:

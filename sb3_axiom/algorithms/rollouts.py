@@ -46,8 +46,9 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     # Steps and episodes over every call of learn(), which SB3's counters are not.
     _lifetime_steps = 0
     _lifetime_episodes = 0
-    #: The step at which ε and β reach the end of their run; 0 before the first run and when fine-tuning.
+    #: The step at which ε and β reach the end of their run; 0 before the first run.
     _anneal_steps = 0
+    _anneals_exploration = True
     #: The step at which the learning rate's schedule ends.
     _schedule_steps = 0
     #: The step from which ``learning_starts`` counts.
@@ -77,7 +78,6 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         return self._stepper
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3. With our own replay buffer the number of envs may change."""
         env, buffer = self._wrap_env(env, self.verbose), self.replay_buffer
         check_for_correct_spaces(env, self.observation_space, self.action_space)
         Stepper(env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
@@ -94,9 +94,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     @property
     def _annealed(self) -> float:
         """How far ε and β have come through their run, from 0 to 1."""
-        if self._anneal_steps:
-            return min(self.num_timesteps / self._anneal_steps, 1.0)
-        return float(self._keeps_final_exploration)
+        return min(self.num_timesteps / self._anneal_steps, 1.0) if self._anneal_steps else 0.0
 
     @property
     def _is_warming_up(self) -> bool:
@@ -129,8 +127,8 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         # A call that goes on with a run neither shortens its schedules nor, for ε and β, stretches them.
         end = self.num_timesteps + total_timesteps
         self._schedule_steps = max(self._schedule_steps, end)
-        if not (self._anneal_steps or self._keeps_final_exploration):
-            self._anneal_steps = end
+        if not self._anneal_steps:
+            self._anneal_steps, self._anneals_exploration = end, not self._keeps_final_exploration
         self._setup_action_noise()
         if not self._custom_logger:
             self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)

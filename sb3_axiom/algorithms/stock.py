@@ -25,6 +25,12 @@ _STOCK = {
 def sb3_arguments(cls: type["AxiomAlgorithm"], policy: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The constructor's arguments, with SB3's defaults where none is given."""
     arguments = cls.sb3_defaults | given
+    # Noisy layers and demonstrations, which SB3 lacks, bring their own exploration.
+    exploration = {name for name in arguments if name.startswith("exploration_")}
+    if given.get("noisy") and exploration.isdisjoint(given):
+        arguments = {name: value for name, value in arguments.items() if name not in exploration}
+    elif given.get("demos") is not None and "exploration_initial_eps" not in given:
+        arguments.pop("exploration_initial_eps", None)
     policy_kwargs = dict(arguments.get("policy_kwargs") or {})
     name, _ = construction.resolve_policy(policy, cls.default_policy)
     is_cnn = policy_kwargs.get("features_extractor_class", NatureCNN if name == "CnnPolicy" else None) is NatureCNN
@@ -39,7 +45,10 @@ def sb3_arguments(cls: type["AxiomAlgorithm"], policy: Any, given: dict[str, Any
 
 
 def from_sb3(cls: type[Model], path: Any, env: Any, overrides: dict[str, Any]) -> Model:
-    check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults().keys() - set(persistence.STRUCTURAL))
+    check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults())
+    if structural := [name for name in persistence.STRUCTURAL if overrides.get(name)]:
+        raise ValueError(f"{structural[0]} would change the network, and from_sb3 keeps the saved one")
+    overrides = {name: value for name, value in overrides.items() if name not in persistence.STRUCTURAL}
     if header := persistence.read_header(path):
         raise ValueError(f"{path} was saved by sb3-axiom; open it with {header['family']}.load")
     data, parameters = persistence.read_zip(path, device="cpu")

@@ -1,5 +1,6 @@
 """A table with one row a step, as the arrays of a log."""
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -37,6 +38,12 @@ def read_table(
     for name, columns in layout.fields.items():
         blank = 0.0 if name in (*_FLAGS, "infos") else np.nan
         fields[name] = table.field(columns, blank, labels if name == "actions" else None)
+    if not (fields.keys() & {*_FLAGS, "next_observations"} or layout.episode):
+        warnings.warn(
+            "no column marks an episode's end, so the whole table is read as one episode; name one with "
+            "columns={'terminations': ...}, or the episodes' with episode=",
+            stacklevel=3,
+        )
     fields = split_dones(fields, table.origin)
     n_rows = len(table.frame)
     for name in ("terminations", "truncations"):

@@ -42,6 +42,8 @@ class TorchEngine:
             self.policy.set_training_mode(False)
             with th.no_grad(), self._precision():
                 target = self.learner.compute_target(batch)
+            if target.shape != (shape := (len(batch.rewards), self.policy.n_quantiles)):
+                raise ValueError(f"compute_target must return a tensor of shape {shape}, not {tuple(target.shape)}")
             self.policy.set_training_mode(True)
             with self._precision():
                 loss = self.learner.critic_loss(batch, target)

@@ -12,7 +12,8 @@ class Stepping:
 
     def __init__(self, trained: Trained) -> None:
         self.optimizer = trained.optimizer
-        self.online, self.target = (list(network.parameters()) for network in trained[:2])
+        self.online: list[th.Tensor] = list(trained.online.parameters())
+        self.target: list[th.Tensor] = list(trained.target.parameters())
         # Batch norm's running statistics, which a target takes over whole.
         self.statistics = [[x for name, x in network.named_buffers() if "running_" in name] for network in trained[:2]]
         self._parameters: list[th.Tensor] = []

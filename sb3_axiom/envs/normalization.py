@@ -35,13 +35,14 @@ def statistics_of(env: VecNormalize) -> Statistics:
 
 
 def restore_statistics(env: VecNormalize, statistics: Statistics) -> None:
-    """Put saved moments back."""
+    """Put saved moments back, with the settings that decide what a normalised observation means."""
     moments = observation_moments(env)
     if set(moments) != set(statistics["observations"]):
         raise ValueError(
             f"the model was trained under a VecNormalize of the observations {list(statistics['observations'])}, and "
             f"this one normalises {list(moments)}; give it the same norm_obs and norm_obs_keys"
         )
+    env.clip_obs, env.epsilon = statistics["clip_obs"], statistics["epsilon"]
     pairs = [(moments[key], saved) for key, saved in statistics["observations"].items()]
     for running, saved in [*pairs, (env.ret_rms, statistics["returns"])]:
         running.mean, running.var, running.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]

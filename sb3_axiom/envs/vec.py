@@ -58,7 +58,10 @@ class LeanVecEnv(DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         for index, env in enumerate(self.envs):
-            observation, self.buf_rews[index], terminated, truncated, info = env.step(self.actions[index])
+            observation, reward, terminated, truncated, info = env.step(self.actions[index])
+            if not isinstance(reward, float) and np.size(reward) != 1:  # type: ignore[arg-type]
+                raise ValueError(f"the env's reward must be one number, not {reward!r}")
+            self.buf_rews[index : index + 1] = reward
             is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
             info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
             info["TimeLimit.truncated"] = truncated and not terminated

@@ -51,6 +51,8 @@ class AxiomPolicy(BasePolicy):
 
     #: Arguments that the algorithm sets from its own.
     SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    #: How many numbers describe an action's return.
+    n_quantiles = 1
     _anchor: th.Tensor
 
     def __init__(

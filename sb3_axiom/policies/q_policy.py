@@ -24,7 +24,6 @@ class QPolicy(AxiomPolicy):
     """
 
     is_distributional = False
-    n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
     risk = 1.0
 

@@ -31,9 +31,9 @@ class Batch(NamedTuple):
     is_demo: Any
 
     def bootstrap(self, next_values: Any) -> Any:
-        """``R + γ^k · (1 − terminated) · next_values``, for a ``[batch, n]`` tensor of values."""
+        """``R + γ^k · (1 − terminated) · next_values``, as ``[batch, n]``, for ``[batch]`` or ``[batch, n]`` values."""
         discounts = self.discounts - self.discounts * self.terminated
-        return self.rewards.unsqueeze(1).addcmul(discounts.unsqueeze(1), next_values)
+        return self.rewards.unsqueeze(1).addcmul(discounts.unsqueeze(1), next_values.reshape(len(discounts), -1))
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """The batch with ``function`` applied to each of its arrays."""

@@ -19,7 +19,7 @@ from sb3_axiom.data import Steps, Transitions
 from sb3_axiom.files import check_format_version
 from sb3_axiom.replay.batch import Batch, Rows
 from sb3_axiom.replay.experience import ExperienceReader
-from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap
+from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap, apply_rule
 from sb3_axiom.replay.storage import ROW, Storage
 from sb3_axiom.replay.store import Store
 from sb3_axiom.replay.traps import TrapRule
@@ -69,9 +69,10 @@ class AxiomReplayBuffer(ReplayBuffer):
         self.n_steps, self.gamma, self.per = n_steps, gamma, per
         self.demo_fraction, self.trap_penalty = demo_fraction, trap_penalty
         self.reader = ExperienceReader(self.observation_codec, self.action_codec, traps, info_keys)
+        # The chain of priority rules, in its order.
+        self.td_priority = TdPriority(per_alpha, per_eps, demo_priority_bonus)
         self.trap_cap = TrapCap(trap_aware)
         self.own_rules = [rule if isinstance(rule, PriorityRule) else FunctionRule(rule) for rule in priority_rules]
-        self.rules = [TdPriority(per_alpha, per_eps, demo_priority_bonus), self.trap_cap, *self.own_rules]
         self.experience = self._make_store(max(buffer_size, n_envs))
         self.demos: Store | None = None
         self.n_sampled = {"demo": 0, "trap": 0, "nontrap": 0}
@@ -171,7 +172,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         priorities.fill(store.tree.max or 1)
         if self.trap_cap.active or self.own_rules:
             rows = Rows(slots, np.full(len(slots), store is self.demos), is_trap, self._infos(store, slots))
-            for rule in self.rules:
+            for rule in (self.trap_cap, *self.own_rules):
                 priorities = np.asarray(rule.on_insert(priorities, rows))
         store.tree.set(slots, priorities)
         if self.trap_cap.active and self.n_steps > 1 and is_trap.any():
@@ -258,9 +259,9 @@ class AxiomReplayBuffer(ReplayBuffer):
             return
         if not math.isfinite(td_errors.sum()):
             raise FloatingPointError("a TD error is NaN or infinite; the priorities are unchanged")
-        priorities = td_errors
-        for rule in self.rules:
-            priorities = np.asarray(rule(priorities, rows))
+        priorities = self.trap_cap(self.td_priority(td_errors, rows), rows)
+        for rule in self.own_rules:
+            priorities = apply_rule(rule, priorities, rows)
         n_demo = 0
         if self.demos and self.demos.tree:
             n_demo = int(np.count_nonzero(rows.is_demo))

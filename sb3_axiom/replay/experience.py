@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.data import Steps, Transitions
-from sb3_axiom.replay.traps import CounterTrap, TrapRule
+from sb3_axiom.replay.traps import CounterTrap, InfoTrap, TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
 
@@ -81,9 +81,11 @@ class ExperienceReader:
         return self.find_traps(steps, ({key: values[row] for key, values in steps.infos.items()} for row in rows))
 
     def _one(self, arrays: Arrays, row: int) -> Any:
-        if self.observation_codec.is_plain:
-            return arrays[self.observation_codec.inputs[0].name][row]
-        return {key: values[row] for key, values in arrays.items()}
+        """One observation: by leaf name for the counter rule, and for any other as the env gave it."""
+        if isinstance(self.traps, InfoTrap):
+            return None
+        values = {key: batch[row] for key, batch in arrays.items()}
+        return values if isinstance(self.traps, CounterTrap) else self.observation_codec.nested(values)
 
     def to_transitions(self, steps: Steps) -> Transitions:
         actions = self.action_codec.decode(steps.actions)

@@ -40,6 +40,20 @@ class FunctionRule(PriorityRule):
         return self.function(priorities, rows)
 
 
+def apply_rule(rule: PriorityRule, priorities: np.ndarray, rows: Rows) -> np.ndarray:
+    """Call a user's rule, with errors that name it."""
+    name = getattr(getattr(rule, "function", None), "__name__", type(rule).__name__)
+    try:
+        result = np.asarray(rule(priorities, rows), np.float64)
+    except KeyError as error:
+        raise ValueError(f"the priority rule {name} found no {error}; info_keys gives it {list(rows.info)}") from error
+    if result.shape != priorities.shape or not ((result > 0) & (result < np.inf)).all():
+        raise ValueError(
+            f"the priority rule {name} must return {len(priorities)} positive finite numbers, not {result}"
+        )
+    return result
+
+
 class TdPriority(PriorityRule):
     """The first link: ``(|δ| + eps + bonus)^α``, with the bonus for demonstrations only (Hester et al. 2018)."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_axiom.spaces.leaves import Description, Leaf, children, leaves_of
+from sb3_axiom.spaces.leaves import Description, Leaf, Path, children, leaves_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -40,6 +40,11 @@ class ObservationCodec:
     def from_arrays(self, arrays: Mapping[str, Any]) -> Any:
         """The inverse of ``to_arrays``."""
         return arrays if self.is_dict else arrays[PLAIN_KEY]
+
+    def nested(self, values: Mapping[str, Any]) -> Any:
+        """One observation in the environment's own nesting, from its leaves by name. Only a Dict keeps its mask."""
+        is_dict = not self.is_plain and isinstance(self.inputs[0].path[0], str)
+        return _nest([(leaf.path, values[leaf.name]) for leaf in (self.leaves if is_dict else self.inputs)])
 
     def batch(self, observation: Any, action_masks: Any = None, n_actions: int | None = None) -> tuple[Arrays, bool]:
         """Check one observation or a batch, flat or nested.
@@ -84,6 +89,14 @@ class ObservationCodec:
             raise ValueError("the observation is the pair that env.reset() returns; unpack it: obs, info = env.reset()")
         given = f"the keys {list(observation)}" if isinstance(observation, Mapping) else type(observation).__name__
         raise ValueError(f"the observation has no {leaf.name!r}: it needs {[x.name for x in self.inputs]}, got {given}")
+
+
+def _nest(parts: list[tuple[Path, Any]]) -> Any:
+    if not parts[0][0]:
+        return parts[0][1]
+    keys = dict.fromkeys(path[0] for path, _ in parts)
+    built = {key: _nest([(path[1:], value) for path, value in parts if path[0] == key]) for key in keys}
+    return tuple(built.values()) if list(keys) == list(range(len(keys))) else built
 
 
 def _is_reset_pair(value: Any) -> bool:

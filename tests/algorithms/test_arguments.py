@@ -137,3 +137,38 @@ def test_a_buffer_that_was_filled_without_a_trap_rule_warns(tmp_path):
     small(AxiomDQN).learn(5).save_replay_buffer(tmp_path / "buffer")
     with pytest.warns(UserWarning, match="filled with no trap rule"):
         small(AxiomDQN, trap_penalty=1.0).load_replay_buffer(tmp_path / "buffer")
+
+
+def test_a_trap_function_sees_the_envs_own_nesting():
+    seen, space = [], spaces.Tuple([spaces.Dict(a=spaces.Dict(b=box(2))), spaces.Discrete(2)])
+    small(AxiomDQN, Random(space), traps=lambda obs, *rest: seen.append(obs) or True).learn(3)
+    assert len(seen) == 3 and all(map(space.contains, seen))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda p, rows: None, "must return 8"),
+        (lambda p, rows: 0 * p, "positive"),
+        (lambda p, rows: rows.info["c"], "no 'c'"),
+    ],
+)
+def test_a_faulty_priority_rule_is_named(body, message):
+    def mine(priorities, rows):
+        return body(priorities, rows)
+
+    with pytest.raises(ValueError, match=f"priority rule mine .*{message}"):
+        small(AxiomDQN, priority_rules=[mine]).learn(20)
+
+
+def test_a_target_of_the_wrong_shape_is_named():
+    class Flat(AxiomDQN):
+        def compute_target(self, batch):
+            return batch.rewards
+
+    with pytest.raises(ValueError, match=r"compute_target must return a tensor of shape \(8, 1\)"):
+        small(Flat).learn(20)
+
+
+def test_noisy_layers_keep_their_own_exploration_under_sb3s_defaults():
+    assert AxiomDQN.with_sb3_defaults("MlpPolicy", Random(), noisy=True).learn(1).exploration_rate == 0

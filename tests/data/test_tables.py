@@ -183,3 +183,9 @@ def test_a_formatted_number_reads_back(cents, marks):
 def test_other_text_is_no_number(text):
     with pytest.raises(ValueError, match="not a number"):
         parse_number(text, ".")
+
+
+def test_a_table_with_nothing_to_end_an_episode_warns():
+    frame = pd.DataFrame({"obs": [0.0, 1, 2], "action": [0, 1, 0], "reward": [1, 1, 1], "is_over": [0, 1, 1]})
+    with pytest.warns(UserWarning, match="read as one episode"):
+        Transitions.from_dataframe(frame)
