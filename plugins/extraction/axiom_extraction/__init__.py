@@ -1,12 +1,13 @@
 """Article extraction from generated web pages. Importing this package registers ``ArticleExtraction-v0``."""
 
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 
 from axiom_extraction.env import ArticleExtractionEnv
 from axiom_extraction.pages import Page, Setting, generate_page
-from axiom_extraction.scoring import Score, demonstrations, score
+from axiom_extraction.scoring import DEMO_SEED, Score, demonstrations, score
 from axiom_extraction.search import best_fixed_setting, best_fixed_thresholds, best_setting
 from sb3_axiom import hookimpl
 
@@ -23,6 +24,7 @@ __all__ = [
     "score",
 ]
 ENV_ID = "ArticleExtraction-v0"
+N_DEMO_PAGES = 5000
 
 
 @hookimpl
@@ -34,6 +36,13 @@ def axiom_register_envs() -> None:
 @hookimpl
 def axiom_zoo_configs() -> list[Path]:
     return [Path(__file__).parent / "zoo_configs"]
+
+
+@hookimpl
+def axiom_load_transitions(source: Any) -> Any:
+    """Lets a zoo config name the search's demonstrations, which are in no file."""
+    is_ours = isinstance(source, str) and source == f"extraction:{ENV_ID}"
+    return demonstrations(N_DEMO_PAGES, DEMO_SEED) if is_ours else None
 
 
 axiom_register_envs()

@@ -15,8 +15,8 @@ from sb3_axiom.checks import check_integer
 if TYPE_CHECKING:
     from sb3_axiom.data import Transitions
 
-# Beyond the 32 bits of SB3's seeds, so that no training run meets these pages.
-HELD_OUT_SEED, TUNING_SEED = 2**40, 2**41
+# Beyond the 32 bits of SB3's seeds, so that no training env makes these pages, and far from each other.
+HELD_OUT_SEED, TUNING_SEED, DEMO_SEED = 2**40, 2**41, 2**42
 
 
 class Policy(Protocol):
