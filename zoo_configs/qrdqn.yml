@@ -1,4 +1,4 @@
-# The defaults serve these tasks, so a block gives little more than RL Zoo's budget.
+# The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
 default: &default
   n_timesteps: !!float 1e5
   policy: MlpPolicy

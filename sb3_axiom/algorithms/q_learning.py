@@ -31,6 +31,7 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         "batch_size": 32,
         "gamma": 0.97,
         "n_steps": 1,
+        "target_update_interval": 150,
         "per": False,
         "noisy": False,
         "exploration_fraction": 1.0,

@@ -56,7 +56,7 @@ class AxiomQRDQN(QLearningAlgorithm):
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 3,
-        target_update_interval: int = 150,
+        target_update_interval: int = 50,
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,

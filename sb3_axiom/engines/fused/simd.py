@@ -5,18 +5,16 @@ numba's own vectoriser cannot keep a tile of results in registers. Arguments are
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 
 
 def _tile_shape() -> tuple[int, int]:
     """Floats in a vector, and rows in a tile two vectors wide: as many as the registers hold."""
-    try:
-        features = binding.get_host_cpu_features()
-    except RuntimeError:
-        features = {}
-    return (16, 8) if features.get("avx512f") else (8, 6)
+    features = getattr(config, "CPU_FEATURES", None)  # Set where the user has numba compile for another CPU than this.
+    return (16, 8) if "+avx512f" in (get_host_cpu_features() if features is None else features) else (8, 6)
 
 
 LANES, TILE_ROWS = _tile_shape()

@@ -1,19 +1,13 @@
+# The defaults that shared_components brings, with more data: a step of the fleet is cheap, and noisy.
 BridgeFleet-v0:
-  n_timesteps: 30_000
-  # With observe_year the observation is a Dict: use MultiInputPolicy.
+  n_timesteps: 240_000
+  n_envs: 6
   policy: MlpPolicy
-  learning_rate: lin_3e-3
-  gamma: 0.95
-  reward_scale: auto
-  noisy: false
-  per: false
-  n_steps: 1
-  exploration_fraction: 0.5
-  exploration_final_eps: 0.1
+  target_update_interval: 900
   policy_kwargs:
     shared_components: true
-    net_arch: [16]
-    n_quantiles: 16
   monitor_kwargs:
     info_keywords: [episode_cost]
-  callback: axiom_fleet.history.ScoreCallback
+  callback:
+    - axiom_fleet.history.ScoreCallback:
+        interval: 12_000

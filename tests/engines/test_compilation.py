@@ -1,0 +1,64 @@
+"""Compiling the kernels where the CPU, the cache or the neighbours are not as they are here."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sb3_axiom
+
+TRAIN = """
+import sb3_axiom
+model = sb3_axiom.AxiomDQN("MlpPolicy", "CartPole-v1", engine="fused", seed=0).learn(120)
+print(sb3_axiom.__file__, model.policy.parameters_to_vector().sum())
+"""
+
+
+def start(script, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", script], cwd=cwd, env=environment, **pipes)
+
+
+def finish(process):
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output, errors
+
+
+def test_the_product_is_right_on_a_cpu_without_avx512(tmp_path):
+    script = """
+from sb3_axiom.engines.fused.simd import LANES
+from tests.engines.test_matmul import test_it_equals_numpy_and_writes_nowhere_else as check
+check()
+print(LANES)
+"""
+    process = start(script, Path(__file__).parents[2], NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
+    assert finish(process)[0].strip() == "8"
+
+
+@pytest.mark.slow
+def test_two_processes_compile_at_once_and_a_third_need_not(tmp_path):
+    first, second = map(finish, [start(TRAIN, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)])
+    third = finish(start(TRAIN, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)))
+    assert first[0] == second[0] == third[0]
+    assert "compiling kernels" in first[1] + second[1]
+    assert "compiling" not in third[1]
+
+
+@pytest.mark.slow
+def test_it_trains_where_no_cache_can_be_written(tmp_path):
+    # A file in a folder's place stops even an administrator.
+    package = shutil.copytree(
+        Path(sb3_axiom.__file__).parent, tmp_path / "sb3_axiom", ignore=lambda *_: ["__pycache__"]
+    )
+    for marker in list(package.rglob("__init__.py")):
+        marker.with_name("__pycache__").touch()
+    blocked = str(package / "__pycache__")
+    output, errors = finish(start(TRAIN, tmp_path, HOME=blocked, XDG_CACHE_HOME=blocked, MPLCONFIGDIR=str(tmp_path)))
+    assert output.startswith(str(package))
+    assert "compiling kernels" in errors
+    assert list(tmp_path.rglob("*.nbi")) == []
