@@ -5,12 +5,15 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 # Pinned for development only: the package itself declares a range.
 TORCH ?= torch==2.13.0
 
-.PHONY: quickstart test lint format
+# Bytecode is written as modules are first imported: that is quicker than compiling all at install, or at each import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test lint format docs
 
 quickstart: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=10
 
 lint: $(VENV)/.dev
@@ -18,6 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .

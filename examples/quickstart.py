@@ -1,10 +1,10 @@
 """Train CartPole from its zoo config, evaluate the model, export it, and play an episode from the ONNX file."""
 
 import gymnasium as gym
-from sb3_axiom.runtime import OnnxPolicy
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_axiom import export_onnx
+from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.trained import load_trained
 from sb3_axiom.zoo.training import train

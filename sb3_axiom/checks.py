@@ -9,11 +9,19 @@ from typing import Any
 
 import numpy as np
 
+#: Our names for what Stable-Baselines 2 calls otherwise.
+_KNOWN_AS = {
+    "prioritized_replay": "per",
+    "prioritized_replay_alpha": "per_alpha",
+    "prioritized_replay_beta0": "per_beta",
+    "param_noise": "noisy",
+}
+
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of an error about an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)
-    close = get_close_matches(str(name), names, n=1)
+    close = get_close_matches(_KNOWN_AS.get(str(name), str(name)), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(names) or 'none'}"
 
 

@@ -122,7 +122,9 @@ def load(
     if print_system_info:
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
-    data, parameters = read_zip(path, device=device, custom_objects=custom_objects, print_system_info=print_system_info)
+    # The saved switches are read as they are, to be compared. Saved policy_kwargs may be what does not unpickle.
+    replaced = {name: x for name, x in (custom_objects or {}).items() if name not in STRUCTURAL[1:]}
+    data, parameters = read_zip(path, device=device, custom_objects=replaced, print_system_info=print_system_info)
     if force_reset and env is not None:
         data["_last_obs"] = None
     return restore(cls, data, parameters, env, device, overrides)
@@ -150,7 +152,10 @@ def restore(
         model._attach(env)
         restore_normalization(model)
     model._setup_model()
-    model.set_parameters(parameters, exact_match=len(parameters) > 1, device=device)
+    try:
+        model.set_parameters(parameters, exact_match=len(parameters) > 1, device=device)
+    except RuntimeError as error:
+        raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
     if "reward_scale" in overrides:
         model.policy.measure([], model.reward_scale)
     return model

@@ -48,6 +48,8 @@ def record_demos(env: "gym.Env | VecEnv | str", policy: Any, n_episodes: int, se
         seed = int(seed)
     if not callable(policy) and not hasattr(policy, "predict"):
         raise TypeError(f"policy must be a function f(obs) -> action or a model with predict(), not {policy!r:.80}")
+    if inspect.ismethod(policy) and policy.__name__ == "predict":  # It returns (action, state), so take its model.
+        policy = policy.__self__
     with ExitStack() as cleanup:
         if isinstance(env, str):
             registry.register_envs()

@@ -32,6 +32,7 @@ _HARMLESS = {
     *("Monitor", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "RecordVideo", "RecordEpisodeStatistics"),
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "RenderCollection", "HumanRendering"),
     *("ClipRewardEnv", "ClipReward", "TransformReward", "NormalizeReward", "FlatObservation", "ActionMasker"),
+    "PatchedTimeLimit",  # What importing rl_zoo3 puts in the place of TimeLimit.
 }
 
 

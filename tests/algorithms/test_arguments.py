@@ -13,6 +13,7 @@ from tests.envs import ALGORITHMS, Random, box, small
     ("cls", "options", "message"),
     [
         (AxiomDQN, {"duelling": True}, "takes no argument 'duelling'; did you mean 'dueling'"),
+        (AxiomDQN, {"prioritized_replay": True}, "did you mean 'per'"),
         (AxiomDQN, {"kappa": 0.5}, "AxiomDQN takes no argument 'kappa'"),
         (AxiomQRDQN, {"td_loss": "mse"}, "takes no argument 'td_loss'"),
         (AxiomTD3, {"double": True}, "takes no argument 'double'"),

@@ -68,3 +68,12 @@ def test_masked_logs_for_a_model_without_masks_warn():
         AxiomDQN.from_spaces(
             "MlpPolicy", box(3), env.action_space, demos=record_demos(env, lambda obs: env.legal_action(), 1)
         )
+
+
+@pytest.mark.parametrize(
+    ("replaced", "message"),
+    [({"dueling": False}, "dueling shapes the weights"), ({"policy_kwargs": {"net_arch": [3]}}, "do not fit")],
+)
+def test_custom_objects_cannot_change_the_network(saved, replaced, message):
+    with pytest.raises(ValueError, match=message):
+        AxiomDQN.load(saved(small(AxiomDQN)), custom_objects=replaced)

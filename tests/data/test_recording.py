@@ -151,3 +151,9 @@ def test_a_loaded_model_normalises_with_the_statistics_in_its_file(tmp_path, mon
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         record_demos(*arguments)
+
+
+def test_a_models_predict_method_stands_for_the_model():
+    model = DQN("MlpPolicy", Counter(length=6), buffer_size=10, device="cpu")
+    by_method, by_model = (record_demos(Counter(length=6), each, 1) for each in (model.predict, model))
+    assert by_method.actions.tolist() == by_model.actions.tolist()

@@ -1,0 +1,38 @@
+site_name: sb3-axiom
+strict: true
+theme: readthedocs
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions: [tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: sphinx
+            docstring_section_style: list
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            merge_init_into_class: true
+            members_order: source
+            heading_level: 3
+nav:
+  - Home: README.md
+  - Training: [algorithms.md, spaces.md, from-sb3.md, demonstrations.md, logs.md, traps.md]
+  - The command line: [configs.md, commands.md]
+  - Shipping: [deployment.md, formats.md]
+  - Plugins:
+      - plugins.md
+      - plugins/traplab/README.md
+      - plugins/fleet/README.md
+      - plugins/extraction/README.md
+      - plugins/munchausen/README.md
+  - Reference: [api.md, benchmarks.md, architecture.md]
