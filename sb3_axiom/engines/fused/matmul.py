@@ -20,8 +20,8 @@ from sb3_axiom.engines.fused.simd import (
 )
 from sb3_axiom.jit import typed_kernel
 
-#: Rows in a panel of the right operand, which then fits the first-level cache.
-DEPTH = 256
+#: The side of a block of the right operand, which is packed into panels that fit the second-level cache together.
+BLOCK = 256
 NO_BIAS = np.zeros(0, np.float32)
 NO_FLOOR: Any = np.float32(-np.inf)
 
@@ -51,42 +51,61 @@ def _pack(b: np.ndarray, panel: np.ndarray) -> None:
             panel[k, j] = b[k, j]
 
 
+@typed_kernel("void(f4[:, :], f4[:, :, ::1], f4[:, ::1], f4, f4[:, ::1], f4[:, :])")
+def _multiply(
+    a: np.ndarray, panels: np.ndarray, bias: np.ndarray, floor: float, spare: np.ndarray, out: np.ndarray
+) -> None:
+    """``out = max(a @ panels + bias, floor)``, a strip of rows at a time. With no ``bias``, it adds to ``out``."""
+    (n_rows, depth), n_columns = a.shape, out.shape[1]
+    edge, strip = spare[:TILE_ROWS], np.int64(spare[TILE_ROWS:].ctypes.data)
+    for i in range(0, n_rows, TILE_ROWS):
+        rows = min(TILE_ROWS, n_rows - i)
+        left, left_rows, left_columns = np.int64(a.ctypes.data) + i * a.strides[0], a.strides[0], a.strides[1]
+        if left_rows == 4 and i + LANES <= n_rows and len(panels) > 2:
+            # A transposed strip has each column in another cache line, and these would evict one another.
+            for k in range(depth):
+                copy_vector(left + k * left_columns, strip + 4 * LANES * k)
+            left, left_columns = strip, 4 * LANES
+        for p in range(len(panels)):
+            j = p * PANEL_WIDTH
+            width, panel = min(PANEL_WIDTH, n_columns - j), np.int64(panels.ctypes.data) + p * panels.strides[0]
+            to, to_rows = np.int64(out.ctypes.data) + i * out.strides[0] + 4 * j, out.strides[0]
+            if width % LANES:  # Tiles are whole vectors wide, so a ragged one goes through `edge`.
+                to, to_rows = np.int64(edge.ctypes.data), 4 * PANEL_WIDTH
+                for row in range(0 if len(bias) else rows):
+                    for column in range(PANEL_WIDTH):
+                        edge[row, column] = out[i + row, j + column] if column < width else 0
+            start, start_rows = (np.int64(bias.ctypes.data) + 4 * j, 0) if len(bias) else (to, to_rows)
+            if width > LANES:
+                wide_tile(left, left_rows, left_columns, rows, panel, depth, start, start_rows, to, to_rows, floor)
+            else:
+                narrow_tile(left, left_rows, left_columns, rows, panel, depth, start, start_rows, to, to_rows, floor)
+            for column in range(width if width % LANES else 0):
+                for row in range(rows):
+                    out[i + row, j + column] = edge[row, column]
+
+
 @typed_kernel("void(f4[:, :], f4[:, :], f4[::1], f4, f4[:, :])")
 def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, floor: float, out: np.ndarray) -> None:
     """``out = max(a @ b + bias, floor)``. ``a`` and ``b`` have any strides; the rows of ``out`` are contiguous."""
-    (n_rows, full_depth), n_columns = a.shape, b.shape[1]
-    spare = np.empty((DEPTH + TILE_ROWS + 2) * PANEL_WIDTH, np.float32)
-    skip = -np.int64(spare.ctypes.data) % 64 // 4
-    scratch = spare[skip : skip + (DEPTH + TILE_ROWS + 1) * PANEL_WIDTH].reshape(-1, PANEL_WIDTH)
-    panel, edge, first = scratch[:DEPTH], scratch[DEPTH:-1], scratch[-1]
-    a_at, panel_at = np.int64(a.ctypes.data), np.int64(panel.ctypes.data)
-    for k in range(0, full_depth, DEPTH):
-        depth = min(DEPTH, full_depth - k)
-        limit = floor if k + depth == full_depth else NO_FLOOR
-        for j in range(0, n_columns, PANEL_WIDTH):
-            width = min(PANEL_WIDTH, n_columns - j)
-            _pack(b[k : k + depth, j : j + width], panel)
-            for column in range(PANEL_WIDTH):
-                first[column] = bias[j + column] if len(bias) and column < width else 0
-            for i in range(0, n_rows, TILE_ROWS):
-                rows = min(TILE_ROWS, n_rows - i)
-                # Tiles are whole vectors wide, so a ragged one goes through `edge`.
-                to, to_rows = np.int64(out.ctypes.data) + i * out.strides[0] + 4 * j, out.strides[0]
-                if width % LANES:
-                    to, to_rows = np.int64(edge.ctypes.data), 4 * PANEL_WIDTH
-                    for row in range(rows if k else 0):
-                        for column in range(PANEL_WIDTH):
-                            edge[row, column] = out[i + row, j + column] if column < width else 0
-                start, start_rows = (to, to_rows) if k else (np.int64(first.ctypes.data), 0)
-                left = a_at + i * a.strides[0] + k * a.strides[1]
-                if width > LANES:
-                    wide_tile(
-                        left, a.strides[0], a.strides[1], rows, panel_at, depth, start, start_rows, to, to_rows, limit
-                    )
-                else:
-                    narrow_tile(
-                        left, a.strides[0], a.strides[1], rows, panel_at, depth, start, start_rows, to, to_rows, limit
-                    )
-                for column in range(width if width % LANES else 0):
-                    for row in range(rows):
-                        out[i + row, j + column] = edge[row, column]
+    full_depth, n_columns = b.shape
+    most_depth, most_panels = min(BLOCK, full_depth), -(-min(BLOCK, n_columns) // PANEL_WIDTH)
+    size = (most_panels * (most_depth + 1) + TILE_ROWS + most_depth) * PANEL_WIDTH
+    memory = np.empty(size + 16, np.float32)
+    scratch = memory[-np.int64(memory.ctypes.data) % 64 // 4 :][:size].reshape(-1, PANEL_WIDTH)
+    first, spare = scratch[:most_panels], scratch[most_panels * (most_depth + 1) :]
+    panels = scratch[most_panels : most_panels * (most_depth + 1)].reshape(most_panels, most_depth, PANEL_WIDTH)
+    for j in range(0, n_columns, BLOCK):
+        width = min(BLOCK, n_columns - j)
+        n_panels = -(-width // PANEL_WIDTH)
+        for p in range(n_panels):
+            for c in range(PANEL_WIDTH):
+                column = j + p * PANEL_WIDTH + c
+                first[p, c] = bias[column] if column < len(bias) else 0
+        for k in range(0, full_depth, BLOCK):
+            for p in range(n_panels):
+                _pack(b[k : k + BLOCK, j + p * PANEL_WIDTH : j + (p + 1) * PANEL_WIDTH], panels[p])
+            limit = floor if k + BLOCK >= full_depth else NO_FLOOR
+            _multiply(
+                a[:, k : k + BLOCK], panels[:n_panels], first[:0] if k else first, limit, spare, out[:, j : j + width]
+            )
