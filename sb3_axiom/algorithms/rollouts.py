@@ -192,7 +192,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._update_schedules()
             self._on_step()
-            if np.count_nonzero(dones):
+            if any(dones.tolist()):
                 num_collected_episodes += self._end_episodes(dones, infos, action_noise, log_interval)
         if continue_training:
             callback.on_rollout_end()

@@ -44,7 +44,7 @@ class Stepper:
         if self.vec_normalize is not None:
             rewards = self.vec_normalize.old_reward
         self._check(before, step, observation, rewards)
-        if np.count_nonzero(dones):
+        if any(dones.tolist()):
             self._check(before, step, self.next_observations(observation, dones, infos))
         return result
 
@@ -53,7 +53,7 @@ class Stepper:
 
         :param observation: The step's observation, from before ``normalizer``.
         """
-        if not np.count_nonzero(dones):
+        if not any(dones.tolist()):
             return observation
         arrays = {key: values.copy() for key, values in self.codec.to_arrays(observation).items()}
         for index in np.flatnonzero(dones):

@@ -61,7 +61,7 @@ class LeanVecEnv(DummyVecEnv):
             observation, reward, terminated, truncated, info = env.step(self.actions[index])
             if not isinstance(reward, float) and np.size(reward) != 1:  # type: ignore[arg-type]
                 raise ValueError(f"the env's reward must be one number, not {reward!r}")
-            self.buf_rews[index : index + 1] = reward
+            self.buf_rews[index] = reward if isinstance(reward, float) else np.ravel(reward)[0]  # type: ignore[arg-type]
             is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
             info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
             info["TimeLimit.truncated"] = truncated and not terminated

@@ -53,6 +53,8 @@ class AxiomPolicy(BasePolicy):
     SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
     #: How many numbers describe an action's return.
     n_quantiles = 1
+    #: The share of the quantiles, from the worst up, whose mean the policy acts on.
+    risk = 1.0
     _anchor: th.Tensor
 
     def __init__(

@@ -24,8 +24,6 @@ class QPolicy(AxiomPolicy):
     """
 
     is_distributional = False
-    #: The share of the quantiles, from the worst up, whose mean the policy acts on.
-    risk = 1.0
 
     def __init__(
         self,

@@ -185,7 +185,12 @@ class AxiomReplayBuffer(ReplayBuffer):
         return {key: store.storage.infos[slots, column] for column, key in enumerate(self.reader.info_keys)}
 
     def draw(
-        self, batch_size: int, rng: np.random.Generator, beta: float = 1.0, env: VecNormalize | None = None
+        self,
+        batch_size: int,
+        rng: np.random.Generator,
+        beta: float = 1.0,
+        env: VecNormalize | None = None,
+        reward_scale: float = 1.0,
     ) -> tuple[Batch, Rows]:
         """Draw a batch, demonstrations first.
 
@@ -194,6 +199,7 @@ class AxiomReplayBuffer(ReplayBuffer):
 
         :param beta: The exponent of the importance weights.
         :param env: Normalises observations and rewards with its current statistics.
+        :param reward_scale: A factor on the rewards, after that.
         """
         if self.is_empty:
             raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
@@ -203,12 +209,12 @@ class AxiomReplayBuffer(ReplayBuffer):
             n_demo = max(math.ceil(self.demo_fraction * batch_size - 1e-9), int(share * batch_size + rng.random()))
             n_demo = min(n_demo, batch_size - bool(self.n_transitions and self.demo_fraction < 1 < batch_size))
         if not n_demo:
-            batch, rows = self._gather(self.experience, batch_size, rng, beta, env)
+            batch, rows = self._gather(self.experience, batch_size, rng, beta, env, reward_scale)
         elif self.demos and n_demo == batch_size:
-            batch, rows = self._gather(self.demos, batch_size, rng, beta, env)
+            batch, rows = self._gather(self.demos, batch_size, rng, beta, env, reward_scale)
         elif self.demos:
-            first = self._gather(self.demos, n_demo, rng, beta, env)
-            second = self._gather(self.experience, batch_size - n_demo, rng, beta, env)
+            first = self._gather(self.demos, n_demo, rng, beta, env, reward_scale)
+            second = self._gather(self.experience, batch_size - n_demo, rng, beta, env, reward_scale)
             batch, rows = _joined(first[0], second[0]), _joined(first[1], second[1])
         n_traps = int(np.count_nonzero(rows.is_trap)) if self.reader.n_traps else 0
         self.n_sampled["demo"] += n_demo
@@ -217,12 +223,12 @@ class AxiomReplayBuffer(ReplayBuffer):
         return batch, rows
 
     def _gather(
-        self, store: Store, count: int, rng: np.random.Generator, beta: float, env: VecNormalize | None
+        self, store: Store, count: int, rng: np.random.Generator, beta: float, env: VecNormalize | None, factor: float
     ) -> tuple[Batch, Rows]:
         slots, weights = store.draw(count, beta, rng)
-        scale, limit = 1.0, math.inf
+        scale, limit = float(factor), math.inf
         if env is not None and env.norm_reward:
-            scale, limit = 1 / math.sqrt(env.ret_rms.var + env.epsilon), float(env.clip_reward)
+            scale, limit = scale / math.sqrt(env.ret_rms.var + env.epsilon), scale * float(env.clip_reward)
         rows, numbers, is_trap = store.storage.windows(slots, self.n_steps, self.gamma, self.trap_penalty, scale, limit)
         observations, next_observations = {}, {}
         for key, values in self._normalized(store.storage.observations(rows), env).items():
@@ -257,7 +263,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         """Pass a batch's TD errors down the chain of rules. Without ``per`` there is nothing to do."""
         if self.experience.tree is None:
             return
-        if not math.isfinite(td_errors.sum()):
+        if not math.isfinite(sum(td_errors.tolist())):
             raise FloatingPointError("a TD error is NaN or infinite; the priorities are unchanged")
         priorities = self.trap_cap(self.td_priority(td_errors, rows), rows)
         for rule in self.own_rules:

@@ -25,7 +25,10 @@ class Column:
             grown = np.zeros((max(self.expected_rows, n_rows + n_rows // 8), *self.values.shape[1:]), self.values.dtype)
             grown[: len(self.values)] = self.values
             self.values = grown
-        self.values[rows] = values
+        if len(rows) == 1:  # Several times as quick as indexing with an array.
+            self.values[rows.item()] = values[0]
+        else:
+            self.values[rows] = values
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.values.take(rows, axis=0)

@@ -38,7 +38,7 @@ class ExperienceReader:
     ) -> Steps:
         """One row for each env."""
         ends = terminated = np.asarray(done, np.bool_).ravel()
-        if handle_timeouts and np.count_nonzero(ends):
+        if handle_timeouts and any(ends.tolist()):
             terminated = ends & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
         return Steps(
             self.observation_codec.to_arrays(obs),

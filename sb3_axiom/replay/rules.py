@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_axiom.jit import kernel
 from sb3_axiom.replay.batch import Rows
 
 
@@ -61,11 +62,9 @@ class TdPriority(PriorityRule):
         self.alpha, self.eps, self.demo_bonus = alpha, eps, demo_bonus
 
     def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-        priorities = np.abs(priorities, dtype=np.float64)
-        priorities += self.eps
-        if rows.is_demo[0]:  # Demonstrations come first in a batch.
-            priorities += self.demo_bonus * rows.is_demo
-        return priorities**self.alpha
+        result = np.empty(len(priorities))
+        _from_errors(priorities, rows.is_demo, float(self.eps), float(self.demo_bonus), float(self.alpha), result)
+        return result
 
 
 class TrapCap(PriorityRule):
@@ -93,12 +92,7 @@ class TrapCap(PriorityRule):
         return self._median
 
     def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-        ordinary = priorities[~(rows.is_trap | rows.is_demo)][-len(self.recent) :]
-        start = self.n_seen % len(self.recent)
-        fitting = ordinary[: len(self.recent) - start]
-        self.recent[start : start + len(fitting)] = fitting
-        self.recent[: len(ordinary) - len(fitting)] = ordinary[len(fitting) :]
-        self.n_seen += len(ordinary)
+        self.n_seen = _remember(priorities, rows.is_trap, rows.is_demo, self.recent, self.n_seen)
         self._median = None
         return self.on_insert(priorities, rows)
 
@@ -115,3 +109,21 @@ class TrapCap(PriorityRule):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.recent, self.n_seen, self.n_capped = state["recent"], state["n_seen"], state["n_capped"]
         self._median = None
+
+
+@kernel
+def _from_errors(
+    errors: np.ndarray, is_demo: np.ndarray, eps: float, bonus: float, alpha: float, out: np.ndarray
+) -> None:
+    for i in range(len(errors)):
+        out[i] = (abs(float(errors[i])) + eps + bonus * is_demo[i]) ** alpha
+
+
+@kernel
+def _remember(priorities: np.ndarray, is_trap: np.ndarray, is_demo: np.ndarray, recent: np.ndarray, n_seen: int) -> int:
+    """Write the ordinary priorities into the ring ``recent``. Returns the new count."""
+    for i in range(len(priorities)):
+        if not (is_trap[i] or is_demo[i]):
+            recent[n_seen % len(recent)] = priorities[i]
+            n_seen += 1
+    return n_seen

@@ -58,7 +58,7 @@ class Storage:
 
     @property
     def size(self) -> int:
-        return min(self.n_added, self.capacity)
+        return min(self.counts.item(ADDED), self.capacity)
 
     @property
     def expected_bytes(self) -> int:
@@ -69,7 +69,7 @@ class Storage:
         """Add one transition for each env, going on from the last call's. Returns their slots."""
         if len(self.lanes) != len(is_trap):
             self._open_lanes(len(is_trap))
-        return self._add(steps, is_trap, (self.lanes[:, 0] == CLOSED).nonzero()[0])
+        return self._add(steps, is_trap, [lane for lane, (row, _) in enumerate(self.lanes.tolist()) if row == CLOSED])
 
     def add_episodes(self, steps: Steps, is_trap: np.ndarray) -> np.ndarray:
         """Add episodes that lie end to end, no more than ``capacity`` transitions. Returns their slots."""
@@ -101,7 +101,7 @@ class Storage:
         self.cut()
         self.lanes = np.full((count, 2), CLOSED)
 
-    def _add(self, steps: Steps, is_trap: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def _add(self, steps: Steps, is_trap: np.ndarray, starts: np.ndarray | list[int]) -> np.ndarray:
         # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
         next_rows = first_rows = self._write(steps.next_observations, len(is_trap))
         if len(starts):

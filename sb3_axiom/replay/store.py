@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_axiom.jit import kernel
 from sb3_axiom.replay.storage import Storage
 from sb3_axiom.replay.sum_tree import SumTree
 
@@ -27,10 +28,9 @@ class Store:
         uniform = rng.random(count)
         if self.tree:
             return self.tree.draw(uniform, float(beta))
-        uniform *= self.storage.size
-        weights = np.empty(count, np.float32)
-        weights.fill(1)
-        return uniform.astype(np.int64), weights
+        slots, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        _draw_evenly(uniform, self.storage.size, slots, weights)
+        return slots, weights
 
     def state_dict(self) -> dict[str, Any]:
         priorities = self.tree.priorities[: self.storage.size] if self.tree else None
@@ -43,3 +43,9 @@ class Store:
             priorities = np.ones(self.storage.size) if state["priorities"] is None else state["priorities"]
             slots = np.flatnonzero(priorities)
             self.tree.set(slots, priorities[slots])
+
+
+@kernel
+def _draw_evenly(uniform: np.ndarray, size: int, slots: np.ndarray, weights: np.ndarray) -> None:
+    for i in range(len(uniform)):
+        slots[i], weights[i] = int(uniform[i] * size), 1

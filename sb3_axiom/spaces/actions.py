@@ -34,6 +34,7 @@ class ActionCodec:
         self.kind: Literal["discrete", "continuous", "hybrid"] = (
             "continuous" if not choices else "hybrid" if boxes else "discrete"
         )
+        self._is_plain_choice = self.kind == "discrete" and not self.is_nested and not self.starts.any()
         for leaf in boxes:
             _check_box(leaf)
 
@@ -77,9 +78,9 @@ class ActionCodec:
 
     def decode(self, rows: np.ndarray) -> Any:
         """The environment's actions: an array, or a list of nested actions."""
+        if self._is_plain_choice:
+            return _shaped(self.leaves[0], rows)
         choices = rows[:, : self.n_branches].astype(np.int64) + self.starts
-        if self.kind == "discrete" and not self.is_nested:
-            return _shaped(self.leaves[0], choices)
         scaled = rows[:, self.n_branches :]
         return self.native(choices, np.minimum(self.low + (scaled + 1) * (0.5 * (self.high - self.low)), self.high))
 
@@ -113,7 +114,7 @@ def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:
 
 
 def _shaped(leaf: Leaf, values: np.ndarray) -> np.ndarray:
-    return values.astype(leaf.dtype, copy=False).reshape(len(values), *leaf.shape)
+    return values.astype(leaf.dtype).reshape(len(values), *leaf.shape)
 
 
 def _check_box(leaf: Leaf) -> None:

@@ -9,7 +9,7 @@ from sb3_axiom.engines.fused.inputs import BatchInputs, NoiseInputs, Observation
 from sb3_axiom.engines.fused.networks import Tracer
 from sb3_axiom.engines.fused.optimizer import FlatOptimizer
 from sb3_axiom.engines.fused.updates import ActorCritic, Family, QLearning
-from sb3_axiom.engines.interface import Learner, Settings
+from sb3_axiom.engines.interface import Learner
 from sb3_axiom.policies import QPolicy
 from sb3_axiom.policies.noise import Noise
 from sb3_axiom.replay import Batch
@@ -31,20 +31,16 @@ class FusedEngine:
     def _family(self, graph: Graph) -> Family:
         return (QLearning if isinstance(self.policy, QPolicy) else ActorCritic)(graph, self.policy, self._settings)
 
-    def _follow(self, settings: Settings) -> None:
-        if settings != self._settings:
-            self._settings, self._programs = settings, {}
-
     def act(self, observations: Arrays, noise: Noise) -> np.ndarray:
-        self._follow(self.learner.settings())
         n_rows = len(next(iter(observations.values())))
-        if n_rows not in self._programs:
-            self._programs[n_rows] = self._build_act(n_rows, noise)
-        graph, inputs, noise_inputs, parts = self._programs[n_rows]
+        key = ("act", n_rows, self.policy.risk)
+        if key not in self._programs:
+            self._programs[key] = self._build_act(n_rows, noise)
+        graph, inputs, noise_inputs, parts = self._programs[key]
         inputs.load(observations)
         noise_inputs.load(noise)
         graph.run()
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        return parts[0].astype(np.float32) if len(parts) == 1 else np.concatenate(parts, axis=1, dtype=np.float32)
 
     def _build_act(self, n_rows: int, noise: Noise) -> tuple[Any, ...]:
         graph, noise_inputs = Graph(), NoiseInputs(noise)
@@ -57,7 +53,8 @@ class FusedEngine:
         for optimizer in self._optimizers.values():
             if not optimizer.is_current:
                 self._adopt_weights()
-        self._follow(self.learner.settings())
+        if (settings := self.learner.settings()) != self._settings:
+            self._settings, self._programs = settings, {}
         key = ("update", len(batch.rewards))
         if key not in self._programs:
             self._programs[key] = self._build_update(len(batch.rewards), noise)

@@ -64,7 +64,7 @@ class QLearning(Family):
     """DQN and QR-DQN."""
 
     def act(self, tracer: Tracer, observations: Observations) -> list[np.ndarray]:
-        scores = tracer.q_network(self.policy.q_net, observations.features).means(self.settings.tail)
+        scores = tracer.q_network(self.policy.q_net, observations.features).means(self.policy.tail)
         return [ops.greedy(self.graph, scores, observations.legal, self.offsets)]
 
     def compute_target(self, tracer: Tracer, batch: BatchInputs) -> np.ndarray:
