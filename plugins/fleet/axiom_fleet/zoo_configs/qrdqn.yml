@@ -3,6 +3,7 @@ BridgeFleet-v0:
   n_timesteps: 240_000
   n_envs: 6
   policy: MlpPolicy
+  buffer_size: 240_000
   target_update_interval: 900
   policy_kwargs:
     shared_components: true

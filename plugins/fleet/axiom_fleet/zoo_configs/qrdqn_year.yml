@@ -1,13 +1,14 @@
 # With the year observed, the last one terminates: there is no need to discount, and late works can be left undone.
 BridgeFleet-v0:
-  n_timesteps: 1_200_000
-  n_envs: 24
+  n_timesteps: 600_000
+  buffer_size: 600_000
+  n_envs: 12
   env_kwargs:
     observe_year: true
   policy: MultiInputPolicy
   gamma: 1.0
   batch_size: 64
-  target_update_interval: 7200
+  target_update_interval: 3600
   exploration_final_eps: 0.2
   policy_kwargs:
     shared_components: true
@@ -16,4 +17,4 @@ BridgeFleet-v0:
     info_keywords: [episode_cost]
   callback:
     - axiom_fleet.history.ScoreCallback:
-        interval: 60_000
+        interval: 30_000
