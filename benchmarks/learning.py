@@ -16,9 +16,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium as gym
+import numpy as np
+from llvmlite import binding as llvm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_axiom.zoo.curves import curve
 from sb3_axiom.zoo.experiment import Experiment
@@ -44,6 +45,19 @@ TASKS = {
 COLUMNS = ("defaults", "zoo", "sb3", "qrdqn")
 
 
+def greedy_return(model, envs):
+    """The mean of one episode in each env. Unlike ``evaluate_policy``, it does not step those that have finished."""
+    playing, total = {env: env.reset(seed=1_000_000 + number)[0] for number, env in enumerate(envs)}, 0.0
+    while playing:
+        actions, _ = model.predict(np.stack(list(playing.values())), deterministic=True)
+        for env, action in zip(list(playing), actions, strict=True):
+            playing[env], reward, terminated, truncated, _ = env.step(action)
+            total += reward
+            if terminated or truncated:
+                del playing[env]
+    return float(total) / len(envs)
+
+
 class GreedyCurve(BaseCallback):
     """Logs the greedy return on the same episodes as the run goes on, and the seconds spent on all but finding it.
 
@@ -52,7 +66,7 @@ class GreedyCurve(BaseCallback):
 
     def __init__(self, task):
         super().__init__()
-        self.env, self.interval = make_vec_env(task, N_EPISODES), TASKS[task].budget // N_POINTS
+        self.envs, self.interval = [gym.make(task) for _ in range(N_EPISODES)], TASKS[task].budget // N_POINTS
 
     def _on_training_start(self):
         self.start = time.process_time()
@@ -60,8 +74,7 @@ class GreedyCurve(BaseCallback):
     def _on_step(self):
         if self.num_timesteps % self.interval < self.model.n_envs:
             paused = time.process_time()
-            self.env.seed(1_000_000)
-            self.logger.record("greedy/return", evaluate_policy(self.model, self.env, N_EPISODES)[0])
+            self.logger.record("greedy/return", greedy_return(self.model, self.envs))
             self.logger.record("greedy/seconds", paused - self.start)
             self.logger.dump(self.num_timesteps)
             self.start += time.process_time() - paused
@@ -89,10 +102,15 @@ def read_results(path=RESULTS):
     return {(row["task"], row["column"], row["seed"]): row for row in map(json.loads, lines)}
 
 
+def cpu():
+    """Which kind of machine this is. Seconds are compared only between rows from the same kind."""
+    return llvm.get_host_cpu_name()
+
+
 def row_of(run, column):
     returns, seconds = (curve(run, f"greedy/{name}") for name in ("return", "seconds"))
     row = {"task": run.experiment.env, "column": column, "seed": run.experiment.seed}
-    row["final"] = round(run.result["mean_reward"], 2)
+    row["cpu"], row["final"] = cpu(), round(run.result["mean_reward"], 2)
     return row | {"returns": returns.round(1).tolist(), "seconds": seconds.round(2).tolist()}
 
 
@@ -104,6 +122,7 @@ def main(argv=None):
     parser.add_argument("--n-jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--again", action="store_true", help="repeat the runs that have a result, too")
     parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--log-folder", help="keep the run folders here")
     args = parser.parse_args(argv)
     done, columns = {} if args.again else read_results(args.results), {}
     with tempfile.TemporaryDirectory() as folder:
@@ -111,7 +130,7 @@ def main(argv=None):
             for column in args.columns:
                 seeds = [seed for seed in args.seeds if (task, column, seed) not in done]
                 if seeds and (column != "qrdqn" or TASKS[task].algo == "dqn"):
-                    runs = create_runs([experiment(task, column, Path(folder))], seeds, folder)
+                    runs = create_runs([experiment(task, column, Path(folder))], seeds, args.log_folder or folder)
                     columns |= dict.fromkeys(runs, column)
         for run, error in finish_runs(list(columns), args.n_jobs):
             if error:
