@@ -1,23 +1,28 @@
-# The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
+# docs/benchmarks.md measures the blocks for CartPole, Acrobot, MountainCar, LunarLander and MinAtar.
 default: &default
   n_timesteps: !!float 1e5
   policy: MlpPolicy
 
+# Where a step of the env is cheap, a small network and few updates get there soonest.
+LunarLander-v3: &small
+  <<: *default
+  learning_rate: lin_2e-3
+  train_freq: 4
+  policy_kwargs: "dict(net_arch=[64, 64], layer_norm=True)"
+
 CartPole-v1:
-  <<: *default
+  <<: *small
   n_timesteps: !!float 5e4
-  n_steps: 3
-  policy_kwargs: "dict(net_arch=[64, 64])"
 
-Acrobot-v1: &three_steps
-  <<: *default
-  n_steps: 3
+Acrobot-v1:
+  <<: *small
+  train_freq: 2
 
-LunarLander-v3: *three_steps
-
+# Noise on the weights finds the flag sooner than random actions do.
 MountainCar-v0:
-  <<: *three_steps
+  <<: *small
   n_timesteps: !!float 1.2e5
+  noisy: true
 
 MiniGrid-Empty-Random-6x6-v0:
   <<: *default
@@ -27,12 +32,13 @@ MiniGrid-Empty-Random-6x6-v0:
         filter_keys: [image, direction]
 
 MinAtar/Breakout-v1:
-  n_timesteps: !!float 1e6
+  n_timesteps: !!float 5e5
   policy: CnnPolicy
-  n_steps: 3
   batch_size: 32
+  train_freq: 4
   learning_starts: 5000
   target_update_interval: 1000
+  exploration_final_eps: 0.02
 
 # The settings of Mnih et al. (2015), with 3-step returns.
 atari:
@@ -47,5 +53,4 @@ atari:
   train_freq: 4
   target_update_interval: 10000
   exploration_final_eps: 0.01
-  n_steps: 3
   td_loss: huber

@@ -1,17 +1,24 @@
-# The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
+# docs/benchmarks.md measures the block of each task.
 default: &default
   n_timesteps: !!float 1e5
   policy: MlpPolicy
 
-CartPole-v1:
+# The settings of dqn.yml, with 32 quantiles.
+LunarLander-v3: &small
   <<: *default
+  learning_rate: lin_2e-3
+  train_freq: 4
+  target_update_interval: 150
+  noisy: false
+  policy_kwargs: "dict(net_arch=[64, 64], layer_norm=True, n_quantiles=32)"
+
+CartPole-v1:
+  <<: *small
   n_timesteps: !!float 5e4
-  policy_kwargs: "dict(n_quantiles=32)"
 
-Acrobot-v1: *default
-
-LunarLander-v3: *default
+Acrobot-v1: *small
 
 MountainCar-v0:
-  <<: *default
+  <<: *small
   n_timesteps: !!float 1.2e5
+  noisy: true

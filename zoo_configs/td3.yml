@@ -1,4 +1,4 @@
-# The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
+# docs/benchmarks.md measures the block for Pendulum. The others are the defaults, with RL Zoo's budgets.
 default: &default
   n_timesteps: !!float 1e5
   policy: MlpPolicy
@@ -6,6 +6,10 @@ default: &default
 Pendulum-v1:
   <<: *default
   n_timesteps: 20000
+  learning_rate: lin_3e-3
+  batch_size: 128
+  tau: 0.02
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 LunarLanderContinuous-v3:
   <<: *default

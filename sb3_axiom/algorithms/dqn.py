@@ -8,13 +8,15 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
 from sb3_axiom.algorithms.arguments import passed_on
-from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import QLearningAlgorithm, falling_rate
 from sb3_axiom.engines import Settings
 from sb3_axiom.policies import QPolicy
 
+FALLING_RATE = falling_rate(1e-3)
+
 
 class AxiomDQN(QLearningAlgorithm):
-    """DQN for Discrete, MultiDiscrete and MultiBinary actions; double, dueling and prioritised by default.
+    """DQN for Discrete, MultiDiscrete and MultiBinary actions; double, dueling, prioritised and 3-step by default.
 
     It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm`` and
     ``AxiomAlgorithm``.
@@ -53,7 +55,7 @@ class AxiomDQN(QLearningAlgorithm):
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
+        n_steps: int = 3,
         target_update_interval: int = 150,
         exploration_fraction: float = 0.1,
         exploration_initial_eps: float = 1.0,

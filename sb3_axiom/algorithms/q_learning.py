@@ -10,12 +10,14 @@ from sb3_axiom.algorithms.choices import ChoiceAlgorithm
 from sb3_axiom.engines import Loss, Settings
 from sb3_axiom.networks.values import QNetwork
 from sb3_axiom.policies import QPolicy
-from sb3_axiom.replay import Batch
+from sb3_axiom.replay import AxiomReplayBuffer, Batch
 from sb3_axiom.spaces import MASK_KEY
 
-#: The default learning rate. It falls, so that the last model of a run is as good as its best, but not to 0, so that
-#: updates after the run still count.
-FALLING_RATE = LinearSchedule(5e-4, 5e-5, 1.0)
+
+def falling_rate(start: float) -> LinearSchedule:
+    """A default learning rate. It falls, so that the last model of a run is as good as its best, but not to 0, so that
+    updates after the run still count."""
+    return LinearSchedule(start, 5e-5, 1.0)
 
 
 class QLearningAlgorithm(ChoiceAlgorithm):
@@ -47,7 +49,10 @@ class QLearningAlgorithm(ChoiceAlgorithm):
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         if not self.policy_kwargs.get("shared_components"):
-            return super()._adapted_defaults(given)
+            has_windows = self.replay_buffer_class is None or AxiomReplayBuffer in getattr(
+                self.replay_buffer_class, "__mro__", ()
+            )
+            return super()._adapted_defaults(given) | ({} if has_windows else {"n_steps": 1})
         defaults = self.component_defaults
         return defaults | ({} if self.demos is None else {"exploration_initial_eps": defaults["exploration_final_eps"]})
 

@@ -9,9 +9,11 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
 from sb3_axiom.algorithms.arguments import CHECKS, passed_on
-from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import QLearningAlgorithm, falling_rate
 from sb3_axiom.engines import Settings
 from sb3_axiom.policies import QuantilePolicy
+
+FALLING_RATE = falling_rate(5e-4)
 
 
 class AxiomQRDQN(QLearningAlgorithm):

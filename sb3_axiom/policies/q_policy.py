@@ -1,6 +1,7 @@
 """Policies that act on the values of discrete actions."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch as th
@@ -24,6 +25,8 @@ class QPolicy(AxiomPolicy):
     """
 
     is_distributional = False
+    #: The dense network that is built where no ``net_arch`` is given: its width, and whether it has LayerNorm.
+    default_width, default_layer_norm = 128, True
 
     def __init__(
         self,
@@ -45,6 +48,9 @@ class QPolicy(AxiomPolicy):
         if self.net_arch is None:
             self.net_arch, head_arch = self._default_arch()
             self.head_arch = head_arch if self.head_arch is None else self.head_arch
+            if self.net_arch and not shared_components:
+                self.layer_norm = kwargs.get("layer_norm", self.default_layer_norm)
+                self.style = replace(self.style, layer_norm=self.layer_norm)
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.optimizer = self.make_optimizer(self.q_net.parameters(), lr_schedule)
         self._finish()
@@ -58,7 +64,8 @@ class QPolicy(AxiomPolicy):
             return [16], []
         if self.is_convolutional:
             return [], []
-        return ([256], [128]) if self.dueling else ([256, 256], [])
+        width = self.default_width
+        return ([width], [width // 2]) if self.dueling else ([width, width], [])
 
     def _check_components(self) -> None:
         if self.branches.n_branches < 2 or not self.branches.is_even:
@@ -106,6 +113,7 @@ class QuantilePolicy(QPolicy):
     """
 
     is_distributional = True
+    default_width, default_layer_norm = 256, False
 
     def __init__(self, *args: Any, n_quantiles: int | None = None, risk: float = 1.0, **kwargs: Any) -> None:
         self.n_quantiles = n_quantiles or (16 if kwargs.get("shared_components") else 200)

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_axiom.envs.normalization import Statistics, restore_statistics
+from sb3_axiom.envs.vec import LeanVecEnv
 from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.zoo.config import Config
@@ -57,7 +58,7 @@ def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | N
     makers: list[Callable[[], gym.Env]] = [partial(make_env, experiment, env_kwargs)] * n_envs
     env: VecEnv
     if experiment.vec_env == "dummy":
-        env = DummyVecEnv(makers)
+        env = (LeanVecEnv if is_axiom(experiment.cls) else DummyVecEnv)(makers)
     else:
         makers[0]().close()  # So that a mistake is reported once, and not by every worker.
         if experiment.vec_env == "subproc":

@@ -27,6 +27,8 @@ def register_env(env_id: str, packages: Iterable[str] = ()) -> None:
     for package in _USUAL_PACKAGES:
         if env_id not in gym.registry and ":" not in env_id and importlib.util.find_spec(package):
             importlib.import_module(package)
+    if env_id not in gym.registry and env_id.startswith("MinAtar/") and importlib.util.find_spec("minatar"):
+        importlib.import_module("minatar.gym").register_envs()  # Its import alone registers nothing.
 
 
 def is_atari(env_id: str) -> bool:

@@ -25,10 +25,11 @@ class MunchausenDQN(AxiomDQN):
         alpha: float = 0.9,
         log_floor: float = -1.0,
         double: bool = False,
+        n_steps: int = 1,
         **kwargs: Any,
     ) -> None:
         self.temperature, self.alpha, self.log_floor = temperature, alpha, log_floor
-        super().__init__(*args, double=double, **kwargs)
+        super().__init__(*args, double=double, n_steps=n_steps, **kwargs)
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
