@@ -3,7 +3,7 @@
     python benchmarks/tasks.py cartpole pendulum --seeds 5
     python benchmarks/tasks.py cartpole --set "n_steps: 3"
 
-MiniGrid needs ``pip install minigrid``, and Platform ``pip install hybrid-platform``. Each run uses one thread.
+Some tasks need ``pip install minigrid hybrid-platform "gymnasium[mujoco]"``. Each run uses one thread.
 """
 
 import argparse
@@ -60,6 +60,24 @@ def minigrid(**options):
 def pendulum(cls, **options):
     model = cls("MlpPolicy", "Pendulum-v1", **options).learn(20_000)
     return {"final": greedy_returns(model, "Pendulum-v1", 500).mean()}
+
+
+def final(cls, task, steps, **options):
+    model = cls("MlpPolicy", gym.make(task), **options).learn(steps)
+    return {"final": greedy_returns(model, partial(gym.make, task), 100).mean()}
+
+
+def other_units(cls, task, steps, **options):
+    """Observations are 1,000 x + 5,000 in an unbounded Box, and rewards 1,000 r. The score is in the task's own units."""
+
+    def make_env():
+        env = gym.make(task)
+        space = spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+        env = gym.wrappers.TransformObservation(env, lambda x: 1000 * x + 5000, space)
+        return gym.wrappers.TransformReward(env, lambda reward: 1000 * reward)
+
+    model = cls("MlpPolicy", make_env(), **options).learn(steps)
+    return {"final": greedy_returns(model, make_env, 100).mean() / 1000}
 
 
 def mountain_car(**options):
@@ -130,6 +148,11 @@ TASKS = {
     "minigrid": minigrid,
     "pendulum": partial(pendulum, AxiomTD3),
     "pendulum-ddpg": partial(pendulum, AxiomDDPG),
+    "cartpole-units": partial(other_units, AxiomDQN, "CartPole-v1", 50_000),
+    "pendulum-units": partial(other_units, AxiomTD3, "Pendulum-v1", 20_000),
+    "frozen-lake": partial(final, AxiomDQN, "FrozenLake-v1", 100_000),
+    "taxi": partial(final, AxiomDQN, f"Taxi-v{gym.envs.registration.find_highest_version(None, 'Taxi')}", 100_000),
+    "inverted-pendulum": partial(final, AxiomTD3, "InvertedPendulum-v5", 20_000),
     "mountain-car": mountain_car,
     "platform": platform,
     **{f"one-step-{form}": partial(one_step, form) for form in OneStep.FORMS},

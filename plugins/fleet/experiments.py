@@ -4,12 +4,12 @@ python plugins/fleet/experiments.py recommended --seeds 5
 """
 
 import argparse
+import resource
 import time
 from pathlib import Path
 
 import axiom_fleet
 import gymnasium as gym
-import psutil
 import torch as th
 
 from sb3_axiom import AxiomQRDQN
@@ -41,8 +41,9 @@ def with_defaults(name, seed, steps):
 
 
 def with_config(name, seed, steps):
+    changes = {} if th.cuda.is_available() else {"mixed_precision": False}  # Many CPUs only emulate it.
     experiment = Experiment.from_config(
-        "qrdqn", "BridgeFleet-v0", CONFIGS / FILES[name], seed=seed, eval_freq=0
+        "qrdqn", "BridgeFleet-v0", CONFIGS / FILES[name], changes, seed=seed, eval_freq=0
     ).resolved()
     with build(experiment) as learner:
         model = learner.model.learn(steps or experiment.config["n_timesteps"])
@@ -60,11 +61,12 @@ def main():
         for seed in range(args.seeds):
             start = time.process_time()
             model, fleet = (with_config if name in FILES else with_defaults)(name, seed, args.steps)
-            seconds, memory = time.process_time() - start, psutil.Process().memory_info().rss / 1e9
+            seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             result = axiom_fleet.score(model, fleet)
             print(
                 f"{name}, seed {seed}: {result.mean:,.1f} ± {result.standard_error:.1f} of {result.optimum:,.1f} "
-                f"({result.mean / result.optimum:.1%}); {seconds:.0f} s, {memory:.1f} GB, {model.info()['n_parameters']:,} "
+                f"({result.mean / result.optimum:.1%}); {seconds:.0f} s, {memory:.1f} GB at the process's peak, "
+                f"{model.info()['n_parameters']:,} "
                 f"weights, {model.active_engine} engine",
                 flush=True,
             )

@@ -1,5 +1,6 @@
 # The configuration of markov-dqn-v09-quantile: a head for each bridge, 31 million weights.
 # That project ran its four envs in subprocesses: add --vec-env subproc.
+# On a CPU, add -params mixed_precision:False: one without bfloat16 emulates it, many times slower.
 BridgeFleet-v0:
   n_timesteps: 750_000
   n_envs: 4
