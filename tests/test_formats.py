@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from sb3_axiom import AxiomDQN
+from sb3_axiom.algorithms import persistence
+from sb3_axiom.replay import buffer as buffer_module
 from tests.envs import ALGORITHMS, Random, actions_of
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models_v1"
@@ -33,3 +35,21 @@ def test_a_checkpoint_and_a_replay_buffer():
         assert buffer.stats() == pytest.approx(EXPECTED["stats"])
         assert buffer.to_transitions().rewards.tolist() == EXPECTED["rewards"]
     assert model.pretrain(1).logger.name_to_value["train/loss"] == pytest.approx(EXPECTED["next_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("module", "constant", "kind"),
+    [(persistence, "CHECKPOINT_FORMAT", "checkpoint"), (buffer_module, "FORMAT_VERSION", "replay buffer")],
+)
+def test_a_newer_checkpoint_or_replay_buffer_is_refused(module, constant, kind, tmp_path, monkeypatch):
+    model = AxiomDQN.load_checkpoint(FIXTURES / "checkpoint.zip")
+    save, load = (
+        (model.save_checkpoint, model.load_checkpoint)
+        if kind == "checkpoint"
+        else (model.save_replay_buffer, model.load_replay_buffer)
+    )
+    with monkeypatch.context() as later_release:
+        later_release.setattr(module, constant, 2)
+        save(tmp_path / "newer.bin")
+    with pytest.raises(ValueError, match=f"{kind} format 2.*upgrade sb3-axiom"):
+        load(tmp_path / "newer.bin")

@@ -142,19 +142,9 @@ NEED_OUR_BUFFER = {"per": False, "n_steps": 1, "demos": None, "traps": None, "tr
 
 #: Our arguments that the policy and the buffer are built from. The others may be assigned on a live model.
 BUILT_IN = (
-    *(
-        "dueling",
-        "noisy",
-        "normalize_obs",
-        "per",
-        "per_alpha",
-        "per_eps",
-        "demos",
-        "demo_fraction",
-        "demo_priority_bonus",
-    ),
-    *("traps", "trap_aware", "priority_rules", "info_keys"),
-)
+    "dueling", "noisy", "normalize_obs", "per", "per_alpha", "per_eps", "demos", "demo_fraction", "demo_priority_bonus",
+    "traps", "trap_aware", "priority_rules", "info_keys",
+)  # fmt: skip
 
 
 def differs(value: Any, default: Any) -> bool:

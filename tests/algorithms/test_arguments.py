@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3
@@ -173,3 +174,12 @@ def test_a_target_of_the_wrong_shape_is_named():
 
 def test_noisy_layers_keep_their_own_exploration_under_sb3s_defaults():
     assert AxiomDQN.with_sb3_defaults("MlpPolicy", Random(), noisy=True).learn(1).exploration_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "count"),
+    [({}, 3), ({"layer_norm": False}, 0), ({"net_arch": [8]}, 0), ({"net_arch": [8], "layer_norm": True}, 1)],
+)
+def test_layer_norm_belongs_to_the_default_network_and_not_to_one_that_is_spelled_out(policy_kwargs, count):
+    model = AxiomDQN("MlpPolicy", "CartPole-v1", policy_kwargs=policy_kwargs)
+    assert sum(isinstance(module, th.nn.LayerNorm) for module in model.q_net.modules()) == count
