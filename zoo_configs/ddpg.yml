@@ -1,7 +1,7 @@
 # The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
 default: &default
   n_timesteps: !!float 1e5
-  policy: MlpPolicy
+  policy: MultiInputPolicy
 
 Pendulum-v1:
   <<: *default

@@ -1,7 +1,7 @@
 # docs/benchmarks.md measures the blocks for CartPole, Acrobot, MountainCar, LunarLander and MinAtar.
 default: &default
   n_timesteps: !!float 1e5
-  policy: MlpPolicy
+  policy: MultiInputPolicy
 
 # Where a step of the env is cheap, a small network and few updates get there soonest.
 LunarLander-v3: &small
@@ -26,7 +26,6 @@ MountainCar-v0:
 
 MiniGrid-Empty-Random-6x6-v0:
   <<: *default
-  policy: MultiInputPolicy
   env_wrapper:
     - gymnasium.wrappers.FilterObservation:
         filter_keys: [image, direction]

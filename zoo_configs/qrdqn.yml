@@ -1,7 +1,7 @@
 # docs/benchmarks.md measures the block of each task.
 default: &default
   n_timesteps: !!float 1e5
-  policy: MlpPolicy
+  policy: MultiInputPolicy
 
 # The settings of dqn.yml, with 32 quantiles.
 LunarLander-v3: &small

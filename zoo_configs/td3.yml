@@ -1,7 +1,7 @@
 # docs/benchmarks.md measures the block for Pendulum. The others are the defaults, with RL Zoo's budgets.
 default: &default
   n_timesteps: !!float 1e5
-  policy: MlpPolicy
+  policy: MultiInputPolicy
 
 Pendulum-v1:
   <<: *default

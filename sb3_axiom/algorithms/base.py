@@ -99,6 +99,8 @@ class AxiomAlgorithm(TrainingAlgorithm):
         _init_setup_model: bool = True,
         **common: Any,
     ) -> None:
+        if misplaced := (common.keys() - self.defaults().keys()) & {"net_arch", *arguments.POLICY_CHECKS}:
+            raise TypeError(f"{type(self).__name__} takes no argument {min(misplaced)!r}; it is a key of policy_kwargs")
         check_names(type(self).__name__, common, self.defaults())
         self.policy_name, policy_class = construction.resolve_policy(policy, self.default_policy)
         for name in ("policy_kwargs", "replay_buffer_kwargs"):

@@ -40,7 +40,7 @@ def describe_file(path: Path) -> dict[str, Any]:
         return _pickle(path)
     if start.startswith(b"\x08"):  # ONNX's first field, the IR version.
         return _onnx(path)
-    raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or logged steps")
+    raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or an .npz of logged steps")
 
 
 def _run_folder(path: Path) -> dict[str, Any]:

@@ -72,12 +72,17 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
             raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(FIELDS.values()))}")
         if field == "infos" and not isinstance(given, Mapping):
             given = {column: column for column in flattened(given)}
-        fields[field] = _positions(header, given)
+        fields[field] = _positions(header, dict(_dotted(given)) if isinstance(given, Mapping) else given)
     episodes, orders = (list(flattened(_positions(header, given))) for given in (episode, order))
 
     taken = {*flattened(fields), *episodes, *orders}
     free = {at: name for at, name in enumerate(header) if at not in taken}
     fields = {field: at for field, at in {**_by_name(free, skip=set(fields)), **fields}.items() if at not in ([], {})}
+    for mask, field in _MASKS.items():
+        if (found := fields.pop(mask, None)) is not None and field in fields:
+            own = fields[field]
+            named = own if isinstance(own, dict) else {PLAIN_KEY: own}
+            fields[field] = {**named, MASK_KEY: named.get(MASK_KEY, found)}
     for field in ("observations", "actions", "rewards"):
         if field not in fields:
             raise ValueError(
@@ -89,6 +94,11 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
     if order is None:
         orders = _default_order({loose(name): at for at, name in free.items()})
     return Layout(header, fields, episodes, orders)
+
+
+def _dotted(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, part in nested.items():
+        yield from _dotted(part, f"{prefix}{key}.") if isinstance(part, Mapping) else [(f"{prefix}{key}", part)]
 
 
 def _default_order(positions: dict[str, int]) -> list[int]:
@@ -115,19 +125,13 @@ def _positions(header: list[Any], given: Any) -> Any:
 def _by_name(names: dict[int, Any], skip: set[str]) -> dict[str, Columns]:
     groups: dict[str, dict[str | None, dict[int | None, int]]] = {}
     for at, name in names.items():
-        if (parsed := parse_name(name)) is None or _MASKS.get(parsed[0], parsed[0]) in skip:
+        if (parsed := parse_name(name)) is None or parsed[0] in skip:
             continue
         field, key, index = parsed
         first = groups.setdefault(field, {}).setdefault(key, {}).setdefault(index, at)
         if first != at:
             raise ValueError(f"the columns {names[first]!r} and {name!r} both hold the {field}; choose with columns=")
-    fields = {field: _field(field, leaves, names) for field, leaves in groups.items()}
-    for mask, field in _MASKS.items():
-        columns = fields.pop(mask, None)
-        if columns is not None and field in fields:
-            own = fields[field]
-            fields[field] = {**(own if isinstance(own, dict) else {PLAIN_KEY: own}), MASK_KEY: columns}
-    return fields
+    return {field: _field(field, leaves, names) for field, leaves in groups.items()}
 
 
 def _field(field: str, leaves: dict[Any, dict[Any, int]], names: dict[int, Any]) -> Columns:

@@ -47,12 +47,13 @@ class ObservationCodec:
         return _nest([(leaf.path, values[leaf.name]) for leaf in (self.leaves if is_dict else self.inputs)])
 
     def batch(self, observation: Any, action_masks: Any = None, n_actions: int | None = None) -> tuple[Arrays, bool]:
-        """Check one observation or a batch, flat or nested.
+        """Check one observation, a batch or a list of observations, flat or nested.
 
         :param action_masks: Takes the place of the observation's own mask.
         :param n_actions: The length of a mask, where one is welcome although the space has none.
         :return: Each leaf with a batch axis, the mask as booleans, and whether the input was a batch.
         """
+        observation = self._stacked(observation)
         arrays, leading = {}, {}
         for leaf in self.inputs:
             arrays[leaf.name], leading[leaf.name] = _as_batch(leaf, self._find(leaf, observation))
@@ -67,6 +68,17 @@ class ObservationCodec:
             width = self.mask.size if self.mask else n_actions
             arrays[MASK_KEY] = _as_mask(action_masks, 1 if size is None else size, width)
         return arrays, size is not None
+
+    def _stacked(self, value: Any) -> Any:
+        """A list of whole observations as one batch by leaf name. Anything else is returned as it is."""
+        is_tuple = not self.is_plain and isinstance(self.inputs[0].path[0], int)
+        kinds = (Mapping, tuple) if is_tuple else (Mapping,)
+        if not (isinstance(value, list) and value and all(isinstance(row, kinds) for row in value)):
+            return value
+        stacked = {leaf.name: [self._find(leaf, row) for row in value] for leaf in self.inputs}
+        if all(isinstance(row, Mapping) and MASK_KEY in row for row in value):
+            stacked[MASK_KEY] = [row[MASK_KEY] for row in value]
+        return stacked
 
     def require_mask(self, arrays: Arrays) -> None:
         """Refuse to act without a mask if the space has one."""
@@ -139,5 +151,8 @@ def _as_mask(value: Any, rows: int, width: int | None) -> np.ndarray:
     if mask.size != rows * width or (rows > 1 and len(mask) != rows):
         raise ValueError(f"{MASK_KEY!r} has shape {mask.shape}; expected {width} entries for each of {rows} row(s)")
     if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
-        raise ValueError(f"{MASK_KEY!r} must hold only 0 and 1; is it among VecNormalize's norm_obs_keys?")
+        raise ValueError(
+            f"{MASK_KEY!r} must hold only 0 and 1, with 1 for a legal action; is it a list of indices, or "
+            "among VecNormalize's norm_obs_keys?"
+        )
     return np.ascontiguousarray(mask, bool).reshape(rows, width)

@@ -1,5 +1,6 @@
 """Playing whole episodes with a model or an ONNX file."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom.checks import suggestion
+
+#: A greedy policy may never end an episode of an env that has no time limit, so one is cut after this many steps.
+MAX_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,14 @@ def play(
     observation, state = env.reset(), None
     starts = np.ones(env.num_envs, dtype=bool)
     totals: dict[int, float] = {}
+    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
     while True:
         if before_step:
             before_step()
         extra = {"action_masks": np.stack(env.env_method("action_masks"))} if masks else {}
         action, state = policy.predict(observation, state, starts, deterministic, **extra)
-        observation, _, starts, infos = env.step(action)
+        observation, rewards, starts, infos = env.step(action)
+        returns, lengths = np.where(starts, 0, returns + rewards), np.where(starts, 0, lengths + 1)
         for index, info in enumerate(infos):
             if info_key in info:
                 totals[index] = totals.get(index, 0.0) + float(info[info_key])
@@ -55,6 +61,16 @@ def play(
                 reward, success = float(info["episode"]["r"]), info.get("is_success")
                 success = None if success is None else bool(success)
                 yield Episode(index, reward, int(info["episode"]["l"]), totals.pop(index, reward), success)
+        if lengths.max() >= MAX_STEPS:
+            warnings.warn(
+                f"an episode was cut after {MAX_STEPS:,} steps; give the env a time limit, as in "
+                "--env-kwargs max_episode_steps:1000",
+                stacklevel=2,
+            )
+            for index in np.flatnonzero(lengths >= MAX_STEPS).tolist():
+                yield Episode(index, float(returns[index]), MAX_STEPS, totals.get(index, float(returns[index])), None)
+            observation, state, totals = env.reset(), None, {}
+            starts, returns[:], lengths[:] = np.ones(env.num_envs, dtype=bool), 0, 0
 
 
 def missing_key(key: str, info: dict[str, Any]) -> ValueError:

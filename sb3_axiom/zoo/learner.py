@@ -19,7 +19,9 @@ from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.zoo import hyperparameters
 from sb3_axiom.zoo.envs import make_vec_env
 from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.trained import algorithm_of, find_model, stock_vec_normalize
+from sb3_axiom.zoo.trained import algorithm_of, find_model, run_of, stock_vec_normalize
+
+_ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
     is_ours, was_ours = hyperparameters.is_axiom(cls), hyperparameters.is_axiom(saver)
     if not is_ours and saver.policy_aliases != cls.policy_aliases:
         raise ValueError(f"{path} was trained by {algorithm_of(path)}, and {experiment.algo} cannot go on from it")
+    earlier = run_of(path)
+    before, now = earlier.experiment.config if earlier else experiment.config, experiment.config
+    if changes := [f"{key} was {before.get(key)}" for key in _ENV_KEYS if before.get(key) != now.get(key)]:
+        warnings.warn(f"the env follows this config, and not that of {path}, whose {', '.join(changes)}", stacklevel=2)
     network = kwargs.pop("policy_kwargs", None) or {}
     model = (cls.from_sb3 if is_ours and not was_ours else cls.load)(path, env, **kwargs)
     if different := [key for key, value in network.items() if model.policy_kwargs.get(key) != value]:

@@ -183,3 +183,8 @@ def test_noisy_layers_keep_their_own_exploration_under_sb3s_defaults():
 def test_layer_norm_belongs_to_the_default_network_and_not_to_one_that_is_spelled_out(policy_kwargs, count):
     model = AxiomDQN("MlpPolicy", "CartPole-v1", policy_kwargs=policy_kwargs)
     assert sum(isinstance(module, th.nn.LayerNorm) for module in model.q_net.modules()) == count
+
+
+def test_a_key_of_policy_kwargs_in_the_constructor_is_pointed_there():
+    with pytest.raises(TypeError, match=r"'net_arch'; it is a key of policy_kwargs"):
+        AxiomDQN("MlpPolicy", "CartPole-v1", net_arch=[8])

@@ -2,16 +2,20 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch as th
+from gymnasium.envs.toy_text import CliffWalkingEnv
 from PIL import Image
 from stable_baselines3 import A2C, DDPG, DQN, PPO, TD3
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
 
 from sb3_axiom import AxiomDQN, Transitions
 from sb3_axiom.cli import COMMANDS, main
+from sb3_axiom.zoo import evaluation
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.learner import build
 from sb3_axiom.zoo.runs import Run
@@ -234,3 +238,22 @@ def test_help_needs_no_torch():
     code = "import sys; from sb3_axiom.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert all(name in printed for name in COMMANDS)
+
+
+def test_going_on_in_another_env_than_the_earlier_runs_warns(tmp_path, capsys):
+    assert main(["train", *map(str, tiny(tmp_path, steps=10)), "--env-kwargs", "offset:7"]) == 0
+    assert main(["train", *map(str, tiny(tmp_path, steps=10)), "-i", str(tmp_path / "logs/dqn/ZooTicker-v0_1")]) == 0
+    assert "env_kwargs was {'offset': 7}" in capsys.readouterr().err
+
+
+def test_an_episode_that_never_ends_is_cut_with_a_warning(monkeypatch):
+    monkeypatch.setattr(evaluation, "MAX_STEPS", 30)
+    upwards = SimpleNamespace(predict=lambda *_: (np.zeros(2, int), None))
+    env = make_vec_env(CliffWalkingEnv, 2)
+    with pytest.warns(UserWarning, match="cut after 30 steps.*max_episode_steps"):
+        episodes = evaluation.evaluate(upwards, env, 4)
+    assert [(episode.reward, episode.length) for episode in episodes] == [(-30, 30)] * 4
+
+
+def test_the_shipped_default_takes_a_tuple_observation(succeed, tmp_path):
+    assert "Finished 10 steps" in succeed("train", "--algo", "dqn", "--env", "Blackjack-v1", "-n", 10, "-f", tmp_path)

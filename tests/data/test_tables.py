@@ -189,3 +189,11 @@ def test_a_table_with_nothing_to_end_an_episode_warns():
     frame = pd.DataFrame({"obs": [0.0, 1, 2], "action": [0, 1, 0], "reward": [1, 1, 1], "is_over": [0, 1, 1]})
     with pytest.warns(UserWarning, match="read as one episode"):
         Transitions.from_dataframe(frame)
+
+
+def test_a_nested_mapping_names_leaves_with_dots_and_keeps_the_mask_columns():
+    frame = pd.DataFrame({"Stock": [3, 4], "Day": [0, 1], "action_mask_0": [1, 0], "action_mask_1": [1, 1]})
+    frame = frame.assign(action=[0, 1], reward=[1, 2], done=[0, 1])
+    log = Transitions.from_dataframe(frame, {"observations": {"store": {"stock": "Stock"}, "day": "Day"}})
+    found = {key: values.tolist() for key, values in log.observations.items()}
+    assert found == {"store.stock": [3, 4], "day": [0, 1], "action_mask": [[1, 1], [0, 1]]}

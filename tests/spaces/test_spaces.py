@@ -212,3 +212,9 @@ def test_actions_survive_encoding(space):
     extremes = np.zeros((2, codec.width), np.float32)
     extremes[:, codec.n_branches :] = [[-1], [1]]
     assert all(map(space.contains, codec.decode(extremes)))
+
+
+@pytest.mark.parametrize("rows", [[(1.0, 2.0), (3.0, 4.0)], [{"0": 1.0, "1": 2.0}, {"0": 3.0, "1": 4.0}]])
+def test_a_list_of_observations_is_a_batch_of_them_and_not_of_their_parts(rows):
+    model = AxiomDQN.from_spaces("MultiInputPolicy", spaces.Tuple([spaces.Box(0, 9, ())] * 2), spaces.Discrete(2))
+    np.testing.assert_allclose(model.q_values(rows), [model.q_values(row) for row in rows], atol=1e-6)
