@@ -135,8 +135,8 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--envs", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--slice", type=float, default=0.5, help="seconds that a contestant runs in each round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--slice", type=float, default=0.3, help="seconds that a contestant runs in each round")
     args = parser.parse_args()
     th.set_num_threads(args.threads)
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads, so the process is held to as many cores.
