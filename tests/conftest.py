@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch as th
 from hypothesis import settings
@@ -9,3 +11,9 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def one_thread():
     th.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_is_heard():
+    """A shell starts a background job with Ctrl-C ignored, and the tests that send it would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
