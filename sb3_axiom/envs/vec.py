@@ -53,15 +53,19 @@ def leaf_value(observation: Any, name: str, shape: tuple[int, ...]) -> np.ndarra
     raise ValueError(f"the env's observation {name!r} has shape {value.shape}, but its space declares {shape}")
 
 
+def _one_number(reward: Any) -> Any:
+    if np.size(reward) != 1:
+        raise ValueError(f"the env's reward must be one number, not {reward!r}")
+    return np.ravel(reward)[0]
+
+
 class LeanVecEnv(DummyVecEnv):
     """``DummyVecEnv`` without its deep copies at each step, and with a check where it would broadcast."""
 
     def step_wait(self) -> VecEnvStepReturn:
         for index, env in enumerate(self.envs):
             observation, reward, terminated, truncated, info = env.step(self.actions[index])
-            if not isinstance(reward, float) and np.size(reward) != 1:  # type: ignore[arg-type]
-                raise ValueError(f"the env's reward must be one number, not {reward!r}")
-            self.buf_rews[index] = reward if isinstance(reward, float) else np.ravel(reward)[0]  # type: ignore[arg-type]
+            self.buf_rews[index] = reward if isinstance(reward, float) else _one_number(reward)
             is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
             info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
             info["TimeLimit.truncated"] = truncated and not terminated

@@ -29,7 +29,7 @@ class MunchausenDQN(AxiomDQN):
         **kwargs: Any,
     ) -> None:
         self.temperature, self.alpha, self.log_floor = temperature, alpha, log_floor
-        super().__init__(*args, double=double, n_steps=n_steps, **kwargs)
+        super().__init__(*args, double=double, n_steps=n_steps, **kwargs)  # type: ignore[misc]
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
