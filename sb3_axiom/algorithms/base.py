@@ -99,9 +99,10 @@ class AxiomAlgorithm(TrainingAlgorithm):
         _init_setup_model: bool = True,
         **common: Any,
     ) -> None:
-        if misplaced := (common.keys() - self.defaults().keys()) & {"net_arch", *arguments.POLICY_CHECKS}:
+        defaults = self.defaults()
+        if misplaced := (common.keys() - defaults.keys()) & {"net_arch", *arguments.POLICY_CHECKS}:
             raise TypeError(f"{type(self).__name__} takes no argument {min(misplaced)!r}; it is a key of policy_kwargs")
-        check_names(type(self).__name__, common, self.defaults())
+        check_names(type(self).__name__, common, defaults)
         self.policy_name, policy_class = construction.resolve_policy(policy, self.default_policy)
         for name in ("policy_kwargs", "replay_buffer_kwargs"):
             arguments.CHECKS[name](name, common[name])
@@ -118,9 +119,7 @@ class AxiomAlgorithm(TrainingAlgorithm):
         self.engine, self.mixed_precision = engine, mixed_precision
         self.stats_window_size, self._logger = self._stats_window_size, Logger(None, [])
 
-        changed = [
-            name for name, value in self.defaults().items() if arguments.differs(vars(self).get(name, value), value)
-        ]
+        changed = [name for name, value in defaults.items() if arguments.differs(vars(self).get(name, value), value)]
         given = {*self._named, *changed}
         vars(self).update({name: value for name, value in self._adapted_defaults(given).items() if name not in given})
         self._check_arguments(given)

@@ -49,10 +49,9 @@ class QLearningAlgorithm(ChoiceAlgorithm):
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         if not self.policy_kwargs.get("shared_components"):
-            has_windows = self.replay_buffer_class is None or AxiomReplayBuffer in getattr(
-                self.replay_buffer_class, "__mro__", ()
-            )
-            return super()._adapted_defaults(given) | ({} if has_windows else {"n_steps": 1})
+            buffer_class = self.replay_buffer_class
+            is_foreign = isinstance(buffer_class, type) and not issubclass(buffer_class, AxiomReplayBuffer)
+            return super()._adapted_defaults(given) | ({"n_steps": 1} if is_foreign else {})
         defaults = self.component_defaults
         return defaults | ({} if self.demos is None else {"exploration_initial_eps": defaults["exploration_final_eps"]})
 

@@ -156,15 +156,15 @@ class TrainingAlgorithm(RolloutAlgorithm):
     def _run_updates(self, count: int, batch_size: int, after_each: Callable[[], None] | None) -> None:
         buffer, record, totals = self.replay_buffer, self._logger.record, []
         rate = self.lr_schedule(self._current_progress_remaining)
+        for trained in self.policy.trained.values():
+            for group in trained.optimizer.param_groups:
+                group["lr"] = rate
         normalizer = None if self.env is None else self._get_stepper().normalizer
         for _ in range(count):
             if self._scaling_is_due or self._n_updates % REVIEW_INTERVAL == 0:
                 self._update_scaling(normalizer)
                 self._engines.is_stale = True
             engine, factor = self._get_engine(), self.policy.reward_scale.factor
-            for optimizer in self._engines.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = rate
             if isinstance(buffer, AxiomReplayBuffer):
                 buffer.gamma, buffer.n_steps, buffer.trap_penalty = self.gamma, self.n_steps, self.trap_penalty
                 batch, rows = buffer.draw(batch_size, self._rng, self.beta, normalizer, factor)

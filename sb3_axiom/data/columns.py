@@ -72,7 +72,7 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
             raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(FIELDS.values()))}")
         if field == "infos" and not isinstance(given, Mapping):
             given = {column: column for column in flattened(given)}
-        fields[field] = _positions(header, dict(_dotted(given)) if isinstance(given, Mapping) else given)
+        fields[field] = _positions(header, given)
     episodes, orders = (list(flattened(_positions(header, given))) for given in (episode, order))
 
     taken = {*flattened(fields), *episodes, *orders}
@@ -110,7 +110,7 @@ def _positions(header: list[Any], given: Any) -> Any:
     if given is None:
         return []
     if isinstance(given, Mapping):
-        return {str(key): _positions(header, part) for key, part in given.items()}
+        return {key: _positions(header, part) for key, part in _dotted(given)}
     if isinstance(given, Sequence) and not isinstance(given, str):
         return [_positions(header, name) for name in given]
     matches = [at for at, name in enumerate(header) if str(name) == str(given)]

@@ -29,8 +29,6 @@ class EngineChoice:
         self.obstacle: str | None = None
         #: Set it to have the choice reviewed before the engine's next use.
         self.is_stale = True
-        #: The policy's optimisers, as of the last review.
-        self.optimizers: list[th.optim.Optimizer] = []
         self._engine: Engine | None = None
         self._fingerprint: list[int] = []
         self.review()
@@ -56,7 +54,6 @@ class EngineChoice:
             name, self.is_stale = self.review(), False
             self._engine = self._engine or _make_engine(self.learner, name)
             self._fingerprint = _fingerprint(self.learner)
-            self.optimizers = [trained.optimizer for trained in self.learner.policy.trained.values()]
         return self._engine
 
     def __getstate__(self) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Storage:
 
     @property
     def size(self) -> int:
-        return min(self.counts.item(ADDED), self.capacity)
+        return min(self.n_added, self.capacity)
 
     @property
     def expected_bytes(self) -> int:

@@ -76,8 +76,7 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
     is_ours, was_ours = hyperparameters.is_axiom(cls), hyperparameters.is_axiom(saver)
     if not is_ours and saver.policy_aliases != cls.policy_aliases:
         raise ValueError(f"{path} was trained by {algorithm_of(path)}, and {experiment.algo} cannot go on from it")
-    earlier = run_of(path)
-    before, now = earlier.experiment.config if earlier else experiment.config, experiment.config
+    before, now = (run.experiment if (run := run_of(path)) else experiment).config, experiment.config
     if changes := [f"{key} was {before.get(key)}" for key in _ENV_KEYS if before.get(key) != now.get(key)]:
         warnings.warn(f"the env follows this config, and not that of {path}, whose {', '.join(changes)}", stacklevel=2)
     network = kwargs.pop("policy_kwargs", None) or {}
