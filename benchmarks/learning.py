@@ -21,9 +21,9 @@ import numpy as np
 from llvmlite import binding as llvm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_axiom.zoo.curves import curve
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.sweep import create_runs, finish_runs
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.plots.curves import curve
+from sb3_axiom.zoo.search.sweep import create_runs, finish_runs
 
 RESULTS = Path(__file__).with_suffix(".jsonl")
 N_POINTS, N_EPISODES = 25, 20

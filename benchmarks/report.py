@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from sb3_axiom.files import atomic_write
-from sb3_axiom.zoo.curves import aggregate
-from sb3_axiom.zoo.plots import save_figure
+from sb3_axiom.zoo.plots.curves import aggregate
+from sb3_axiom.zoo.plots.figures import save_figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 BLOCK = re.compile(r"(?<=<!-- report.py -->\n).*(?=<!-- end -->)", re.DOTALL)

@@ -6,6 +6,8 @@ Names are imported on first use, so that ``sb3_axiom.runtime`` works where torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sb3_axiom import moved as moved
+
 if TYPE_CHECKING:
     from sb3_axiom.algorithms.ddpg import AxiomDDPG as AxiomDDPG
     from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN

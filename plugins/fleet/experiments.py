@@ -11,10 +11,10 @@ from pathlib import Path
 import axiom_fleet
 import gymnasium as gym
 import torch as th
-
-from sb3_axiom import AxiomQRDQN
 from sb3_axiom.zoo.experiment import Experiment
 from sb3_axiom.zoo.learner import build
+
+from sb3_axiom import AxiomQRDQN
 
 CONFIGS = Path(axiom_fleet.__file__).parent / "zoo_configs"
 # Three works on bridges that age four to five times as fast: nothing, a repair of one grade, and a replacement.

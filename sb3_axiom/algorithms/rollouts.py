@@ -22,8 +22,8 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.algorithms.exploration import randomize
 from sb3_axiom.engines import Engine
+from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.pipeline import describe_pipeline
-from sb3_axiom.envs.stepper import Stepper
 from sb3_axiom.envs.vec import as_vec_env
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.replay import AxiomReplayBuffer
@@ -36,14 +36,14 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
     policy: AxiomPolicy
     stats_window_size: int
     _rng: np.random.Generator
-    _stepper: Stepper | None = None
+    _stepper: CheckedEnv | None = None
 
     #: The chance of a random action.
     exploration_rate = 0.0
     #: The wrappers of the env it was last given; see ``describe_pipeline``.
     env_pipeline: dict[str, Any] | None = None
 
-    # Steps and episodes over every call of learn(), which SB3's counters are not.
+    # EncodedSteps and episodes over every call of learn(), which SB3's counters are not.
     _lifetime_steps = 0
     _lifetime_episodes = 0
     #: The step at which ε and β reach the end of their run; 0 before the first run.
@@ -68,19 +68,19 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         self.env, self.n_envs, self._stepper = env, env.num_envs, None
         self._vec_normalize_env, self.env_pipeline = unwrap_vec_normalize(env), describe_pipeline(env)
 
-    def _get_stepper(self) -> Stepper:
+    def _get_stepper(self) -> CheckedEnv:
         if self.env is None:
             raise ValueError(
                 "the model has no env: give one to load() or set_env(), or learn from logs with pretrain()"
             )
         if self._stepper is None or self._stepper.env is not self.env:
-            self._stepper = Stepper(self.env, self.policy.observation_codec)
+            self._stepper = CheckedEnv(self.env, self.policy.observation_codec)
         return self._stepper
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         env, buffer = self._wrap_env(env, self.verbose), self.replay_buffer
         check_for_correct_spaces(env, self.observation_space, self.action_space)
-        Stepper(env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
+        CheckedEnv(env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
         if env.num_envs != self.n_envs and not isinstance(buffer, AxiomReplayBuffer):
             raise ValueError(f"{type(buffer).__name__} was made for {self.n_envs} envs, and this has {env.num_envs}")
         if force_reset or env.num_envs != self.n_envs:
@@ -136,7 +136,7 @@ class RolloutAlgorithm(OffPolicyAlgorithm):
         self._update_schedules()
         return end, self._init_callback(callback, progress_bar)
 
-    def _reset_env(self, stepper: Stepper, buffer: ReplayBuffer) -> None:
+    def _reset_env(self, stepper: CheckedEnv, buffer: ReplayBuffer) -> None:
         """Reset the env, so that no n-step window joins the episodes under way to the next ones."""
         if isinstance(buffer, AxiomReplayBuffer):
             buffer.cut()

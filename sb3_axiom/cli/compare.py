@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_axiom.export.comparison import agreement, interface_changes
     from sb3_axiom.runtime import OnnxPolicy
-    from sb3_axiom.zoo.registration import import_packages
+    from sb3_axiom.zoo.config.registration import import_packages
 
     import_packages(args.gym_packages)
     sources = [Path(args.old), Path(args.new)]
@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _env_of_runs(sources: list[Path]) -> str | None:
-    from sb3_axiom.zoo.runs import Run
-    from sb3_axiom.zoo.trained import run_of
+    from sb3_axiom.zoo.runs.folder import Run
+    from sb3_axiom.zoo.runs.trained import run_of
 
     runs = [Run(source) if source.is_dir() else run_of(source) for source in sources]
     names = sorted({each.experiment.env for each in runs if each})
@@ -102,8 +102,8 @@ def _as_onnx(source: Path, scratch: Path) -> Path:
 
 def _returns(sources: list[Path], env_id: str, args: argparse.Namespace) -> dict[str, Any]:
     from sb3_axiom.export.comparison import paired_difference
-    from sb3_axiom.zoo.expressions import parse_pairs
-    from sb3_axiom.zoo.players import load_player
+    from sb3_axiom.zoo.config.expressions import parse_pairs
+    from sb3_axiom.zoo.runs.players import load_player
 
     given = parse_pairs("--env-kwargs", args.env_kwargs)
     with ExitStack() as stack:

@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
-    from sb3_axiom.zoo.expressions import parse_pairs
-    from sb3_axiom.zoo.gif import Recording
-    from sb3_axiom.zoo.players import load_player
+    from sb3_axiom.zoo.config.expressions import parse_pairs
+    from sb3_axiom.zoo.plots.gif import Recording
+    from sb3_axiom.zoo.runs.players import load_player
 
     env_kwargs = parse_pairs("--env-kwargs", args.env_kwargs or [])
     if args.gif or args.render:

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         given["metadata"] = dict(map(_entry, args.metadata))
 
     from sb3_axiom.export import export_onnx, save_safetensors
-    from sb3_axiom.zoo.registration import import_packages
+    from sb3_axiom.zoo.config.registration import import_packages
 
     import_packages(args.gym_packages)
     model = load_model(Path(args.source), args.load_best, args.algo)
@@ -60,7 +60,7 @@ def _entry(pair: str) -> tuple[str, str]:
 def load_model(source: Path, best: bool = False, algo: str | None = None) -> "BaseAlgorithm":
     """A saved model with no env."""
     from sb3_axiom.export import load_safetensors
-    from sb3_axiom.zoo.trained import load_trained
+    from sb3_axiom.zoo.runs.trained import load_trained
 
     if source.suffix.lower() == ".safetensors":
         if best or algo:

@@ -44,7 +44,7 @@ def describe_file(path: Path) -> dict[str, Any]:
 
 
 def _run_folder(path: Path) -> dict[str, Any]:
-    from sb3_axiom.zoo.runs import Run
+    from sb3_axiom.zoo.runs.folder import Run
 
     folder = Run(path)
     latest = next((each for each in (folder.model, folder.checkpoint) if each.exists()), None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb3_axiom.zoo.experiment import Experiment
+    from sb3_axiom.zoo.config.experiment import Experiment
 
 _FIELDS = (
     *("seed", "defaults", "device", "num_threads", "vec_env", "gym_packages", "eval_freq", "eval_episodes"),
@@ -88,7 +88,7 @@ def fields(args: argparse.Namespace) -> dict[str, Any]:
 
 def hyperparams(args: argparse.Namespace) -> dict[str, Any]:
     """The hyperparameters that were given as flags."""
-    from sb3_axiom.zoo.expressions import parse_pairs
+    from sb3_axiom.zoo.config.expressions import parse_pairs
 
     given = parse_pairs("-params", args.hyperparams or [])
     given |= {f"env_kwargs.{key}": value for key, value in parse_pairs("--env-kwargs", args.env_kwargs or []).items()}
@@ -103,8 +103,8 @@ def read_experiment(args: argparse.Namespace, **replaced: Any) -> "Experiment":
     if not (args.algo and args.env):
         raise ValueError("name an algorithm and an environment, as in --algo dqn --env CartPole-v1")
 
-    from sb3_axiom.zoo.experiment import Experiment
-    from sb3_axiom.zoo.expressions import parse_pairs
+    from sb3_axiom.zoo.config.experiment import Experiment
+    from sb3_axiom.zoo.config.expressions import parse_pairs
 
     options = fields(args)
     if args.eval_env_kwargs:
@@ -137,9 +137,9 @@ def add_policy_flags(parser: argparse.ArgumentParser, source: str) -> None:
 
 def find_source(args: argparse.Namespace) -> Path:
     """The file or run folder that ``add_policy_flags`` name. It also imports ``--gym-packages``."""
-    from sb3_axiom.zoo.experiment import file_name
-    from sb3_axiom.zoo.registration import import_packages
-    from sb3_axiom.zoo.runs import latest_number
+    from sb3_axiom.zoo.config.experiment import file_name
+    from sb3_axiom.zoo.config.registration import import_packages
+    from sb3_axiom.zoo.runs.folder import latest_number
 
     import_packages(args.gym_packages)
     if args.source:

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from sb3_axiom.files import atomic_write
-    from sb3_axiom.zoo.curves import summarise
-    from sb3_axiom.zoo.plots import draw, save_figure
-    from sb3_axiom.zoo.runs import find_runs
+    from sb3_axiom.zoo.plots.curves import summarise
+    from sb3_axiom.zoo.plots.figures import draw, save_figure
+    from sb3_axiom.zoo.runs.folder import find_runs
 
     runs = {each.folder.resolve(): each for folder in args.folders for each in find_runs(folder)}
     table = summarise(list(runs.values()), args.metric, "seconds" if args.x_axis == "time" else "steps", args.window)

@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_axiom.zoo.expressions import parse_pairs
-    from sb3_axiom.zoo.players import record
-    from sb3_axiom.zoo.trained import load_trained
+    from sb3_axiom.zoo.config.expressions import parse_pairs
+    from sb3_axiom.zoo.runs.players import record
+    from sb3_axiom.zoo.runs.trained import load_trained
 
     env_kwargs = parse_pairs("--env-kwargs", args.env_kwargs or [])
     trained = load_trained(options.find_source(args), args.load_best, args.device, args.algo if args.source else None)

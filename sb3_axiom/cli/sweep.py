@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import psutil
 
-    from sb3_axiom.zoo.cluster import cluster_for
-    from sb3_axiom.zoo.runs import find_runs
-    from sb3_axiom.zoo.sweep import create_runs, finish_runs
+    from sb3_axiom.zoo.runs.folder import find_runs
+    from sb3_axiom.zoo.search.cluster import cluster_for
+    from sb3_axiom.zoo.search.sweep import create_runs, finish_runs
 
     if args.resume:
         options.refuse_with_resume(args, ("n_jobs",))

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_axiom.zoo.yaml_files import to_yaml
+    from sb3_axiom.zoo.config.yaml_files import to_yaml
 
     if args.resume:
         _resume(args)
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
         print(to_yaml(experiment.config), end="")
         return
 
-    from sb3_axiom.zoo.cluster import cluster_for
-    from sb3_axiom.zoo.training import train
+    from sb3_axiom.zoo.runs.training import train
+    from sb3_axiom.zoo.search.cluster import cluster_for
 
     with cluster_for(experiment.vec_env == "ray", args.ray):
         train(experiment, args.log_folder or "logs", args.progress)
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> None:
 def _resume(args: argparse.Namespace) -> None:
     options.refuse_with_resume(args, ("progress", "verbose", "device", "num_threads", "save_freq"))
 
-    from sb3_axiom.zoo.cluster import cluster_for
-    from sb3_axiom.zoo.runs import Run
-    from sb3_axiom.zoo.training import resume
+    from sb3_axiom.zoo.runs.folder import Run
+    from sb3_axiom.zoo.runs.training import resume
+    from sb3_axiom.zoo.search.cluster import cluster_for
 
     stopped = Run(args.resume)
     if stopped.result is not None:

@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sb3_axiom.zoo.cluster import cluster_for
-    from sb3_axiom.zoo.experiment import file_name
-    from sb3_axiom.zoo.search import default_space
-    from sb3_axiom.zoo.tuning import Study, optuna
-    from sb3_axiom.zoo.yaml_files import read_yaml
+    from sb3_axiom.zoo.config.experiment import file_name
+    from sb3_axiom.zoo.config.yaml_files import read_yaml
+    from sb3_axiom.zoo.search.cluster import cluster_for
+    from sb3_axiom.zoo.search.space import default_space
+    from sb3_axiom.zoo.search.tuning import Study, optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     experiment = options.read_experiment(args, num_threads=args.num_threads or 1)

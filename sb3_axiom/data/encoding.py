@@ -1,18 +1,18 @@
-"""Checking a log against a model's spaces, on the way from ``Transitions`` to ``Steps``."""
+"""Checking a log against a model's spaces, on the way from ``Transitions`` to ``EncodedSteps``."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sb3_axiom.data.fields import Field, Origin, loose
-from sb3_axiom.data.steps import Steps
+from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 
 if TYPE_CHECKING:
     from sb3_axiom.data.transitions import Transitions
 
 
-def encode(log: "Transitions", observation_codec: ObservationCodec, action_codec: ActionCodec) -> Steps:
+def encode(log: "Transitions", observation_codec: ObservationCodec, action_codec: ActionCodec) -> EncodedSteps:
     origin = log.origin
     observations = _observations("observations", log.observations, observation_codec, origin)
     next_observations = _observations("next_observations", log.next_observations, observation_codec, origin)
@@ -31,7 +31,9 @@ def encode(log: "Transitions", observation_codec: ObservationCodec, action_codec
     for key, values in observations.items():
         ends[:-1] |= (_rows(values)[1:] != _rows(next_observations[key])[:-1]).any(axis=1)
     rewards = log.rewards.astype(np.float32)
-    return Steps(observations, actions, rewards, next_observations, log.terminations.copy(), ends, dict(log.infos))
+    return EncodedSteps(
+        observations, actions, rewards, next_observations, log.terminations.copy(), ends, dict(log.infos)
+    )
 
 
 def _rows(values: np.ndarray) -> np.ndarray:

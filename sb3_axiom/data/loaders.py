@@ -47,7 +47,7 @@ def _load_path(source: str | os.PathLike[str], options: dict[str, Any]) -> Trans
     suffix = path.suffix.lower()
     if path.is_file():
         if suffix in _TABLE_SUFFIXES and not zipfile.is_zipfile(path):
-            from sb3_axiom.data.csv_file import read_csv
+            from sb3_axiom.data.tables.csv_file import read_csv
 
             return _load(name, read_csv, path, options)
         if suffix == ".npz" or _holds_arrays(path):

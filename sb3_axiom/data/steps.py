@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_axiom import moved
 from sb3_axiom.spaces import Arrays
 
 
-class Steps(NamedTuple):
+class EncodedSteps(NamedTuple):
     """Rows in the form that the replay buffer stores. The steps of an episode are adjacent and in order."""
 
     #: By leaf name, each with the leaf's own shape and dtype.
@@ -23,3 +24,6 @@ class Steps(NamedTuple):
     ends: np.ndarray
     #: One number a row for each ``info`` field that was logged.
     infos: Arrays
+
+
+__getattr__ = moved.getter(__name__)

@@ -13,7 +13,7 @@ from sb3_axiom.data.encoding import encode
 from sb3_axiom.data.episodes import successors
 from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, check_lengths, named, take
 from sb3_axiom.data.npz import write_npz
-from sb3_axiom.data.steps import Steps
+from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.files import PathLike
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
@@ -172,8 +172,8 @@ class Transitions:
         :param decimal: The decimal mark of numbers held as text, where the values leave it open.
         :param date_format: The ``strptime`` format of the first ``order`` column, where the values leave it open.
         """
-        from sb3_axiom.data.columns import find_layout
-        from sb3_axiom.data.tables import read_table
+        from sb3_axiom.data.tables.columns import find_layout
+        from sb3_axiom.data.tables.rows import read_table
 
         layout = find_layout(list(frame.columns), columns, episode, order)
         return cls.from_arrays(**read_table(frame, layout, Origin(), action_labels, decimal, date_format))
@@ -183,7 +183,9 @@ class Transitions:
         arrays = {key: values for name, part in self._fields().items() for key, values in named(name, part).items()}
         write_npz(path, arrays)
 
-    def encode(self, observation_codec: ObservationCodec, action_codec: ActionCodec, name: str = "demos") -> Steps:
+    def encode(
+        self, observation_codec: ObservationCodec, action_codec: ActionCodec, name: str = "demos"
+    ) -> EncodedSteps:
         """Check every step against a model's spaces, and convert it to the form that the replay buffer stores.
 
         :param name: What errors call the log, before its file, field and row.

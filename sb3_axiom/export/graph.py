@@ -12,7 +12,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_axiom.envs.normalization import reward_unit
-from sb3_axiom.export.interface import OUTPUTS, Interface
+from sb3_axiom.export.contract import OUTPUTS, Interface
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy

@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.export.contract import Interface
 from sb3_axiom.export.graph import Graph
-from sb3_axiom.export.interface import Interface
 from sb3_axiom.export.models import check_model, frozen_policy, model_info
 from sb3_axiom.export.tracing import trace
 from sb3_axiom.export.verification import sample_inputs, verify

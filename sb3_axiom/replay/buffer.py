@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom.data import Steps, Transitions
+from sb3_axiom.data import EncodedSteps, Transitions
 from sb3_axiom.files import check_format_version
 from sb3_axiom.replay.batch import Batch, Rows
 from sb3_axiom.replay.experience import ExperienceReader
@@ -150,7 +150,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         """End the episodes under way, because their envs are about to be reset."""
         self.experience.storage.cut()
 
-    def add_steps(self, steps: Steps) -> None:
+    def add_steps(self, steps: EncodedSteps) -> None:
         """Add logged episodes as ordinary experience."""
         count, capacity = len(steps.rewards), self.experience.storage.capacity
         if count > capacity:
@@ -158,7 +158,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         is_trap = self.reader.find_logged_traps(steps)
         self._admit(self.experience, self.experience.storage.add_episodes(steps, is_trap), is_trap)
 
-    def set_demos(self, steps: Steps) -> None:
+    def set_demos(self, steps: EncodedSteps) -> None:
         """Hold these demonstrations, beside ``buffer_size`` other transitions."""
         self.demos = self._make_store(len(steps.rewards))
         never_traps = np.zeros(len(steps.rewards), np.bool_)

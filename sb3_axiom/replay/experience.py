@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_axiom.data import Steps, Transitions
+from sb3_axiom.data import EncodedSteps, Transitions
 from sb3_axiom.replay.traps import CounterTrap, InfoTrap, TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
@@ -35,12 +35,12 @@ class ExperienceReader:
         done: np.ndarray,
         infos: list[dict[str, Any]],
         handle_timeouts: bool,
-    ) -> Steps:
+    ) -> EncodedSteps:
         """One row for each env."""
         ends = terminated = np.asarray(done, np.bool_).ravel()
         if handle_timeouts and any(ends.tolist()):
             terminated = ends & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
-        return Steps(
+        return EncodedSteps(
             self.observation_codec.to_arrays(obs),
             np.ascontiguousarray(action, np.float32).reshape(len(ends), self.action_codec.width),
             np.asarray(reward, np.float32).reshape(len(ends)),
@@ -50,7 +50,7 @@ class ExperienceReader:
             {key: _field(infos, key) for key in self.info_keys},
         )
 
-    def checked(self, steps: Steps) -> Steps:
+    def checked(self, steps: EncodedSteps) -> EncodedSteps:
         """Steps that may have been put together by hand, with their shapes and choices made safe for the kernels."""
         choices = steps.actions[:, : self.action_codec.n_branches]
         if not ((choices >= 0) & (choices < self.action_codec.branches)).all():
@@ -63,7 +63,7 @@ class ExperienceReader:
             observations=shaped(steps.observations), next_observations=shaped(steps.next_observations)
         )
 
-    def find_traps(self, steps: Steps, infos: Iterable[dict[str, Any]]) -> np.ndarray:
+    def find_traps(self, steps: EncodedSteps, infos: Iterable[dict[str, Any]]) -> np.ndarray:
         is_trap = np.zeros(len(steps.ends), np.bool_)
         if self.traps is not None:
             actions = self.action_codec.decode(steps.actions)
@@ -73,7 +73,7 @@ class ExperienceReader:
             self.n_traps += int(np.count_nonzero(is_trap))
         return is_trap
 
-    def find_logged_traps(self, steps: Steps) -> np.ndarray:
+    def find_logged_traps(self, steps: EncodedSteps) -> np.ndarray:
         """As ``find_traps``, with the ``info`` fields that the log brings."""
         if missing := [key for key in self.info_keys if key not in steps.infos]:
             raise ValueError(f"info_keys names {missing[0]!r}, but the log's info fields are {list(steps.infos)}")
@@ -87,7 +87,7 @@ class ExperienceReader:
         values = {key: batch[row] for key, batch in arrays.items()}
         return values if isinstance(self.traps, CounterTrap) else self.observation_codec.nested(values)
 
-    def to_transitions(self, steps: Steps) -> Transitions:
+    def to_transitions(self, steps: EncodedSteps) -> Transitions:
         actions = self.action_codec.decode(steps.actions)
         return Transitions.from_arrays(
             observations=self.observation_codec.from_arrays(steps.observations),

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_axiom.data import Steps
+from sb3_axiom.data import EncodedSteps
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.columns import make_column
+from sb3_axiom.replay.pools import make_column
 from sb3_axiom.spaces import Arrays, Leaf
 
 # The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
@@ -65,13 +65,13 @@ class Storage:
         tables = self.links.nbytes + self.actions.nbytes + self.rewards.nbytes + self.infos.nbytes
         return tables + sum(column.expected_bytes for column in self.columns.values())
 
-    def add_step(self, steps: Steps, is_trap: np.ndarray) -> np.ndarray:
+    def add_step(self, steps: EncodedSteps, is_trap: np.ndarray) -> np.ndarray:
         """Add one transition for each env, going on from the last call's. Returns their slots."""
         if len(self.lanes) != len(is_trap):
             self._open_lanes(len(is_trap))
         return self._add(steps, is_trap, [lane for lane, (row, _) in enumerate(self.lanes.tolist()) if row == CLOSED])
 
-    def add_episodes(self, steps: Steps, is_trap: np.ndarray) -> np.ndarray:
+    def add_episodes(self, steps: EncodedSteps, is_trap: np.ndarray) -> np.ndarray:
         """Add episodes that lie end to end, no more than ``capacity`` transitions. Returns their slots."""
         self._open_lanes(1)
         return self._add(steps, is_trap, np.flatnonzero(np.roll(steps.ends, 1)))
@@ -101,7 +101,7 @@ class Storage:
         self.cut()
         self.lanes = np.full((count, 2), CLOSED)
 
-    def _add(self, steps: Steps, is_trap: np.ndarray, starts: np.ndarray | list[int]) -> np.ndarray:
+    def _add(self, steps: EncodedSteps, is_trap: np.ndarray, starts: np.ndarray | list[int]) -> np.ndarray:
         # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
         next_rows = first_rows = self._write(steps.next_observations, len(is_trap))
         if len(starts):
@@ -152,13 +152,13 @@ class Storage:
             found.append(slots)
         return np.concatenate(found)
 
-    def to_steps(self) -> Steps:
+    def to_steps(self) -> EncodedSteps:
         """Everything stored, episode after episode."""
         by_age = np.arange(self.n_added - self.size, self.n_added) % self.capacity
         slots = np.empty_like(by_age)
         _order(self.links, by_age, slots)
         links = self.links[slots]
-        return Steps(
+        return EncodedSteps(
             self.observations(links[:, ROW]),
             self.actions[slots],
             self.rewards[slots],

@@ -9,9 +9,9 @@ import sys
 from importlib import import_module
 
 from sb3_axiom import registry
-from sb3_axiom.zoo.config import find_block
-from sb3_axiom.zoo.hyperparameters import is_axiom
-from sb3_axiom.zoo.registration import is_atari
+from sb3_axiom.zoo.config.blocks import find_block
+from sb3_axiom.zoo.config.hyperparameters import is_axiom
+from sb3_axiom.zoo.config.registration import is_atari
 
 PREFIX = "axiom_"
 

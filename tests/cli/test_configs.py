@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from sb3_axiom import AxiomDQN, registry
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.yaml_files import read_yaml
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.yaml_files import read_yaml
 
 CLEAN = """\
 CartPole-v1:

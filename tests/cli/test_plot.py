@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sb3_axiom.zoo.curves import aggregate, curve, groups
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.plots.curves import aggregate, curve, groups
+from sb3_axiom.zoo.runs.folder import Run
 from tests.zoo.helpers import assert_whole_curve
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run_v1"

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from sb3_axiom import AxiomDQN
-from sb3_axiom.zoo.curves import curve
-from sb3_axiom.zoo.runs import Run
-from sb3_axiom.zoo.trained import load_trained
+from sb3_axiom.zoo.plots.curves import curve
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.trained import load_trained
 from tests.zoo.helpers import moments
 
 HYPERPARAMS = Path(importlib.util.find_spec("rl_zoo3").origin).with_name("hyperparams")

@@ -9,10 +9,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_axiom import wrap_env
 from sb3_axiom.cli import main
-from sb3_axiom.zoo.cluster import cluster
-from sb3_axiom.zoo.ray_vec_env import RayVecEnv
-from sb3_axiom.zoo.runs import find_runs
-from sb3_axiom.zoo.workers import JobError, run_jobs
+from sb3_axiom.zoo.runs.folder import find_runs
+from sb3_axiom.zoo.search.cluster import cluster
+from sb3_axiom.zoo.search.ray_vec_env import RayVecEnv
+from sb3_axiom.zoo.search.workers import JobError, run_jobs
 from tests.zoo.helpers import Nested, assert_whole_curve, signal_param, tiny
 
 FREQUENT = ["--eval-freq", "50", "--eval-episodes", "1", "--save-freq", "100"]

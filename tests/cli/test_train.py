@@ -15,11 +15,11 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_axiom import AxiomDQN, Transitions
 from sb3_axiom.cli import COMMANDS, main
-from sb3_axiom.zoo import evaluation
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.learner import build
-from sb3_axiom.zoo.runs import Run
-from sb3_axiom.zoo.trained import load_trained, saved_score
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs import evaluation
+from sb3_axiom.zoo.runs.building import build
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.trained import load_trained, saved_score
 from tests.zoo.helpers import Ticker, moments, tiny
 
 

@@ -7,9 +7,9 @@ from optuna.trial import TrialState
 
 from sb3_axiom import registry
 from sb3_axiom.cli import main
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.search import default_space
-from sb3_axiom.zoo.tuning import Study
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.search.space import default_space
+from sb3_axiom.zoo.search.tuning import Study
 from tests.zoo.helpers import signal_param, tiny
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run_study_v1"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sb3_axiom.zoo.expressions import parse_expression, parse_pairs
-from sb3_axiom.zoo.names import Name, import_names
-from sb3_axiom.zoo.yaml_files import parse_yaml, read_yaml, to_yaml
+from sb3_axiom.zoo.config.expressions import parse_expression, parse_pairs
+from sb3_axiom.zoo.config.names import Name, import_names
+from sb3_axiom.zoo.config.yaml_files import parse_yaml, read_yaml, to_yaml
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 scalars |= st.text(max_size=8) | st.sampled_from(["1e-4", "010", "1:30", "yes", "2020-01-01", "a\tb", "a\xa0b"])

@@ -17,10 +17,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_axiom import AxiomDQN
 from sb3_axiom.callbacks import CheckpointCallback, load_checkpoint
 from sb3_axiom.cli import main
-from sb3_axiom.zoo import runs
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.runs import Run
-from sb3_axiom.zoo.trained import load_trained
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs import folder as runs
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.trained import load_trained
 from tests.zoo.helpers import Signal, Ticker, assert_whole_curve, moments, signal_param, tiny
 
 ROOT = Path(__file__).parents[2]

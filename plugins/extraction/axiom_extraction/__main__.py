@@ -3,8 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from axiom_extraction.scoring import score
 from sb3_axiom.zoo.trained import load_trained
+
+from axiom_extraction.scoring import score
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import filelock
 
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
-from sb3_axiom.zoo.config import ZOO_KEYS, tidy
-from sb3_axiom.zoo.experiment import Experiment, file_name
-from sb3_axiom.zoo.yaml_files import read_yaml, write_yaml
+from sb3_axiom.zoo.config.blocks import ZOO_KEYS, tidy
+from sb3_axiom.zoo.config.experiment import Experiment, file_name
+from sb3_axiom.zoo.config.yaml_files import read_yaml, write_yaml
 
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 3

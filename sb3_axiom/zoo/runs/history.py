@@ -17,8 +17,8 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_axiom.files import atomic_write
-from sb3_axiom.zoo.envs import info_keywords
-from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.runs.envs import info_keywords
+from sb3_axiom.zoo.runs.folder import Run
 
 STEP = "time/total_timesteps"
 SECONDS = "time/seconds"

@@ -15,13 +15,13 @@ from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger,
 
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.zoo.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.history import History
-from sb3_axiom.zoo.learner import Learner, build
-from sb3_axiom.zoo.plots import save_run_curve
-from sb3_axiom.zoo.runs import Run, lock
-from sb3_axiom.zoo.trained import save_model
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.plots.figures import save_run_curve
+from sb3_axiom.zoo.runs.building import Setup, build
+from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
+from sb3_axiom.zoo.runs.folder import Run, lock
+from sb3_axiom.zoo.runs.history import History
+from sb3_axiom.zoo.runs.trained import save_model
 
 
 def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool = False) -> Run:
@@ -30,13 +30,13 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
     :param progress: Show a progress bar.
     """
     experiment = experiment.resolved()
-    with build(experiment) as learner:
+    with build(experiment) as setup:
         run = Run.create(experiment, log_folder)
         try:
             with lock(run.folder):
-                _train(run, learner, progress)
+                _train(run, setup, progress)
         except Exception:
-            if not learner.model.ep_info_buffer and not any(run.folder.glob("*.zip")):
+            if not setup.model.ep_info_buffer and not any(run.folder.glob("*.zip")):
                 shutil.rmtree(run.folder, ignore_errors=True)
             raise
     return run
@@ -53,13 +53,13 @@ def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
     run.experiment = dataclasses.replace(run.experiment, **changes)
     with lock(run.folder):
         if run.result is None:
-            with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as learner:
-                _train(run, learner, progress)
+            with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as setup:
+                _train(run, setup, progress)
     return run
 
 
-def _train(run: Run, learner: Learner, progress: bool) -> None:
-    experiment, model = run.experiment, learner.model
+def _train(run: Run, setup: Setup, progress: bool) -> None:
+    experiment, model = run.experiment, setup.model
     budget, resumed = experiment.config["n_timesteps"], run.checkpoint.exists()
     start = model.num_timesteps if resumed else 0
     if experiment.verbose:
@@ -69,11 +69,11 @@ def _train(run: Run, learner: Learner, progress: bool) -> None:
         model.set_logger(logger)
         record = Record(history, experiment.verbose)
         evaluate = None
-        if learner.eval_env is not None:
+        if setup.eval_env is not None:
             last_step = history.evaluations.get("timesteps", [0])[-1]
-            evaluate = Evaluate(experiment, learner.eval_env, record.add_evaluation, last_step)
+            evaluate = Evaluate(experiment, setup.eval_env, record.add_evaluation, last_step)
         with ExitStack() as stack:
-            callbacks = [*learner.callbacks, record, *filter(None, [evaluate])]
+            callbacks = [*setup.callbacks, record, *filter(None, [evaluate])]
             if progress:
                 callbacks.append(stack.enter_context(ProgressBar(budget)))
             callbacks.append(stack.enter_context(RunCheckpoint(history)))

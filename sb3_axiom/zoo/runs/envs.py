@@ -21,11 +21,11 @@ from sb3_axiom.envs.normalization import Statistics, restore_statistics
 from sb3_axiom.envs.vec import LeanVecEnv
 from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.spaces import MASK_KEY
-from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.hyperparameters import class_list, is_axiom
-from sb3_axiom.zoo.names import import_names
-from sb3_axiom.zoo.registration import register_env
+from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.hyperparameters import class_list, is_axiom
+from sb3_axiom.zoo.config.names import import_names
+from sb3_axiom.zoo.config.registration import register_env
 
 
 def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.Env:
@@ -64,7 +64,7 @@ def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | N
         if experiment.vec_env == "subproc":
             env = SubprocVecEnv(makers)
         else:
-            from sb3_axiom.zoo.ray_vec_env import RayVecEnv
+            from sb3_axiom.zoo.search.ray_vec_env import RayVecEnv
 
             env = RayVecEnv(makers)
     for wrapper, kwargs in class_list(experiment.config, "vec_env_wrapper"):

@@ -10,9 +10,9 @@ import torch as th
 from sb3_axiom import registry
 from sb3_axiom.checks import check_integer, check_option
 from sb3_axiom.files import PathLike
-from sb3_axiom.zoo import hyperparameters
-from sb3_axiom.zoo.config import Config, as_number, find_block, override, tidy
-from sb3_axiom.zoo.registration import is_atari
+from sb3_axiom.zoo.config import hyperparameters
+from sb3_axiom.zoo.config.blocks import Config, as_number, find_block, override, tidy
+from sb3_axiom.zoo.config.registration import is_atari
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy.stats import trim_mean
 
 from sb3_axiom.checks import suggestion
-from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.history import SECONDS, STEP, whole_lines
-from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.history import SECONDS, STEP, whole_lines
 
 N_POINTS = 200
 N_RESAMPLES = 2000

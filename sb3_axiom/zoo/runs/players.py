@@ -14,12 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom import registry
 from sb3_axiom.data import Transitions, record_demos
 from sb3_axiom.runtime import OnnxPolicy
-from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.envs import make_env, make_raw_vec_env
-from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, play
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.registration import is_atari
-from sb3_axiom.zoo.trained import Trained, evaluation_experiment, load_trained, run_of
+from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.registration import is_atari
+from sb3_axiom.zoo.runs.envs import make_env, make_raw_vec_env
+from sb3_axiom.zoo.runs.evaluation import Episode, asks_env_for_masks, play
+from sb3_axiom.zoo.runs.trained import Trained, evaluation_experiment, load_trained, run_of
 
 
 @dataclass(frozen=True)

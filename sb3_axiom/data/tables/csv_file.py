@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from sb3_axiom.checks import check_option
-from sb3_axiom.data.cells import decimal_mark
-from sb3_axiom.data.columns import find_layout, flattened, parse_name
 from sb3_axiom.data.fields import Origin, loose
-from sb3_axiom.data.tables import read_table
+from sb3_axiom.data.tables.cells import decimal_mark
+from sb3_axiom.data.tables.columns import find_layout, flattened, parse_name
+from sb3_axiom.data.tables.rows import read_table
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 50

@@ -10,11 +10,11 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from sb3_axiom.checks import check_option, suggestion
-from sb3_axiom.data.cells import decimal_mark, parse_number
-from sb3_axiom.data.columns import Columns, Layout, flattened
-from sb3_axiom.data.dates import parse_dates
 from sb3_axiom.data.episodes import split_dones
 from sb3_axiom.data.fields import Origin, as_field, as_flags, take
+from sb3_axiom.data.tables.cells import decimal_mark, parse_number
+from sb3_axiom.data.tables.columns import Columns, Layout, flattened
+from sb3_axiom.data.tables.dates import parse_dates
 
 _FLAGS = ("terminations", "truncations", "dones")
 _SAMPLE = 1000

@@ -16,16 +16,16 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom import registry
 from sb3_axiom.callbacks import load_checkpoint
 from sb3_axiom.envs.normalization import restore_statistics, statistics_of
-from sb3_axiom.zoo import hyperparameters
-from sb3_axiom.zoo.envs import make_vec_env
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.trained import algorithm_of, find_model, run_of, stock_vec_normalize
+from sb3_axiom.zoo.config import hyperparameters
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs.envs import make_vec_env
+from sb3_axiom.zoo.runs.trained import algorithm_of, find_model, run_of, stock_vec_normalize
 
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
 
 @dataclass(frozen=True)
-class Learner:
+class Setup:
     """A model with its env, the env to evaluate it in, if any, and the config's own callbacks."""
 
     model: BaseAlgorithm
@@ -34,7 +34,7 @@ class Learner:
 
 
 @contextmanager
-def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Learner]:
+def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Setup]:
     """Build all that a resolved experiment needs, writing nothing. The envs are closed when the block ends."""
     with ExitStack() as cleanup:
         if experiment.num_threads and experiment.num_threads > 0:
@@ -55,7 +55,7 @@ def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Le
         else:
             model = _new_model(experiment, env)
         callbacks = [cls(**kwargs) for cls, kwargs in hyperparameters.class_list(experiment.config, "callback")]
-        yield Learner(model, eval_env, callbacks)
+        yield Setup(model, eval_env, callbacks)
 
 
 def _close(env: VecEnv) -> None:

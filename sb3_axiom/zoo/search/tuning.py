@@ -12,15 +12,15 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_axiom.files import check_format_version
-from sb3_axiom.zoo import search
-from sb3_axiom.zoo.callbacks import Evaluate
-from sb3_axiom.zoo.config import Config, override, tidy
-from sb3_axiom.zoo.evaluation import Episode
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.learner import build
-from sb3_axiom.zoo.runs import lock
-from sb3_axiom.zoo.workers import JobError, check_shared, run_jobs
-from sb3_axiom.zoo.yaml_files import to_yaml, write_yaml
+from sb3_axiom.zoo.config.blocks import Config, override, tidy
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.yaml_files import to_yaml, write_yaml
+from sb3_axiom.zoo.runs.building import build
+from sb3_axiom.zoo.runs.callbacks import Evaluate
+from sb3_axiom.zoo.runs.evaluation import Episode
+from sb3_axiom.zoo.runs.folder import lock
+from sb3_axiom.zoo.search import space as search
+from sb3_axiom.zoo.search.workers import JobError, check_shared, run_jobs
 
 try:
     import optuna

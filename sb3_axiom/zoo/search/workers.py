@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sb3_axiom.zoo.cluster import import_ray
+from sb3_axiom.zoo.search.cluster import import_ray
 
 RETRIES = 3
 Job = TypeVar("Job")

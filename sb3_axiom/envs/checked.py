@@ -14,7 +14,7 @@ from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf, ObservationCodec
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class Stepper:
+class CheckedEnv:
     def __init__(self, env: VecEnv, codec: ObservationCodec) -> None:
         self.env, self.codec = env, codec
         self.vec_normalize = unwrap_vec_normalize(env)

@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
-from sb3_axiom.zoo.names import Name, full_name
-from sb3_axiom.zoo.yaml_files import MAX_DEPTH, parse_yaml
+from sb3_axiom.zoo.config.names import Name, full_name
+from sb3_axiom.zoo.config.yaml_files import MAX_DEPTH, parse_yaml
 
 MAX_CHARACTERS = 10_000
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.zoo.names import Name
+from sb3_axiom.zoo.config.names import Name
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from sb3_axiom import registry
-from sb3_axiom.zoo.expressions import parse_expression
-from sb3_axiom.zoo.names import Name, full_name, holds_class
-from sb3_axiom.zoo.yaml_files import read_yaml
+from sb3_axiom.zoo.config.expressions import parse_expression
+from sb3_axiom.zoo.config.names import Name, full_name, holds_class
+from sb3_axiom.zoo.config.yaml_files import read_yaml
 
 Config = dict[str, Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_axiom.zoo.cluster import import_ray
+from sb3_axiom.zoo.search.cluster import import_ray
 
 
 class _Worker(DummyVecEnv):
@@ -38,7 +38,9 @@ class RayVecEnv(VecEnv):
     def __init__(self, env_fns: Sequence[Callable[[], gym.Env]]) -> None:
         self._ray = import_ray()
         if not self._ray.is_initialized():
-            raise RuntimeError("RayVecEnv needs a cluster: call ray.init(), or use sb3_axiom.zoo.cluster.cluster()")
+            raise RuntimeError(
+                "RayVecEnv needs a cluster: call ray.init(), or use sb3_axiom.zoo.search.cluster.cluster()"
+            )
         actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Worker)
         self._workers = [actor.remote([env_fn]) for env_fn in env_fns]
         super().__init__(len(env_fns), *self._ray.get(self._workers[0].spaces.remote()))

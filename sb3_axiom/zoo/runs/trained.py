@@ -20,12 +20,12 @@ from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import describe_pipeline
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.envs import make_vec_env, use_statistics
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.hyperparameters import defaults, is_axiom
-from sb3_axiom.zoo.registration import register_env
-from sb3_axiom.zoo.runs import Run, is_run
+from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.hyperparameters import defaults, is_axiom
+from sb3_axiom.zoo.config.registration import register_env
+from sb3_axiom.zoo.runs.envs import make_vec_env, use_statistics
+from sb3_axiom.zoo.runs.folder import Run, is_run
 
 _STATISTICS = "vecnormalize.pkl"
 _SCORE = "score.json"

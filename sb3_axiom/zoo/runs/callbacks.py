@@ -13,12 +13,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom.callbacks import CheckpointCallback
 from sb3_axiom.envs.normalization import statistics_of
-from sb3_axiom.zoo.envs import use_statistics
-from sb3_axiom.zoo.evaluation import Episode, asks_env_for_masks, evaluate, missing_key
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.history import History
-from sb3_axiom.zoo.registration import is_atari
-from sb3_axiom.zoo.trained import save_model, saved_score
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.registration import is_atari
+from sb3_axiom.zoo.runs.envs import use_statistics
+from sb3_axiom.zoo.runs.evaluation import Episode, asks_env_for_masks, evaluate, missing_key
+from sb3_axiom.zoo.runs.history import History
+from sb3_axiom.zoo.runs.trained import save_model, saved_score
 
 # Keeps the evaluation's episodes apart from those that the training envs play.
 _EVALUATION_SEEDS = 2**20

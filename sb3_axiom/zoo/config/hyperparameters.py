@@ -17,8 +17,8 @@ from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.checks import check_flag, check_integer, check_names, check_number, check_option, suggestion
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
-from sb3_axiom.zoo.config import CLASS_LISTS, ZOO_KEYS, Config, as_number
-from sb3_axiom.zoo.names import import_name, import_names
+from sb3_axiom.zoo.config.blocks import CLASS_LISTS, ZOO_KEYS, Config, as_number
+from sb3_axiom.zoo.config.names import import_name, import_names
 
 #: Constructor arguments that a flag sets. They are no part of the resolved hyperparameters.
 FLAG_KEYS = ("seed", "device", "tensorboard_log", "verbose")

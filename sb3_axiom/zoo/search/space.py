@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from sb3_axiom.checks import check_flag, check_names, check_number
-from sb3_axiom.zoo.config import Config
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.hyperparameters import defaults, is_axiom
+from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.config.hyperparameters import defaults, is_axiom
 
 _ANY: Config = {
     "learning_rate": {"low": 1e-5, "high": 1e-2, "log": True},

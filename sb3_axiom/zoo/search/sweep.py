@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from sb3_axiom.files import PathLike
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.learner import build
-from sb3_axiom.zoo.runs import Run
-from sb3_axiom.zoo.training import resume
-from sb3_axiom.zoo.workers import JobError, check_shared, run_jobs
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs.building import build
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.training import resume
+from sb3_axiom.zoo.search.workers import JobError, check_shared, run_jobs
 
 
 def create_runs(experiments: Sequence[Experiment], seeds: Sequence[int], log_folder: PathLike) -> list[Run]:

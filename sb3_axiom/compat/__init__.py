@@ -1,0 +1,1 @@
+"""All that knows of SB3's own classes, files and buffers."""
