@@ -1,6 +1,5 @@
 """A CSV log as people and spreadsheets save it: any usual encoding, separator and decimal mark."""
 
-import codecs
 import csv
 import io
 import re
@@ -16,16 +15,11 @@ from sb3_axiom.data.fields import Origin, loose
 from sb3_axiom.data.tables.cells import decimal_mark
 from sb3_axiom.data.tables.columns import find_layout, flattened, parse_name
 from sb3_axiom.data.tables.rows import read_table
+from sb3_axiom.text import decode
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 50
 _SAMPLE_LINES = 300
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NUMBER = re.compile(r"\W*\d")
 _TOTALS = ("total", "totals", "grand_total", "sum", "summe")
 #: As pandas' decimal mark, this leaves every number with a point or a comma as text.
@@ -93,15 +87,10 @@ def read_csv(
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if marked is None and b"\0" in data[:2]:
-        marked = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding or marked or "utf-8")
+        text = data.decode(encoding) if encoding else decode(data)
     except (UnicodeDecodeError, LookupError) as error:
-        if encoding or marked:
-            raise ValueError(f"the file cannot be read as {encoding or marked}: {error}") from None
-        text = data.decode("cp1252", errors="replace")
+        raise ValueError(f"the file cannot be read as {encoding}: {error}") from None
     if "\0" in text:
         raise ValueError("the file holds zero bytes, so it is damaged or is not text")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
