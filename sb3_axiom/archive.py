@@ -1,13 +1,84 @@
-"""Nested plain values and arrays inside a zip file, as JSON and ``.npy`` entries: no pickle."""
+"""Zip and ``.npz`` files: opening them within a limit, and nested plain values and arrays inside them, with no pickle."""
 
 import json
+import math
+import os
 import zipfile
-from collections.abc import Mapping
-from typing import Any
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
 
+from sb3_axiom.files import PathLike
+from sb3_axiom.machine import usable_memory
+
+#: Any archive may unpack to this many bytes.
+ALWAYS_ALLOWED = 500_000_000
+#: A larger one may unpack to this many times its size. MiniGrid's frames shrink 50 to 190 times, and zeros 1,000.
+MAX_RATIO = 200
+#: The environment variable that replaces both by a number of gigabytes.
+LIMIT_VARIABLE = "SB3_AXIOM_MAX_UNPACKED_GB"
 _ARRAY = "$array"
+
+
+class TooLargeError(ValueError):
+    """An archive would unpack to more than the limit."""
+
+
+@contextmanager
+def open_archive(source: PathLike | IO[bytes], name: object = None) -> Iterator[zipfile.ZipFile]:
+    """``zipfile.ZipFile(source)``, once its headers have shown that it is within the limit.
+
+    :param name: What an error calls the file (default: its path).
+    :raises TooLargeError: If it would unpack to more than the limit.
+    :raises zipfile.BadZipFile: If a header is damaged, or claims a larger array than its entry holds.
+    """
+    with zipfile.ZipFile(source) as archive:
+        packed = archive.fp.seek(0, os.SEEK_END)  # type: ignore[union-attr]
+        unpacked, limit = sum(entry.file_size for entry in archive.infolist()), _limit(packed)
+        if unpacked > limit:
+            raise TooLargeError(
+                f"{name or archive.filename or 'the file'} would unpack from {packed / 1e6:,.1f} MB to "
+                f"{unpacked / 1e6:,.0f} MB, past the limit of {limit / 1e6:,.0f} MB; if that is its true size and you "
+                f"have the memory, set the environment variable {LIMIT_VARIABLE}={math.ceil(unpacked / 1e9)}"
+            )
+        for entry in archive.infolist():
+            try:
+                _check_entry(archive, entry)
+            except (zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError) as error:
+                raise zipfile.BadZipFile(f"{entry.filename}: {error}") from error
+        yield archive
+
+
+@contextmanager
+def open_arrays(path: PathLike, name: object = None) -> Iterator[Mapping[str, np.ndarray]]:
+    """``np.load(path)`` for an ``.npz``, with the checks and the errors of ``open_archive``. Nothing is unpickled."""
+    with open(path, "rb") as file, open_archive(file, name), np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        yield arrays
+
+
+def _limit(packed: int) -> float:
+    if not (setting := os.environ.get(LIMIT_VARIABLE)):
+        return max(ALWAYS_ALLOWED, min(MAX_RATIO * packed, packed + usable_memory()))
+    if not setting.replace(".", "", 1).strip().isdecimal():
+        raise TooLargeError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 20, not {setting!r}")
+    return float(setting) * 1e9
+
+
+def _check_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+    """NumPy allocates what an array's own header claims, before it reads any of it."""
+    npy = np.lib.format
+    with archive.open(entry) as file:  # This also compares the two copies of the entry's name.
+        if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            return
+        file.seek(0)
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    if not dtype.hasobject and not 0 <= math.prod(shape) * max(dtype.itemsize, 1) <= entry.file_size:
+        raise ValueError(f"its header claims the shape {shape}, and it holds only {entry.file_size:,} bytes")
 
 
 def write_tree(archive: zipfile.ZipFile, name: str, tree: Any) -> None:

@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import psutil
-
+    from sb3_axiom.machine import usable_cores
     from sb3_axiom.zoo.runs.folder import find_runs
     from sb3_axiom.zoo.search.cluster import cluster_for
     from sb3_axiom.zoo.search.sweep import create_runs, finish_runs
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         if not args.resume:
             runs = create_runs(experiments, seeds, args.log_folder or "logs")
         runs = [each for each in runs if each.result is None]
-        n_jobs = args.n_jobs or (None if on_ray else min(len(runs), psutil.cpu_count(logical=False) or 1))
+        n_jobs = args.n_jobs or (None if on_ray else min(len(runs), usable_cores()))
         print(f"{len(runs)} runs to finish", flush=True)
         with closing(finish_runs(runs, n_jobs, on_ray)) as outcomes:
             for each, error in outcomes:
