@@ -1,0 +1,150 @@
+"""Writes ``tests/fixtures/released_v1``. It was run once, by release 0.1.0, and those files are never written again.
+
+Copy this folder into a checkout of a release, and run ``python -m tests.released.generate`` there.
+"""
+
+import ast
+import inspect
+import json
+import re
+from pathlib import Path
+
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+
+import sb3_axiom
+from sb3_axiom import hookspecs, record_demos, save_safetensors
+from sb3_axiom.cli import build_parser
+from tests.released import cases, interface
+from tests.released.cases import CASES, FOLDER
+
+ROOT = Path(sb3_axiom.__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+#: The manual names these in its prose.
+MENTIONED = [
+    "sb3_axiom.zoo.rl_zoo:register",
+    "sb3_axiom.zoo.trained:Trained",
+    "sb3_axiom.registry:plugin_manager",
+    "sb3_axiom.registry:algorithms",
+    "sb3_axiom.registry:algorithm",
+    "sb3_axiom.callbacks:save_checkpoint",
+    "sb3_axiom.replay:Rows",
+    "sb3_axiom.networks.branches:Branches.legal",
+]
+#: Their keywords and methods are pinned on the algorithms that inherit them.
+BASES = ("AxiomAlgorithm", "TrainingAlgorithm", "ChoiceAlgorithm", "ActorCriticAlgorithm")
+#: Of these classes the manual shows only some members.
+SHOWN = {"AxiomPolicy": [], "AxiomReplayBuffer": ["n_transitions", "sample", "stats", "to_transitions", "add", "size"]}
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def documented_names():
+    sources = [example for page in PAGES for example in examples(page)]
+    sources += [file.read_text() for folder in ("plugins", "examples") for file in (ROOT / folder).rglob("*.py")]
+    imports = [node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+    names = {f"{node.module}:{alias.name}" for node in imports for alias in node.names}
+    shown = re.findall(r"^::: (\S+)\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    names |= {*map(":".join, shown), *(f"sb3_axiom:{name}" for name in sb3_axiom.__all__), *MENTIONED}
+    return sorted(name for name in names if name.startswith("sb3_axiom"))
+
+
+def members(cls):
+    if cls.__name__ in SHOWN:
+        return SHOWN[cls.__name__]
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("sb3_axiom")]
+    names = {
+        name for base in ours for name in vars(base) if not name.startswith("_") or name in ("__call__", "__len__")
+    }
+    # Plugins override _check_arguments. settings() is undocumented, and serves the engines alone.
+    return sorted(names - {"settings"} | ({"_check_arguments"} if hasattr(cls, "_check_arguments") else set()))
+
+
+def manifest():
+    names, classes = {}, set()
+    for path in documented_names():
+        found = interface.find(path)
+        is_pinned = (inspect.isfunction(found) or inspect.isclass(found)) and found.__name__ not in BASES
+        names[path] = interface.parameters(found) if is_pinned else None
+        if is_pinned and inspect.isclass(found) and found not in classes:
+            classes.add(found)
+            for name in filter(lambda name: hasattr(found, name), members(found)):
+                member = getattr(found, name)
+                is_method = inspect.isfunction(member) or inspect.ismethod(member)
+                names[f"{path}.{name}"] = interface.parameters(member) if is_method else None
+    algorithms = {}
+    for name, make_env in cases.ALGORITHMS.items():
+        cls = getattr(sb3_axiom, name)
+        model = cls("MlpPolicy", make_env(), buffer_size=100)
+        attributes = [name for name in dir(model) if not name.startswith("_") and name != "settings"]
+        algorithms[name] = {"defaults": interface.defaults(cls), "attributes": attributes}
+    hooks = {name: interface.parameters(hook) for name, hook in vars(hookspecs).items() if name.startswith("axiom_")}
+    return {"names": names, "algorithms": algorithms, "hooks": hooks, "commands": interface.commands(build_parser())}
+
+
+class Stop(BaseCallback):
+    """Ends a run early, so that its schedules are under way."""
+
+    def _on_step(self):
+        return self.num_timesteps < 60
+
+
+def train(name, policy="MlpPolicy", policy_kwargs=None, **options):
+    cls, make_env = CASES[name]
+    options |= {"buffer_size": 100, "learning_starts": 16, "batch_size": 8, "seed": 0}
+    model = cls(policy, make_env(), policy_kwargs={"net_arch": [4], **(policy_kwargs or {})}, **options)
+    return model.learn(200, Stop())
+
+
+def write_models():
+    for name, options in {"vec_normalize": {}, "munchausen": {"temperature": 0.1, "alpha": 0.5}}.items():
+        model = train(f"{name}.zip", exploration_fraction=0.8, **options)
+        model.save(FOLDER / f"{name}.zip")
+        save_safetensors(model, FOLDER / f"{name}.safetensors")
+    train("masks.zip", policy_kwargs={"n_quantiles": 4}, risk=0.5).save(FOLDER / "masks.zip")
+    train("shared_components.zip", policy_kwargs={"shared_components": True}).save(FOLDER / "shared_components.zip")
+    for name in ("td3_demos.checkpoint", "hybrid_demos.checkpoint"):
+        env = CASES[name].make_env()
+        env.action_space.seed(0)
+        demos = record_demos(env, lambda _, env=env: env.action_space.sample(), n_episodes=2, seed=0)
+        train(name, demos=demos, pretrain_steps=5, per=True).save_checkpoint(FOLDER / name)
+    rules = {"priority_rules": [cases.Ceiling(2.0)], "info_keys": ["cost"], "trap_aware": True, "trap_penalty": 5.0}
+    model = train("own_rule.zip", per_alpha=0.9, exploration_fraction=0.8, **rules)
+    model.plant = {"name": "north", "tanks": [1, 2, 3]}
+    model.save(FOLDER / "own_rule.zip")
+    model.save_checkpoint(FOLDER / "own_rule.checkpoint")
+    model.policy.save(FOLDER / "policy.pth")
+
+
+def expectations(name):
+    model = cases.open_model(name)
+    noted = {"behaviour": cases.behaviour(model), "num_timesteps": model.num_timesteps}
+    if name.endswith(".checkpoint"):
+        buffer = model.replay_buffer
+        noted["buffer"] = cases.listed({"stats": buffer.stats(), "rewards": buffer.to_transitions().rewards})
+    noted["going_on"] = cases.progress(model.learn(40, reset_num_timesteps=False))
+    noted["fine_tuning"] = cases.progress(cases.open_model(name).learn(40))
+    return noted
+
+
+def write_json(name, tree):
+    """One line for each entry of the second level."""
+    lines = [
+        f"{json.dumps(key)}: {{\n"
+        + ",\n".join(f"  {json.dumps(str(k))}: {json.dumps(v)}" for k, v in part.items())
+        + "\n}"
+        for key, part in tree.items()
+    ]
+    (FOLDER / name).write_text("{" + ",\n".join(lines) + "}\n")
+
+
+if __name__ == "__main__":
+    th.set_num_threads(1)
+    FOLDER.mkdir()
+    write_json("interface.json", manifest())
+    manual = {page.relative_to(ROOT).as_posix(): dict(enumerate(examples(page))) for page in PAGES if examples(page)}
+    write_json("manual.json", manual)
+    write_models()
+    write_json("expected.json", {name: expectations(name) for name in CASES})
