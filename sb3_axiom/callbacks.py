@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_axiom.archive import open_archive
 from sb3_axiom.checks import check_integer
 from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
@@ -47,7 +48,7 @@ def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str =
     """``cls.load_checkpoint(path, env)``, also for SB3's own algorithms."""
     if hasattr(cls, "load_checkpoint"):
         return cls.load_checkpoint(path, env, device=device)  # type: ignore[attr-defined]
-    with zipfile.ZipFile(path) as archive:
+    with open_archive(path) as archive:
         if _STOCK_STATE not in archive.namelist():
             raise ValueError(f"{path} is not a checkpoint of {cls.__name__}; read a saved model with load()")
         with archive.open(_STOCK_STATE) as entry:

@@ -6,15 +6,22 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from minigrid.wrappers import RGBImgObsWrapper
+from stable_baselines3 import DQN
 
 from sb3_axiom import archive
 from sb3_axiom.archive import TooLargeError, open_archive, open_arrays
+from sb3_axiom.callbacks import load_checkpoint
+from sb3_axiom.cli import main
+from sb3_axiom.data import Transitions
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs.folder import Run
+from sb3_axiom.zoo.runs.trained import load_trained
 
 
 def claiming(path, megabytes, unpacked, name="observations.npy"):
     """A zip of about this size, whose directory says that one entry unpacks to ``unpacked`` bytes."""
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as file:
-        file.writestr("padding", bytes(int(megabytes * 1e6)), zipfile.ZIP_STORED)
+        file.writestr("padding.npy", bytes(int(megabytes * 1e6)), zipfile.ZIP_STORED)
         file.writestr(name, bytes(100))
         file.getinfo(name).file_size = int(unpacked)
     return path
@@ -102,3 +109,24 @@ def test_every_kind_of_honest_array_opens(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", pickled=np.array([None] * 1000), **stored)
     with open_arrays(tmp_path / "a.npz") as arrays:
         np.testing.assert_equal({key: arrays[key] for key in stored}, stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "read"),
+    [
+        ("log.npz", "observations.npy", Transitions.load),
+        ("model.zip", "data", load_trained),
+        ("checkpoint.zip", "learner.pkl", lambda path: load_checkpoint(DQN, path, None)),
+    ],
+)
+def test_every_reader_keeps_to_the_limit(tmp_path, name, entry, read):
+    with pytest.raises(ValueError, match=f"{name}.* would unpack"):
+        read(claiming(tmp_path / name, 2, 1e9, entry))
+
+
+def test_the_commands_keep_to_the_limit(tmp_path, capsys):
+    run = Run.create(Experiment.from_config("dqn", "CartPole-v1"), tmp_path)
+    claiming(run.evaluations, 2, 1e9, "results.npy")
+    for command in (["info", run.evaluations], ["train", "--resume", run.folder]):
+        assert main(list(map(str, command))) == 1
+        assert "would unpack" in capsys.readouterr().err

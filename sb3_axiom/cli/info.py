@@ -112,9 +112,10 @@ def _stock(archive: zipfile.ZipFile) -> dict[str, Any]:
 def _arrays(path: Path) -> dict[str, Any]:
     import numpy as np
 
+    from sb3_axiom.archive import open_arrays
     from sb3_axiom.data import Transitions
 
-    with np.load(path, allow_pickle=False) as arrays:
+    with open_arrays(path) as arrays:
         if {"timesteps", "results"} <= set(arrays):
             means = [float(np.mean(returns)) for returns in arrays["results"]]
             return {"kind": "evaluations", "steps": arrays["timesteps"].tolist(), "mean_rewards": means}

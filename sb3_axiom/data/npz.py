@@ -3,12 +3,14 @@
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
+from sb3_axiom.archive import TooLargeError, open_arrays
 from sb3_axiom.data.episodes import split_dones
 from sb3_axiom.data.fields import FIELDS, Origin, loose, numeric_infos
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
@@ -29,16 +31,14 @@ def write_npz(path: PathLike, arrays: Arrays) -> None:
 def read_npz(path: Path) -> dict[str, Any]:
     """The arguments of ``Transitions.from_arrays``. Nothing is unpickled."""
     arrays: dict[str, Any] = {}
-    with path.open("rb") as file:
+    with ExitStack() as stack:
         try:
-            members = zipfile.ZipFile(file)
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            # Opening compares the two copies of a member's name: a damaged one would pass for a key to ignore.
-            for name in members.namelist():
-                members.open(name).close()
+            archive = stack.enter_context(open_arrays(path, "the file"))
+        except (TooLargeError, PermissionError):
+            raise
         except _DAMAGE as error:
             raise ValueError("the file is cut short, damaged or not an .npz archive; copy or save it again") from error
-        for key in archive.files:
+        for key in archive:
             # A bare "infos" is a pickled list of dicts, which the steps can do without.
             if _field(key) != "infos" or "/" in key:
                 arrays[key] = _read(archive, key) if key == _VERSION_KEY or _field(key) else None

@@ -70,8 +70,9 @@ def logged_inputs(policy: OnnxPolicy, source: str) -> Arrays:
 
 def _read_array(path: str) -> np.ndarray:
     try:
-        array = np.load(path, allow_pickle=False)
-    except (EOFError, ValueError) as error:
+        with open(path, "rb") as file:  # Not np.load, which would open an archive of that name.
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except (EOFError, MemoryError, ValueError) as error:
         raise ValueError("the file is damaged or is not an array of numbers") from error
     if not np.size(array):
         raise ValueError("the array holds no observation")

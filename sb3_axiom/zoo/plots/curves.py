@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import trim_mean
 
+from sb3_axiom.archive import open_arrays
 from sb3_axiom.checks import suggestion
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.runs.folder import Run
@@ -30,7 +31,7 @@ def _episodes(run: Run) -> pd.DataFrame:
 
 def _logged(run: Run) -> pd.DataFrame:
     if run.from_rl_zoo and run.evaluations.exists():
-        with np.load(run.evaluations) as stored:
+        with open_arrays(run.evaluations) as stored:
             means = {"steps": stored["timesteps"], "eval/mean_reward": stored["results"].mean(axis=1)}
         episodes = _episodes(run)
         seconds = np.interp(means["steps"], episodes["steps"], episodes["seconds"]) if len(episodes) else np.nan

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import KVWriter
 
+from sb3_axiom.archive import open_arrays
 from sb3_axiom.files import atomic_write
 from sb3_axiom.zoo.runs.envs import info_keywords
 from sb3_axiom.zoo.runs.folder import Run
@@ -63,7 +64,7 @@ class History(KVWriter):
         self._files = [path.open("a", encoding="utf-8", newline="") for path in [*monitors, run.progress]]
         self.evaluations: dict[str, list[Any]] = {}
         if run.evaluations.exists():
-            with np.load(run.evaluations) as stored:
+            with open_arrays(run.evaluations) as stored:
                 count = int((stored["timesteps"] <= step).sum())
                 self.evaluations = {key: stored[key][:count].tolist() for key in stored if count}
             self._save_evaluations()

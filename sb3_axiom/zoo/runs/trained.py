@@ -17,6 +17,7 @@ from sb3_axiom import registry
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.algorithms.persistence import read_header
 from sb3_axiom.algorithms.summary import plain
+from sb3_axiom.archive import TooLargeError, open_archive
 from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import describe_pipeline
 from sb3_axiom.files import PathLike, atomic_write
@@ -48,7 +49,7 @@ def save_model(model: BaseAlgorithm, path: Path, score: float | None = None) -> 
 
 def saved_score(path: Path) -> float:
     """The score that ``save_model`` was given."""
-    with zipfile.ZipFile(path) as archive:
+    with open_archive(path) as archive:
         return json.loads(archive.read(_SCORE))
 
 
@@ -170,7 +171,7 @@ def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
 
 def stock_vec_normalize(path: Path) -> VecNormalize | None:
     """The ``VecNormalize`` in a stock model's zip, else the one in its run folder, else the one beside it."""
-    with zipfile.ZipFile(path) as archive:
+    with open_archive(path) as archive:
         if _STATISTICS in archive.namelist():
             return pickle.loads(archive.read(_STATISTICS))
     run = run_of(path)
@@ -184,9 +185,11 @@ def stock_vec_normalize(path: Path) -> VecNormalize | None:
 
 def _read_data(path: Path) -> dict[str, Any]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_archive(path) as archive:
             data = json.loads(archive.read("data"))
         data["observation_space"]
+    except TooLargeError:
+        raise
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
         raise ValueError(f"{path} is damaged, or is not the zip of a model") from None
     return data
