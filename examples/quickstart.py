@@ -1,13 +1,11 @@
 """Train CartPole from its zoo config, evaluate the model, export it, and play an episode from the ONNX file."""
 
 import gymnasium as gym
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.trained import load_trained
-from sb3_axiom.zoo.training import train
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_axiom import export_onnx
 from sb3_axiom.runtime import OnnxPolicy
+from sb3_axiom.zoo import Experiment, load_trained, train
 
 # sb3-axiom train --algo dqn --env CartPole-v1 --seed 0 --eval-freq 5000 -P
 experiment = Experiment.from_config("dqn", "CartPole-v1", seed=0, eval_freq=5000)

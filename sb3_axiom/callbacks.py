@@ -1,74 +1,30 @@
 """Checkpoints of the whole learner, written as it trains and when it is told to stop."""
 
-import pickle
-import random
 import signal
 import threading
-import zipfile
-from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_axiom.archive import open_archive
 from sb3_axiom.checks import check_integer
-from sb3_axiom.envs.normalization import restore_statistics, statistics_of
-from sb3_axiom.files import PathLike, atomic_write, check_format_version
+from sb3_axiom.compat.views import view_of
+from sb3_axiom.files import PathLike
 
-FORMAT_VERSION = 1
-_STOCK_STATE = "learner.pkl"
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
 def save_checkpoint(model: BaseAlgorithm, path: PathLike) -> None:
     """``model.save_checkpoint(path)``, also for SB3's own algorithms, which have no such method."""
-    if hasattr(model, "save_checkpoint"):
-        model.save_checkpoint(path)
-        return
-    normalizer = model.get_vec_normalize_env()
-    # SB3 offers its buffers only as pickles, and its zip holds others already.
-    state = {
-        "format_version": FORMAT_VERSION,
-        "replay_buffer": getattr(model, "replay_buffer", None),
-        "statistics": normalizer and statistics_of(normalizer),
-        "generators": (random.getstate(), np.random.get_state(), th.get_rng_state()),
-    }
-    with atomic_write(path) as file:
-        model.save(file)  # type: ignore[arg-type]
-        with zipfile.ZipFile(file, "a") as archive, archive.open(_STOCK_STATE, "w", force_zip64=True) as entry:
-            pickle.dump(state, entry, pickle.HIGHEST_PROTOCOL)
+    view_of(model).save_checkpoint(path)
 
 
 def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str = "auto") -> Model:
     """``cls.load_checkpoint(path, env)``, also for SB3's own algorithms."""
-    if hasattr(cls, "load_checkpoint"):
-        return cls.load_checkpoint(path, env, device=device)  # type: ignore[attr-defined]
-    with open_archive(path) as archive:
-        if _STOCK_STATE not in archive.namelist():
-            raise ValueError(f"{path} is not a checkpoint of {cls.__name__}; read a saved model with load()")
-        with archive.open(_STOCK_STATE) as entry:
-            state = pickle.load(entry)
-    check_format_version(path, "checkpoint", state["format_version"], FORMAT_VERSION)
-    model: Any = cls.load(Path(path), env, device=device)
-    if state["statistics"]:
-        if model.get_vec_normalize_env() is None:
-            raise ValueError(f"{path} was trained under VecNormalize; wrap the env in a new one")
-        restore_statistics(model.get_vec_normalize_env(), state["statistics"])
-    if (buffer := state["replay_buffer"]) is not None:
-        model.replay_buffer, buffer.device = buffer, model.device
-        if hasattr(buffer, "truncate_last_trajectory"):  # SB3's HER buffer.
-            buffer.set_env(model.env)
-            buffer.truncate_last_trajectory()
-    python_state, numpy_state, torch_state = state["generators"]
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    th.set_rng_state(torch_state)
-    return model
+    return view_of(cls).load_checkpoint(path, env, device)
 
 
 class CheckpointCallback(BaseCallback):

@@ -53,7 +53,13 @@ NAMES = {
     "data.Steps": "data.steps.EncodedSteps",
     "data.steps.Steps": "data.steps.EncodedSteps",
     "envs.stepper.Stepper": "envs.checked.CheckedEnv",
+    "export.graph.Graph": "export.graph.ActingGraph",
+    "export.interface.Interface": "export.contract.Contract",
+    "zoo.callbacks.Record": "zoo.runs.callbacks.RunRecorder",
+    "zoo.gif.Recording": "zoo.plots.gif.GifRecorder",
+    "zoo.hyperparameters.is_axiom": "compat.views.is_axiom",
     "zoo.learner.Learner": "zoo.runs.building.Setup",
+    "zoo.trained.Trained": "zoo.runs.trained.SavedModel",
 }
 
 

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     from sb3_axiom.zoo.config.expressions import parse_pairs
-    from sb3_axiom.zoo.plots.gif import Recording
+    from sb3_axiom.zoo.plots.gif import GifRecorder
     from sb3_axiom.zoo.runs.players import load_player
 
     env_kwargs = parse_pairs("--env-kwargs", args.env_kwargs or [])
@@ -43,7 +43,7 @@ def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
     source = options.find_source(args)
     player = load_player(source, args.load_best, args.device, args.algo if args.source else None, args.env, env_kwargs)
     with closing(player.env):
-        recording = Recording(player.env) if args.gif else None
+        recording = GifRecorder(player.env) if args.gif else None
         info_key = args.info_key or player.experiment.best_on
         deterministic = args.deterministic or (False if args.stochastic else None)
         episodes, steps = [], 0

@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,17 +9,16 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.compat.stock_checkpoints import read_normalizer
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import Pipeline
-from sb3_axiom.export.models import pipeline_of, saved_statistics
 from sb3_axiom.runtime.policy import input_dtype
-from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Description, Leaf, ObservationCodec
+from sb3_axiom.spaces import MASK_KEY, Arrays, Description, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
 from sb3_axiom.spaces.leaves import channels_last
 
@@ -36,26 +34,19 @@ _HARMLESS = {
 }
 
 
-class Interface:
+class Contract:
     """The contract of one file. The arguments are those of ``export_onnx``.
 
     A raw observation has its images transposed first, and is normalised second.
     """
 
     def __init__(self, model: BaseAlgorithm, vec_normalize: Any, frame_stack: int | None, channels: str | None) -> None:
-        is_ours = isinstance(model, AxiomAlgorithm)
-        observation_space, action_space = describe(model.observation_space), describe(model.action_space, "action")
-        if not is_ours:
-            observation_space, action_space = _from_zero(observation_space), _from_zero(action_space)
-        #: The observation as the policy takes it.
-        self.seen = ObservationCodec(observation_space)
-        self.actions = ActionCodec(action_space)
-        self.masked = self.seen.mask is not None if is_ours else isinstance(model.policy, MaskableActorCriticPolicy)
-
-        pipeline = pipeline_of(model)
-        # A model that has learned from logs alone has met no wrapper. Any other without a record came from SB3's zip.
-        is_unknown = pipeline is None and (not is_ours or model.num_timesteps > 0)
-        self.statistics = _statistics(model, vec_normalize, pipeline, is_unknown)
+        self.view = view = view_of(model)
+        self.masked = view.is_masked
+        #: The observation as the policy takes it, and the action.
+        self.seen, self.actions = view.codecs
+        pipeline, is_unknown = view.pipeline, view.met_unknown_wrappers
+        self.statistics = _statistics(view.statistics, vec_normalize, pipeline, is_unknown)
         self.transposed = self._transposed(pipeline, channels, is_unknown)
         self.stacking = self._stacking(pipeline, frame_stack)
         self.wrappers = _wrappers_to_reproduce(pipeline or {})
@@ -187,22 +178,11 @@ def _with_bounds(codec: ObservationCodec, change: Callable[[str, np.ndarray], np
     return {**codec.description, "spaces": [[key, part(leaf, description)] for leaf, (key, description) in pairs]}
 
 
-def _from_zero(description: Description) -> Description:
-    """A space as SB3's own policies treat it."""
-    if description["type"] == "Dict":
-        return {**description, "spaces": [[key, _from_zero(part)] for key, part in description["spaces"]]}
-    if not np.any(description.get("start", 0)):
-        return description
-    _warn(
-        f"SB3 ignores the start={description['start']} of a {description['type']} space, so the file counts from 0 too"
-    )
-    return {**description, "start": np.zeros_like(description["start"]).tolist()}
-
-
-def _statistics(model: BaseAlgorithm, given: Any, pipeline: Pipeline | None, is_unknown: bool) -> Statistics | None:
-    statistics = saved_statistics(model)
+def _statistics(
+    statistics: Statistics | None, given: Any, pipeline: Pipeline | None, is_unknown: bool
+) -> Statistics | None:
     if isinstance(given, str | os.PathLike):
-        given = _read_normalizer(Path(given))
+        given = read_normalizer(Path(given))
     if isinstance(given, VecNormalize):
         # Not an error, since a stock model may have been loaded with a bare env.
         if pipeline and statistics is None and "VecNormalize" not in pipeline["vec_wrappers"]:
@@ -220,17 +200,6 @@ def _statistics(model: BaseAlgorithm, given: Any, pipeline: Pipeline | None, is_
             "give the statistics as vec_normalize (--vec-normalize), or False (--no-vec-normalize) if there were none"
         )
     return statistics
-
-
-def _read_normalizer(path: Path) -> VecNormalize:
-    content = path.read_bytes()
-    try:
-        normalizer = pickle.loads(content)  # VecNormalize.load does the same, but wants an env.
-    except Exception as error:  # A damaged pickle raises almost anything.
-        raise ValueError(f"{path} is damaged or is not a saved VecNormalize: {error}") from error
-    if not isinstance(normalizer, VecNormalize):
-        raise ValueError(f"{path} holds a {type(normalizer).__name__}, not a VecNormalize")
-    return normalizer
 
 
 def _wrappers_to_reproduce(pipeline: Pipeline) -> list[str]:

@@ -4,37 +4,32 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
-from sb3_contrib.qrdqn.policies import QRDQNPolicy
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
-from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
+from sb3_axiom import moved
 from sb3_axiom.envs.normalization import reward_unit
-from sb3_axiom.export.contract import OUTPUTS, Interface
+from sb3_axiom.export.contract import OUTPUTS, Contract
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
+
+__getattr__ = moved.getter(__name__)
 
 
 def _constant(values: Any, dtype: Any = np.float32) -> th.Tensor:
     return th.from_numpy(np.array(values, dtype))
 
 
-class Graph(nn.Module):
+class ActingGraph(nn.Module):
     """:param policy: A copy, from ``frozen_policy``."""
 
-    def __init__(self, policy: Any, interface: Interface) -> None:
+    def __init__(self, policy: Any, contract: Contract) -> None:
         super().__init__()
-        if isinstance(policy, RecurrentActorCriticPolicy):
-            raise ValueError("a recurrent policy cannot be exported: the file has no input for its hidden state")
-        self.policy, self.interface, self.actions = policy, interface, interface.actions
+        self.policy, self.contract, self.actions = policy, contract, contract.actions
         self.branches = Branches(self.actions.branches if self.actions.n_branches else [1])
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
-        return tuple(self.outputs(dict(zip(self.interface.inputs, inputs, strict=True))).values())
+        return tuple(self.outputs(dict(zip(self.contract.inputs, inputs, strict=True))).values())
 
     def outputs(self, raw: Tensors) -> Tensors:
         """The file's outputs, in its order."""
@@ -49,54 +44,37 @@ class Graph(nn.Module):
             outputs["action"] = outputs["action"].reshape(-1, *self.actions.leaves[0].shape)
         elif self.actions.n_branches == 1:
             outputs["action"] = outputs["action"].reshape(-1)
-        unit = reward_unit(self.interface.statistics)
+        unit = reward_unit(self.contract.statistics)
         outputs |= {
             key: found[key] * unit if unit != 1 else found[key] for key in ("q_values", "quantiles") if key in found
         }
         return {name: outputs[name] for name in OUTPUTS if name in outputs}
 
     def decide(self, raw: Tensors) -> Tensors:
-        """As ``AxiomPolicy.outputs``. A stock policy that has no ``q_values`` gives ``logits``."""
-        seen = {leaf.name: self._seen(leaf.name, raw[leaf.name]) for leaf in self.interface.seen.inputs}
-        if isinstance(self.policy, AxiomPolicy):
-            return self.policy.outputs({**raw, **seen}, quantiles=True)
-        if mask := self.interface.seen.mask:  # To a stock policy, this key is an input like any other.
-            seen[MASK_KEY] = self._seen(MASK_KEY, raw[MASK_KEY].float().reshape(-1, *mask.shape))
-        observations = self.interface.seen.from_arrays(seen)
-        if not self.actions.n_branches:
-            return {"parameters": self.policy._predict(observations, deterministic=True).flatten(1)}
-        found = self._stock_scores(observations)
-        scores = found["q_values" if "q_values" in found else "logits"]
-        return {**found, "choices": self.branches.greedy(scores, raw[MASK_KEY] if self.interface.masked else None)}
-
-    def _stock_scores(self, observations: Any) -> Tensors:
-        policy = self.policy
-        if isinstance(policy, DQNPolicy):
-            return {"q_values": policy.q_net(observations)}
-        if isinstance(policy, QRDQNPolicy):
-            quantiles = policy.quantile_net(observations)
-            return {"q_values": quantiles.mean(dim=1), "quantiles": quantiles.transpose(1, 2)}
-        if not isinstance(policy, ActorCriticPolicy | MaskableActorCriticPolicy):
-            raise ValueError(f"a {type(policy).__name__} with discrete actions cannot be exported")
-        features = BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
-        logits = policy.action_net(policy.mlp_extractor.forward_actor(features))
-        if self.actions.leaves[0].kind == "binary" and isinstance(policy, ActorCriticPolicy):
-            logits = th.stack([-logits, logits], dim=2).flatten(1)  # One logit for each bit, as a choice of two.
-        return {"logits": logits}
+        """What ``ModelView.outputs`` gives, with the greedy ``choices`` of a policy that has any."""
+        contract = self.contract
+        seen = {leaf.name: self._seen(leaf.name, raw[leaf.name]) for leaf in contract.seen.inputs}
+        if leaf := contract.seen.mask:  # To a policy that does not mask, this key is an input like any other.
+            seen[MASK_KEY] = self._seen(MASK_KEY, raw[MASK_KEY].float().reshape(-1, *leaf.shape))
+        mask = raw[MASK_KEY] if contract.masked else None
+        found = contract.view.outputs(self.policy, seen, mask)
+        if self.actions.n_branches and "choices" not in found:
+            found["choices"] = self.branches.greedy(found["q_values" if "q_values" in found else "logits"], mask)
+        return found
 
     def _seen(self, key: str, values: th.Tensor) -> th.Tensor:
-        if key in self.interface.transposed:
+        if key in self.contract.transposed:
             values = values.permute(0, 3, 1, 2)
-        if key not in self.interface.moments:
+        if key not in self.contract.moments:
             return values
         # VecNormalize works in float64, which not every runtime has. The mean goes in two parts to keep its digits.
-        mean, std = self.interface.moments[key]
-        coarse, clip = mean.astype(np.float32), self.interface.clip
+        mean, std = self.contract.moments[key]
+        coarse, clip = mean.astype(np.float32), self.contract.clip
         return ((values - _constant(coarse)) * _constant(1 / std) - _constant((mean - coarse) / std)).clamp(-clip, clip)
 
     def _in_bounds(self, parameters: th.Tensor) -> th.Tensor:
         low, high = self.actions.low, self.actions.high
-        if isinstance(self.policy, AxiomPolicy) or self.policy.squash_output:
+        if self.contract.view.squashes_actions:
             parameters = parameters * _constant((high - low) / 2) + _constant((high + low) / 2)
         # The bounds of a float64 Box are rounded inwards, so that the space contains every action.
         low32, high32 = low.astype(np.float32), high.astype(np.float32)
@@ -108,7 +86,7 @@ class Graph(nn.Module):
 
     def _valid(self, raw: Tensors) -> th.Tensor:
         tests = []
-        for leaf in self.interface.raw.inputs:
+        for leaf in self.contract.raw.inputs:
             if not leaf.size:
                 continue
             values = raw[leaf.name] if len(leaf.shape) == 1 else raw[leaf.name].reshape(-1, leaf.size)
@@ -119,6 +97,6 @@ class Graph(nn.Module):
                 tests.append(values[:, :1].float() < th.inf)
             else:
                 tests.append(values.abs() < th.inf)
-        if self.interface.masked:
+        if self.contract.masked:
             tests.append(self.branches.split(raw[MASK_KEY].float(), 0).amax(dim=2) > 0)
         return (tests[0] if len(tests) == 1 else th.cat(tests, dim=1)).float().amin(dim=1) > 0

@@ -1,4 +1,4 @@
-"""What export needs to know of a model, whether it is ours or SB3's own."""
+"""What export needs to know of a model."""
 
 import copy
 from pathlib import PureWindowsPath
@@ -6,19 +6,10 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.utils import FloatSchedule
 from torch.overrides import TorchFunctionMode
 
-from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.algorithms.summary import library_versions, plain
-from sb3_axiom.checks import keyword_defaults
-from sb3_axiom.envs.normalization import Statistics, statistics_of
-from sb3_axiom.envs.pipeline import Pipeline, describe_pipeline
-from sb3_axiom.spaces.description import describe
-
-#: Arguments that belong to the machine that trained a model.
-LOCAL = ("tensorboard_log", "device", "verbose")
+from sb3_axiom.compat.stock_arguments import LOCAL as LOCAL
+from sb3_axiom.compat.views import view_of
 
 
 def check_model(caller: str, model: Any) -> None:
@@ -28,45 +19,18 @@ def check_model(caller: str, model: Any) -> None:
         )
 
 
-def pipeline_of(model: BaseAlgorithm) -> Pipeline | None:
-    """The wrappers of the model's env, or those that were saved with it. SB3's own ``save`` keeps none."""
-    if model.env is None or isinstance(model, AxiomAlgorithm):
-        return getattr(model, "env_pipeline", None)
-    return describe_pipeline(model.env)
+def pipeline_of(model: BaseAlgorithm) -> Any:
+    return view_of(model).pipeline
 
 
-def saved_statistics(model: BaseAlgorithm) -> Statistics | None:
-    """The statistics of the env's ``VecNormalize``, or those that were saved with the model."""
-    normalizer = model.get_vec_normalize_env()
-    return getattr(model, "_saved_statistics", None) if normalizer is None else statistics_of(normalizer)
+def saved_statistics(model: BaseAlgorithm) -> Any:
+    return view_of(model).statistics
 
 
 def model_info(model: BaseAlgorithm) -> dict[str, Any]:
-    """``model.info()``, for SB3's own models too, with no path of this machine."""
-    info = model.info() if isinstance(model, AxiomAlgorithm) else _stock_info(model)
+    """``model.info()`` with no path of this machine."""
+    info = view_of(model).info()
     return {**info, "hyperparameters": _without_paths(info["hyperparameters"])}
-
-
-def _stock_info(model: BaseAlgorithm) -> dict[str, Any]:
-    names = [name for name in keyword_defaults(type(model), last=BaseAlgorithm) if name not in LOCAL]
-    info = {
-        "algorithm": type(model).__name__,
-        "policy": model.policy_class.__name__,
-        "hyperparameters": {name: _constant(getattr(model, name)) for name in names if hasattr(model, name)},
-        "observation_space": describe(model.observation_space),
-        "action_space": describe(model.action_space, "action"),
-        "n_parameters": sum(each.numel() for name, each in model.policy.named_parameters() if "_target." not in name),
-        "steps": model.num_timesteps,
-        "episodes": model._episode_num if isinstance(model, OffPolicyAlgorithm) else None,  # The others do not count.
-        "updates": model._n_updates,
-        "versions": library_versions(),
-    }
-    return plain(info)
-
-
-def _constant(value: Any) -> Any:
-    """The number that SB3 has made a schedule of, or else the value as it is."""
-    return getattr(value.value_schedule, "val", value) if isinstance(value, FloatSchedule) else value
 
 
 def _without_paths(value: Any) -> Any:

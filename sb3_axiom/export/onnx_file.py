@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom.checks import check_integer, check_option
-from sb3_axiom.export.contract import Interface
-from sb3_axiom.export.graph import Graph
+from sb3_axiom.export.contract import Contract
+from sb3_axiom.export.graph import ActingGraph
 from sb3_axiom.export.models import check_model, frozen_policy, model_info
 from sb3_axiom.export.tracing import trace
 from sb3_axiom.export.verification import sample_inputs, verify
@@ -52,15 +52,15 @@ def export_onnx(
     check_integer("opset", opset, OPSETS[0])
     check_option("opset", opset, OPSETS)
     entries = _user_entries({} if metadata is None else metadata)
-    interface = Interface(model, vec_normalize, frame_stack, channels)
+    contract = Contract(model, vec_normalize, frame_stack, channels)
     with th.no_grad(), th.random.fork_rng(devices=[]):
-        graph = Graph(frozen_policy(model), interface).eval()
+        graph = ActingGraph(frozen_policy(model), contract).eval()
         samples = sample_inputs(graph)
         results = graph.outputs({key: th.from_numpy(values[:3]) for key, values in samples.items()})
-        inputs = {interface.input_names[key]: values[:3] for key, values in samples.items()}
+        inputs = {contract.input_names[key]: values[:3] for key, values in samples.items()}
         outputs = {name: values.numpy() for name, values in results.items()}
         proto = trace(graph, inputs, outputs, int(opset))
-        header = {"format_version": ONNX_FORMAT, **model_info(model), **interface.describe(), "opset": int(opset)}
+        header = {"format_version": ONNX_FORMAT, **model_info(model), **contract.describe(), "opset": int(opset)}
         header |= {"user": dict(metadata or {}), "examples": _examples(inputs, outputs)}
         onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps(header, separators=(",", ":")), **entries})
         content = proto.SerializeToString()

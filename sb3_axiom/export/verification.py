@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_axiom.export.graph import Graph
-from sb3_axiom.policies import AxiomPolicy
+from sb3_axiom.export.graph import ActingGraph
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf
 
@@ -15,29 +14,27 @@ N_SAMPLES, N_SINGLES = 64, 8
 TOLERANCE = 1e-4
 
 
-def sample_inputs(graph: Graph) -> Arrays:
+def sample_inputs(graph: ActingGraph) -> Arrays:
     """A batch of the file's inputs, spread as training's were where the model knows that. Always the same one."""
-    rng, interface = np.random.default_rng(0), graph.interface
+    rng, contract = np.random.default_rng(0), graph.contract
     samples = {}
-    for leaf in interface.seen.inputs:
-        values = interface.to_raw(leaf.name, _sample(leaf, _spread(graph, leaf), rng))
-        samples[leaf.name] = np.ascontiguousarray(values, interface.inputs[leaf.name][0])
-    if MASK_KEY in interface.inputs:
-        mask = samples[MASK_KEY] = rng.random((N_SAMPLES, *interface.inputs[MASK_KEY][1])) < 0.6
-        if interface.masked:
+    for leaf in contract.seen.inputs:
+        values = contract.to_raw(leaf.name, _sample(leaf, _spread(graph, leaf), rng))
+        samples[leaf.name] = np.ascontiguousarray(values, contract.inputs[leaf.name][0])
+    if MASK_KEY in contract.inputs:
+        mask = samples[MASK_KEY] = rng.random((N_SAMPLES, *contract.inputs[MASK_KEY][1])) < 0.6
+        if contract.masked:
             branches = graph.actions.branches
             legal = graph.actions.offsets[:-1] + rng.integers(branches, size=(N_SAMPLES, len(branches)))
             np.put_along_axis(mask, legal, True, axis=1)
     return samples
 
 
-def _spread(graph: Graph, leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
-    if leaf.name in graph.interface.moments:
-        return graph.interface.moments[leaf.name]
-    part = graph.policy.preprocessor.standardized.get(leaf.name) if isinstance(graph.policy, AxiomPolicy) else None
-    if part is None or not part.count:
-        return None
-    return part.shift.numpy().reshape(leaf.shape), part.std.numpy().reshape(leaf.shape)
+def _spread(graph: ActingGraph, leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
+    if leaf.name in graph.contract.moments:
+        return graph.contract.moments[leaf.name]
+    spread = graph.contract.view.spread(graph.policy, leaf.name)
+    return spread and (spread[0].reshape(leaf.shape), spread[1].reshape(leaf.shape))
 
 
 def _sample(leaf: Leaf, spread: tuple[np.ndarray, np.ndarray] | None, rng: np.random.Generator) -> np.ndarray:
@@ -52,7 +49,7 @@ def _sample(leaf: Leaf, spread: tuple[np.ndarray, np.ndarray] | None, rng: np.ra
     return np.where(is_bounded, uniform, np.clip(rng.normal(size=shape), leaf.low, leaf.high))
 
 
-def verify(file: OnnxPolicy, graph: Graph, samples: Arrays) -> None:
+def verify(file: OnnxPolicy, graph: ActingGraph, samples: Arrays) -> None:
     """Raise unless the file acts as ``predict`` does, on a batch and on single observations."""
     # A network with large inputs magnifies float32's rounding, in torch as much as in any other runtime.
     rng, nudged = np.random.default_rng(0), dict(samples)
@@ -64,7 +61,7 @@ def verify(file: OnnxPolicy, graph: Graph, samples: Arrays) -> None:
         _compare(file, graph, {key: values[rows] for key, values in samples.items()}, TOLERANCE + 2 * rounding)
 
 
-def _compare(file: OnnxPolicy, graph: Graph, batch: Arrays, largest_gap: float) -> None:
+def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: float) -> None:
     codec, expected = graph.actions, _predicted(graph, batch)
     found = graph.decide({key: th.from_numpy(values) for key, values in batch.items()})
     scores = found.get("q_values", found.get("logits", th.zeros(len(expected), 1))).numpy()
@@ -84,16 +81,16 @@ def _compare(file: OnnxPolicy, graph: Graph, batch: Arrays, largest_gap: float) 
         raise _disagreement("chooses other actions than predict")
 
 
-def _largest_gap(graph: Graph, rows: np.ndarray, others: np.ndarray) -> float:
+def _largest_gap(graph: ActingGraph, rows: np.ndarray, others: np.ndarray) -> float:
     """As a share of a parameter's range, which is 2 in encoded actions."""
     return float(np.abs(rows - others)[:, graph.actions.n_branches :].max(initial=0) / 2)
 
 
-def _predicted(graph: Graph, raw: Arrays) -> np.ndarray:
+def _predicted(graph: ActingGraph, raw: Arrays) -> np.ndarray:
     """``predict``'s actions behind the wrappers, encoded."""
-    interface = graph.interface
-    masks: dict[str, Any] = {"action_masks": raw[MASK_KEY]} if interface.masked else {}
-    actions, _ = graph.policy.predict(interface.seen.from_arrays(interface.to_seen(raw)), deterministic=True, **masks)
+    contract = graph.contract
+    masks: dict[str, Any] = {"action_masks": raw[MASK_KEY]} if contract.masked else {}
+    actions, _ = graph.policy.predict(contract.seen.from_arrays(contract.to_seen(raw)), deterministic=True, **masks)
     return graph.actions.encode(graph.actions.split(actions))
 
 

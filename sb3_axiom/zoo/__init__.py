@@ -1,6 +1,46 @@
-"""Zoo configs, runs, tuning and plots: what the ``sb3-axiom`` command is made of.
+"""Zoo configs, runs, searches and plots: what the ``sb3-axiom`` command is made of.
 
-``experiment.Experiment`` reads a config, ``training.train`` runs it in a ``runs.Run`` folder, and
-``trained.load_trained`` brings back the model and its evaluation env. Nothing is imported here, so that reading a
-config file does not load torch.
+``Experiment`` reads a config, ``train`` runs it in a ``Run`` folder, and ``load_trained`` brings back the model and its
+evaluation env. Names are imported on first use, so that reading a config file does not load torch.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sb3_axiom.zoo.config.blocks import find_block as find_block
+    from sb3_axiom.zoo.config.blocks import tidy as tidy
+    from sb3_axiom.zoo.config.experiment import Experiment as Experiment
+    from sb3_axiom.zoo.config.hyperparameters import class_list as class_list
+    from sb3_axiom.zoo.plots.curves import curve as curve
+    from sb3_axiom.zoo.plots.figures import save_figure as save_figure
+    from sb3_axiom.zoo.runs.building import build as build
+    from sb3_axiom.zoo.runs.folder import Run as Run
+    from sb3_axiom.zoo.runs.history import History as History
+    from sb3_axiom.zoo.runs.trained import SavedModel as SavedModel
+    from sb3_axiom.zoo.runs.trained import load_trained as load_trained
+    from sb3_axiom.zoo.runs.training import resume as resume
+    from sb3_axiom.zoo.runs.training import train as train
+
+_HOMES = {
+    "Experiment": "config.experiment",
+    "find_block": "config.blocks",
+    "tidy": "config.blocks",
+    "class_list": "config.hyperparameters",
+    "build": "runs.building",
+    "Run": "runs.folder",
+    "History": "runs.history",
+    "SavedModel": "runs.trained",
+    "load_trained": "runs.trained",
+    "train": "runs.training",
+    "resume": "runs.training",
+    "curve": "plots.curves",
+    "save_figure": "plots.figures",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -8,20 +8,9 @@ import argparse
 import sys
 from importlib import import_module
 
-from sb3_axiom import registry
+from sb3_axiom.compat.rl_zoo3 import PREFIX, register
 from sb3_axiom.zoo.config.blocks import find_block
-from sb3_axiom.zoo.config.hyperparameters import is_axiom
 from sb3_axiom.zoo.config.registration import is_atari
-
-PREFIX = "axiom_"
-
-
-def register() -> None:
-    """Add each of our algorithms, and each plugin's variant of one, to rl_zoo3's table."""
-    from rl_zoo3.utils import ALGOS
-
-    registry.register_envs()
-    ALGOS.update({PREFIX + name: cls for name, cls in registry.algorithms().items() if is_axiom(cls)})
 
 
 def _config_flag(argv: list[str]) -> list[str]:

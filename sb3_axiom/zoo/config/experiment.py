@@ -9,6 +9,7 @@ import torch as th
 
 from sb3_axiom import registry
 from sb3_axiom.checks import check_integer, check_option
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.files import PathLike
 from sb3_axiom.zoo.config import hyperparameters
 from sb3_axiom.zoo.config.blocks import Config, as_number, find_block, override, tidy
@@ -98,7 +99,7 @@ class Experiment:
         except (ValueError, TypeError, MemoryError) as error:
             source = " with ".join([str(file)] * bool(file) + ["the flags"] * bool(overrides))
             raise ValueError(f"{source or algo}: {error}") from error
-        if options.get("save_replay_buffer") and not hasattr(algorithm, "save_replay_buffer"):
+        if options.get("save_replay_buffer") and not view_of(algorithm).has_replay_buffer:
             raise ValueError(f"--save-replay-buffer does not apply: {algo} has no replay buffer")
         if options.get("trained_agent") and not Path(options["trained_agent"]).exists():
             raise ValueError(f"there is no trained agent at {options['trained_agent']}")

@@ -1,8 +1,5 @@
 """Checking a config against an algorithm, and turning it into the constructor's arguments."""
 
-import inspect
-import math
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +9,16 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.algorithms.summary import plain
-from sb3_axiom.checks import check_flag, check_integer, check_names, check_number, check_option, suggestion
+from sb3_axiom.checks import (
+    check_flag,
+    check_integer,
+    check_names,
+    check_number,
+    check_option,
+    keyword_defaults,
+    suggestion,
+)
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
 from sb3_axiom.zoo.config.blocks import CLASS_LISTS, ZOO_KEYS, Config, as_number
@@ -26,19 +30,9 @@ _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
 
-def is_axiom(cls: type) -> bool:
-    """Whether a class is one of this package's algorithms, or a plugin's subclass of one."""
-    return issubclass(cls, AxiomAlgorithm)
-
-
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each for each in parameters if each.default is not each.empty and not each.name.startswith("_")]
-
-
 def defaults(cls: Any) -> Config:
     """Each hyperparameter of a class, with its default."""
-    found = cls.defaults() if is_axiom(cls) else {parameter.name: parameter.default for parameter in _parameters(cls)}
+    found = view_of(cls).defaults()
     return {key: value for key, value in found.items() if key not in FLAG_KEYS and not key.startswith("_")}
 
 
@@ -61,16 +55,10 @@ def resolve(cls: Any, config: Config, sb3_defaults: bool = False) -> Config:
     values = defaults(cls)
     if "noise_type" in config and "action_noise" not in values:
         raise ValueError(f"noise_type does not apply to {cls.__name__}, which takes no action noise")
-    if is_axiom(cls):
-        # Some defaults follow from other arguments, so they are read from a model that has no env or network.
-        make = cls.with_sb3_defaults if sb3_defaults else cls
-        model = make(policy(config), None, _init_setup_model=False, **arguments(config))
-        values = {key: plain(getattr(model, key, default)) for key, default in values.items()}
-        values["policy_kwargs"] |= config.get("policy_kwargs") or {}
-        values["replay_buffer_kwargs"] = None
-        config = {**config, "policy_kwargs": values["policy_kwargs"] or None}
-    else:
-        _check_stock(cls, config)
+    found = view_of(cls).resolve(policy(config), arguments(config), sb3_defaults)
+    values = {key: found[key] for key in values}
+    if values.get("policy_kwargs"):
+        config = {**config, "policy_kwargs": values["policy_kwargs"] | (config.get("policy_kwargs") or {})}
     if "noise_type" in config:
         del values["action_noise"]
     return typed(cls, {**values, **config})
@@ -83,7 +71,7 @@ def _check_zoo_keys(config: Config) -> None:
         raise ValueError(f"policy must be a name, such as MlpPolicy, not {config['policy']!r}")
     normalize = config.get("normalize", False)
     if isinstance(normalize, dict):
-        check_names("normalize", normalize, [parameter.name for parameter in _parameters(VecNormalize)])
+        check_names("normalize", normalize, keyword_defaults(VecNormalize, VecNormalize))
     else:
         check_flag("normalize", normalize)
     check_names("monitor_kwargs", config.get("monitor_kwargs", {}), ["info_keywords", "allow_early_resets"])
@@ -96,28 +84,6 @@ def _check_zoo_keys(config: Config) -> None:
         raise ValueError("action_noise is written as noise_type and noise_std in a config; leave it out")
     for key in CLASS_LISTS:
         class_list(config, key)
-
-
-def _check_stock(cls: Any, config: Config) -> None:
-    """SB3 checks few of its arguments, so hold them to their annotations."""
-    if isinstance(policy(config), str):
-        check_option("policy", config["policy"], tuple(cls.policy_aliases))
-    given = arguments(config)
-    for parameter in _parameters(cls):
-        name, value = parameter.name, given.get(parameter.name, parameter.default)
-        kinds = typing.get_args(parameter.annotation) or (parameter.annotation,)
-        if callable(value) or any(isinstance(value, typing.get_origin(kind) or kind) for kind in _others(kinds)):
-            continue
-        if bool in kinds:
-            check_flag(name, value)
-        elif float in kinds:
-            check_number(name, value, -math.inf if name == "target_entropy" else 0)
-        elif int in kinds:
-            check_integer(name, value, -1 if parameter.default == -1 or name == "gradient_steps" else 0)
-
-
-def _others(kinds: tuple[Any, ...]) -> list[Any]:
-    return [kind for kind in kinds if (typing.get_origin(kind) or kind) in (str, tuple, type(None))]
 
 
 def policy(config: Config) -> Any:

@@ -10,7 +10,7 @@ from sb3_axiom.files import PathLike, atomic_write
 MAX_FRAMES = 1000
 
 
-class Recording:
+class GifRecorder:
     """Collects the first ``MAX_FRAMES`` frames of an env that was made with ``render_mode="rgb_array"``."""
 
     def __init__(self, env: VecEnv) -> None:

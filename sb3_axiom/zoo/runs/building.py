@@ -15,11 +15,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom import registry
 from sb3_axiom.callbacks import load_checkpoint
+from sb3_axiom.compat.views import view_of
+from sb3_axiom.compat.zips import algorithm_of
 from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.zoo.config import hyperparameters
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.runs.envs import make_vec_env
-from sb3_axiom.zoo.runs.trained import algorithm_of, find_model, run_of, stock_vec_normalize
+from sb3_axiom.zoo.runs.trained import find_model, run_of, saved_normalizer
 
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
@@ -72,20 +74,16 @@ def _new_model(experiment: Experiment, env: VecEnv) -> BaseAlgorithm:
 
 
 def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict[str, Any]) -> BaseAlgorithm:
-    cls, saver = experiment.cls, registry.algorithm(algorithm_of(path))
-    is_ours, was_ours = hyperparameters.is_axiom(cls), hyperparameters.is_axiom(saver)
-    if not is_ours and saver.policy_aliases != cls.policy_aliases:
-        raise ValueError(f"{path} was trained by {algorithm_of(path)}, and {experiment.algo} cannot go on from it")
+    saver = registry.algorithm(algorithm_of(path))
     before, now = (run.experiment if (run := run_of(path)) else experiment).config, experiment.config
     if changes := [f"{key} was {before.get(key)}" for key in _ENV_KEYS if before.get(key) != now.get(key)]:
         warnings.warn(f"the env follows this config, and not that of {path}, whose {', '.join(changes)}", stacklevel=2)
     network = kwargs.pop("policy_kwargs", None) or {}
-    model = (cls.from_sb3 if is_ours and not was_ours else cls.load)(path, env, **kwargs)
+    model = view_of(experiment.cls).start_from(path, saver, env, kwargs)
     if different := [key for key, value in network.items() if model.policy_kwargs.get(key) != value]:
         warnings.warn(f"{path} keeps its own network; policy_kwargs {', '.join(different)} do not apply", stacklevel=2)
-    source = None if was_ours else stock_vec_normalize(path)
-    target = model.get_vec_normalize_env()
-    if target is None and (source or (was_ours and model.vec_normalize_statistics())):
+    source, target = saved_normalizer(saver, path, run), model.get_vec_normalize_env()
+    if target is None and (source or view_of(model).statistics):
         raise ValueError(f"{path} was trained on normalised observations or rewards; set normalize in the config")
     if source:
         restore_statistics(target, statistics_of(source))

@@ -12,11 +12,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom.callbacks import CheckpointCallback
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.envs.normalization import statistics_of
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import is_atari
 from sb3_axiom.zoo.runs.envs import use_statistics
-from sb3_axiom.zoo.runs.evaluation import Episode, asks_env_for_masks, evaluate, missing_key
+from sb3_axiom.zoo.runs.evaluation import Episode, evaluate, missing_key
 from sb3_axiom.zoo.runs.history import History
 from sb3_axiom.zoo.runs.trained import save_model, saved_score
 
@@ -63,13 +64,13 @@ class Evaluate(BaseCallback):
         normalizer = self.model.get_vec_normalize_env()
         use_statistics(self.env, statistics_of(normalizer) if normalizer else None)
         self.env.seed((experiment.seed + _EVALUATION_SEEDS + step) % 2**31)
-        options = {"deterministic": self.deterministic, "masks": asks_env_for_masks(type(self.model))}
+        options = {"deterministic": self.deterministic, "masks": view_of(self.model).asks_env_for_masks}
         self.report(
             step, evaluate(self.model, self.env, experiment.eval_episodes, info_key=experiment.best_on, **options)
         )
 
 
-class Record(BaseCallback):
+class RunRecorder(BaseCallback):
     """Log each episode and evaluation. Keep the best model and, given ``--save-freq``, one at each multiple."""
 
     def __init__(self, history: History, verbose: int) -> None:

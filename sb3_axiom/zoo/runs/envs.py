@@ -7,9 +7,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import (
-    DummyVecEnv,
     SubprocVecEnv,
     VecEnv,
     VecFrameStack,
@@ -17,13 +15,12 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.envs.normalization import Statistics, restore_statistics
-from sb3_axiom.envs.vec import LeanVecEnv
-from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.config.hyperparameters import class_list, is_axiom
+from sb3_axiom.zoo.config.hyperparameters import class_list
 from sb3_axiom.zoo.config.names import import_names
 from sb3_axiom.zoo.config.registration import register_env
 
@@ -44,7 +41,7 @@ def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.En
     env = Monitor(env, **monitor_kwargs)
     for wrapper, kwargs in class_list(config, "env_wrapper"):
         env = wrapper(env, **kwargs)
-    return wrap_env(env) if is_axiom(experiment.cls) else env
+    return view_of(experiment.cls).wrap_env(env)
 
 
 def info_keywords(config: Config) -> tuple[str, ...]:
@@ -58,7 +55,7 @@ def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | N
     makers: list[Callable[[], gym.Env]] = [partial(make_env, experiment, env_kwargs)] * n_envs
     env: VecEnv
     if experiment.vec_env == "dummy":
-        env = (LeanVecEnv if is_axiom(experiment.cls) else DummyVecEnv)(makers)
+        env = view_of(experiment.cls).vec_env_class(makers)
     else:
         makers[0]().close()  # So that a mistake is reported once, and not by every worker.
         if experiment.vec_env == "subproc":
@@ -76,7 +73,7 @@ def make_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | None 
     """Environments as the model sees them."""
     env = make_raw_vec_env(experiment, n_envs, env_kwargs)
     # RL Zoo stacks last. A replay buffer stores what goes into VecNormalize, so for one the frames are stacked first.
-    off_policy = issubclass(experiment.cls, OffPolicyAlgorithm)
+    off_policy = view_of(experiment.cls).has_replay_buffer
     try:
         for wrap in (_stack, _normalize) if off_policy else (_normalize, _stack):
             env = wrap(env, experiment.config)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sb3_contrib import MaskablePPO
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom.checks import suggestion
@@ -88,8 +87,3 @@ def evaluate(policy: Any, env: VecEnv, n_episodes: int, **options: Any) -> list[
         if not any(left):
             break
     return episodes
-
-
-def asks_env_for_masks(cls: type) -> bool:
-    """Whether an algorithm takes its masks from the env, where ours find them in the observation."""
-    return issubclass(cls, MaskablePPO)

@@ -12,14 +12,15 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom import registry
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.data import Transitions, record_demos
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import is_atari
 from sb3_axiom.zoo.runs.envs import make_env, make_raw_vec_env
-from sb3_axiom.zoo.runs.evaluation import Episode, asks_env_for_masks, play
-from sb3_axiom.zoo.runs.trained import Trained, evaluation_experiment, load_trained, run_of
+from sb3_axiom.zoo.runs.evaluation import Episode, play
+from sb3_axiom.zoo.runs.trained import SavedModel, evaluation_experiment, load_trained, run_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def load_player(
     trained = load_trained(source, best, device, algo)
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
     env = trained.make_env(env_id, env_kwargs)
-    return Player(trained.path, trained.model, env, experiment, asks_env_for_masks(type(trained.model)))
+    return Player(trained.path, trained.model, env, experiment, view_of(trained.model).asks_env_for_masks)
 
 
 def _onnx_player(path: Path, env_id: str | None, env_kwargs: Config) -> Player:
@@ -72,15 +73,15 @@ def _onnx_player(path: Path, env_id: str | None, env_kwargs: Config) -> Player:
     # The algorithm decides only how masks reach the policy, and a class that is not installed is taken for one of ours.
     experiment = evaluation_experiment(path, run_of(path), names.get(policy.metadata["algorithm"], "dqn"), env_id)
     env = make_raw_vec_env(experiment, 1, {**(experiment.eval_env_kwargs or {}), **env_kwargs})
-    return Player(path, policy, env, experiment, asks_env_for_masks(experiment.cls))
+    return Player(path, policy, env, experiment, view_of(experiment.cls).asks_env_for_masks)
 
 
-def record(trained: Trained, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:
+def record(trained: SavedModel, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:
     """A model's greedy episodes in its evaluation env, with observations as they were before normalisation."""
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
     if trained.statistics and "frame_stack" in experiment.config and not isinstance(trained.model, OffPolicyAlgorithm):
         raise ValueError(f"cannot record {trained.path}: it stacks frames after normalising them, and demos are raw")
-    if not asks_env_for_masks(type(trained.model)):
+    if not view_of(trained.model).asks_env_for_masks:
         with closing(trained.make_env(env_id, env_kwargs)) as vec_env:
             return record_demos(vec_env, trained.model, n_episodes, seed)
     # record_demos reads masks only from an env that it can wrap itself.

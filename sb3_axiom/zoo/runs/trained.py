@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,41 +9,30 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_axiom import registry
-from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.algorithms.persistence import read_header
-from sb3_axiom.algorithms.summary import plain
-from sb3_axiom.archive import TooLargeError, open_archive
-from sb3_axiom.envs.normalization import Statistics, statistics_of
-from sb3_axiom.envs.pipeline import describe_pipeline
+from sb3_axiom.archive import open_archive
+from sb3_axiom.compat.views import view_of
+from sb3_axiom.compat.zips import algorithm_of, read_attributes
+from sb3_axiom.envs.normalization import Statistics
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.config.hyperparameters import defaults, is_axiom
 from sb3_axiom.zoo.config.registration import register_env
 from sb3_axiom.zoo.runs.envs import make_vec_env, use_statistics
 from sb3_axiom.zoo.runs.folder import Run, is_run
 
-_STATISTICS = "vecnormalize.pkl"
 _SCORE = "score.json"
 
 
 def save_model(model: BaseAlgorithm, path: Path, score: float | None = None) -> None:
     """Write a model's zip atomically, with its evaluation score and its env's statistics of this moment inside."""
-    is_stock = not is_axiom(type(model))
-    if is_stock and model.env is not None:
-        # As in our own zips, so that export knows of frame stacking and transposed images without an env.
-        vars(model)["env_pipeline"] = describe_pipeline(model.env)
     with atomic_write(path) as file:
-        model.save(file)  # type: ignore[arg-type]
-        with zipfile.ZipFile(file, "a") as archive:
-            if score is not None:
+        view_of(model).save(file)
+        if score is not None:
+            with zipfile.ZipFile(file, "a") as archive:
                 archive.writestr(_SCORE, json.dumps(score))
-            if is_stock and model.get_vec_normalize_env() is not None:
-                archive.writestr(_STATISTICS, pickle.dumps(model.get_vec_normalize_env()))
 
 
 def saved_score(path: Path) -> float:
@@ -54,7 +42,7 @@ def saved_score(path: Path) -> float:
 
 
 @dataclass(frozen=True)
-class Trained:
+class SavedModel:
     """A model read from a zip.
 
     :param algo: Its algorithm's name.
@@ -71,9 +59,7 @@ class Trained:
     @property
     def statistics(self) -> Statistics | None:
         """The ``VecNormalize`` statistics that it was trained with, wherever they were kept."""
-        if isinstance(self.model, AxiomAlgorithm):
-            return self.model.vec_normalize_statistics()
-        return statistics_of(self.vec_normalize) if self.vec_normalize else None
+        return view_of(self.model).statistics
 
     def make_env(
         self, env_id: str | None = None, env_kwargs: Config | None = None, n_envs: int = 1, seed: int | None = None
@@ -84,7 +70,7 @@ class Trained:
         :param env_kwargs: Arguments of the environment that replace the run's.
         """
         experiment = evaluation_experiment(self.path, self.run, self.algo, env_id)
-        if self.run is None and (stack := (getattr(self.model, "env_pipeline", None) or {}).get("frame_stack")):
+        if self.run is None and (stack := (view_of(self.model).pipeline or {}).get("frame_stack")):
             experiment.config["frame_stack"] = stack["n"]
         statistics, normalize = self.statistics, {}
         if statistics:
@@ -131,7 +117,7 @@ def find_model(source: PathLike, best: bool = False) -> Path:
     return found
 
 
-def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo: str | None = None) -> Trained:
+def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo: str | None = None) -> SavedModel:
     """Load a model of any installed algorithm, with no environment. Like SB3's ``load``, it unpickles.
 
     :param source: A run folder, of this package or of RL Zoo, or a model's zip.
@@ -143,19 +129,11 @@ def load_trained(source: PathLike, best: bool = False, device: str = "cpu", algo
     if run is not None:
         register_env(run.experiment.env, run.experiment.gym_packages)
     algo = algo or (run.experiment.algo if run else algorithm_of(path))
-    _read_data(path)
+    read_attributes(path)  # Refuses a damaged zip.
     cls = registry.algorithm(algo)
-    if is_axiom(cls):
-        return Trained(cls.load(path, device=device), algo, path, None, run)
-    # With no env there is no training, and HER's buffer would ask for one.
-    no_buffer: Config = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
-    model = cls.load(path, device=device, custom_objects=no_buffer)
-    trained = Trained(model, algo, path, stock_vec_normalize(path), run)
-    # A stock model is told what its run folder knows, in the attributes that ours have and that export reads.
-    model._saved_statistics = trained.statistics
-    if run and not getattr(model, "env_pipeline", None):
-        model.env_pipeline = _pipeline(run.experiment.config)
-    return trained
+    normalizer = saved_normalizer(cls, path, run)
+    model = view_of(cls).load(path, device, normalizer, _pipeline(run.experiment.config) if run else None)
+    return SavedModel(model, algo, path, normalizer, run)
 
 
 def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
@@ -169,48 +147,7 @@ def _pipeline(config: dict[str, Any]) -> dict[str, Any]:
     return {"vec_wrappers": names("vec_env_wrapper"), "wrappers": names("env_wrapper"), "frame_stack": frame_stack}
 
 
-def stock_vec_normalize(path: Path) -> VecNormalize | None:
-    """The ``VecNormalize`` in a stock model's zip, else the one in its run folder, else the one beside it."""
-    with open_archive(path) as archive:
-        if _STATISTICS in archive.namelist():
-            return pickle.loads(archive.read(_STATISTICS))
-    run = run_of(path)
-    file = run.statistics if run else path.with_name(_STATISTICS)
-    if file.exists():
-        return pickle.loads(file.read_bytes())
-    if run and run.experiment.config.get("normalize"):
-        raise ValueError(f"{path} was trained with normalize, and {file} is missing")
-    return None
-
-
-def _read_data(path: Path) -> dict[str, Any]:
-    try:
-        with open_archive(path) as archive:
-            data = json.loads(archive.read("data"))
-        data["observation_space"]
-    except TooLargeError:
-        raise
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
-        raise ValueError(f"{path} is damaged, or is not the zip of a model") from None
-    return data
-
-
-def algorithm_of(path: Path) -> str:
-    """The name of the algorithm that saved a zip. SB3 records no class, so it is told by its policy and arguments."""
-    data = _read_data(path)
-    classes: dict[str, Any] = registry.algorithms()
-    if header := read_header(path):
-        # A subclass that is not installed has the weights of the class that it extends.
-        own = [name for name, cls in classes.items() if plain(cls) == header["class"]]
-        return (own or [name for name, cls in classes.items() if cls.__name__ == header["family"]])[0]
-    policy = json_to_data(json.dumps({"policy_class": data["policy_class"]})).get("policy_class", object)
-    fits = {
-        name: sum(1 if key in data else -1 for key in defaults(cls))
-        for name, cls in classes.items()
-        if issubclass(policy, tuple(cls.policy_aliases.values()))
-    }
-    if not fits:
-        raise ValueError(f"no installed algorithm has the policy of {path}, {policy.__name__}; name one with --algo")
-    if "sb3_ddpg" in fits and data.get("policy_delay") == 1 and data.get("target_noise_clip") == 0:
-        return "sb3_ddpg"
-    return max(fits, key=fits.__getitem__)
+def saved_normalizer(cls: type, path: Path, run: Run | None) -> VecNormalize | None:
+    """The ``VecNormalize`` of a zip that has no statistics of its own: from its run folder, or else from beside it."""
+    beside = run.statistics if run else path.with_name("vecnormalize.pkl")
+    return view_of(cls).read_normalizer(path, beside, bool(run and run.experiment.config.get("normalize")))

@@ -18,7 +18,7 @@ from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.plots.figures import save_run_curve
 from sb3_axiom.zoo.runs.building import Setup, build
-from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, Record, RunCheckpoint
+from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, RunCheckpoint, RunRecorder
 from sb3_axiom.zoo.runs.folder import Run, lock
 from sb3_axiom.zoo.runs.history import History
 from sb3_axiom.zoo.runs.trained import save_model
@@ -67,7 +67,7 @@ def _train(run: Run, setup: Setup, progress: bool) -> None:
         print(f"Training {experiment.algo} on {experiment.env} {where} in {run.folder}", flush=True)
     with _hint_on_stop(run), closing(History(run, start)) as history, _logger(run, history) as logger:
         model.set_logger(logger)
-        record = Record(history, experiment.verbose)
+        record = RunRecorder(history, experiment.verbose)
         evaluate = None
         if setup.eval_env is not None:
             last_step = history.evaluations.get("timesteps", [0])[-1]

@@ -6,7 +6,7 @@ from typing import Any
 from sb3_axiom.checks import check_flag, check_names, check_number
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.config.hyperparameters import defaults, is_axiom
+from sb3_axiom.zoo.config.hyperparameters import defaults
 
 _ANY: Config = {
     "learning_rate": {"low": 1e-5, "high": 1e-2, "log": True},
@@ -25,7 +25,7 @@ def default_space(experiment: Experiment) -> Config:
     """The usual hyperparameters, as far as they have an effect in this experiment."""
     known, config = defaults(experiment.cls), experiment.resolved().config
     space = {key: choices for key, choices in _ANY.items() if key.partition(".")[0] in known}
-    if is_axiom(experiment.cls) and _accepts(experiment, n_steps=3):
+    if "per" in known and _accepts(experiment, n_steps=3):
         space["n_steps"] = [1, 3, 5]
     if "exploration_fraction" not in known:  # An actor-critic, whose targets follow by Polyak averaging.
         space.pop("target_update_interval", None)

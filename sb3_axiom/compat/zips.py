@@ -1,0 +1,48 @@
+"""Telling which algorithm saved a zip."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.save_util import json_to_data
+
+from sb3_axiom import registry
+from sb3_axiom.algorithms.persistence import read_header
+from sb3_axiom.algorithms.summary import plain
+from sb3_axiom.archive import TooLargeError, open_archive
+from sb3_axiom.compat.views import view_of
+
+
+def read_attributes(path: Path) -> dict[str, Any]:
+    """The JSON in SB3's part of a zip, with its pickles left as they are."""
+    try:
+        with open_archive(path) as archive:
+            data = json.loads(archive.read("data"))
+        data["observation_space"]
+    except TooLargeError:
+        raise
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} is damaged, or is not the zip of a model") from None
+    return data
+
+
+def algorithm_of(path: Path) -> str:
+    """The name of the algorithm that saved a zip. SB3 records no class, so it is told by its policy and arguments."""
+    data = read_attributes(path)
+    classes: dict[str, Any] = registry.algorithms()
+    if header := read_header(path):
+        # A subclass that is not installed has the weights of the class that it extends.
+        own = [name for name, cls in classes.items() if plain(cls) == header["class"]]
+        return (own or [name for name, cls in classes.items() if cls.__name__ == header["family"]])[0]
+    policy = json_to_data(json.dumps({"policy_class": data["policy_class"]})).get("policy_class", object)
+    fits = {
+        name: sum(1 if key in data else -1 for key in view_of(cls).defaults())
+        for name, cls in classes.items()
+        if issubclass(policy, tuple(cls.policy_aliases.values()))
+    }
+    if not fits:
+        raise ValueError(f"no installed algorithm has the policy of {path}, {policy.__name__}; name one with --algo")
+    if "sb3_ddpg" in fits and data.get("policy_delay") == 1 and data.get("target_noise_clip") == 0:
+        return "sb3_ddpg"
+    return max(fits, key=fits.__getitem__)
