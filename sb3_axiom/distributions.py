@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sb3_axiom.algorithms.qrdqn import AxiomQRDQN
+from sb3_axiom.labels import add_legend
 
 
 def plot_returns(model: AxiomQRDQN, observation: Any, labels: Sequence[str] | None = None, branch: int = 0) -> Figure:
@@ -37,5 +38,5 @@ def plot_returns(model: AxiomQRDQN, observation: Any, labels: Sequence[str] | No
         line = axes.ecdf(returns, label=f"{label}: {value:.4g}")
         axes.axvline(value, color=line.get_color(), linestyle="--", linewidth=1)
     axes.set(xlabel="discounted return", ylabel="chance of this or less")
-    axes.legend(title=measure)
+    add_legend(axes, axes.lines[::2], title=measure)
     return figure

@@ -16,3 +16,10 @@ def test_each_curve_is_the_whole_actions_return():
         assert marker.get_xdata()[0] == pytest.approx(returns[:2].mean())
     with pytest.raises(ValueError, match="2 labels for 3 actions"):
         plot_returns(model, observation, ["off", "on"])
+
+
+def test_labels_are_drawn_as_written():
+    labels = ["_hold", "$5 to $^"]
+    figure = plot_returns(small(AxiomQRDQN), np.zeros(3), labels, branch=1)
+    figure.draw_without_rendering()  # As maths, the second would be an error.
+    assert [text.get_text().rpartition(":")[0] for text in figure.axes[0].get_legend().get_texts()] == labels

@@ -11,6 +11,7 @@ from scipy import stats
 
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.plots.curves import aggregate, curve, groups
+from sb3_axiom.zoo.plots.figures import draw
 from sb3_axiom.zoo.runs.folder import Run
 from tests.zoo.helpers import assert_whole_curve
 
@@ -79,3 +80,13 @@ def test_a_run_of_format_1_is_read_and_a_newer_one_refused(succeed, refuse, tmp_
     (args,) = folder.glob("*/args.yml")
     args.write_text(args.read_text().replace("format_version: 1", "format_version: 2"))
     assert "upgrade sb3-axiom" in refuse("plot", folder)
+
+
+def test_titles_and_labels_are_drawn_as_written():
+    text = "_from $5 to $^"
+    row = {"env": text, "group": text, "metric": text, "steps": 1, "iqm": 1, "low": 1, "high": 1, "runs": 1}
+    figure = draw(pd.DataFrame([row]))
+    figure.draw_without_rendering()  # As maths, it would be an error.
+    (panel,) = figure.axes
+    assert panel.get_title() == panel.get_ylabel() == text
+    assert [label.get_text() for label in panel.get_legend().get_texts()] == [f"{text} (1 run)"]

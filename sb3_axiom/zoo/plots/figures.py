@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.labels import AS_WRITTEN, add_legend
 from sb3_axiom.zoo.plots.curves import curve
 from sb3_axiom.zoo.runs.folder import Run
 
@@ -23,9 +24,11 @@ def draw(table: pd.DataFrame) -> Figure:
             label = textwrap.fill(f"{label} ({n_runs} run{'s' * int(n_runs > 1)})", 70)
             (line,) = panel.plot(group[x], group["iqm"], marker="o" if len(group) < 20 else None, label=label)
             panel.fill_between(group[x], group["low"], group["high"], color=line.get_color(), alpha=0.2, linewidth=0)
-        panel.set(title=env, xlabel=x, ylabel=rows["metric"].iloc[0])
+        panel.set_title(env, **AS_WRITTEN)
+        panel.set_xlabel(x)
+        panel.set_ylabel(rows["metric"].iloc[0], **AS_WRITTEN)
         panel.grid(alpha=0.3)
-        panel.legend(fontsize="small")
+        add_legend(panel, panel.lines, fontsize="small")
     return figure
 
 
@@ -43,6 +46,7 @@ def save_run_curve(run: Run) -> None:
         with suppress(LookupError):  # A short run may have neither.
             panel.plot(curve(run, metric), style, label=label)
             panel.legend()
-    panel.set(title=f"{run.experiment.algo} on {run.experiment.env}", xlabel="steps", ylabel="return")
+    panel.set_title(f"{run.experiment.algo} on {run.experiment.env}", **AS_WRITTEN)
+    panel.set(xlabel="steps", ylabel="return")
     panel.grid(alpha=0.3)
     save_figure(figure, run.curve)
