@@ -55,6 +55,8 @@ REFUSED = {
     "no class": (CLEAN + "  env_wrapper: gymnasium.wrappers.Nothing\n", "env_wrapper: cannot import"),
     "half a pair": (CLEAN + "  noise_std: 0.1\n", "noise_type and noise_std"),
     "no demos": (CLEAN + "  demos: absent.npz\n", "demos: there is no file"),
+    "no demos in a mapping": (CLEAN + "  demos: {path: absent.csv}\n", "demos: there is no file"),
+    "object": (CLEAN + "  gamma: !!python/object:fractions.Fraction {}\n", "line 10: "),
     "empty": ("", "expected a block"),
     "empty block": ("CartPole-v1:\n", "must have 'key: value' lines"),
 }
@@ -123,10 +125,23 @@ def test_defaults_sb3_fills_what_sb3_would(succeed, flags):
     assert (ours["dueling"], ours["double"], ours["per"]) == (True, False, False)
 
 
-def test_demos_lie_beside_the_config(succeed, flags, tmp_path):
-    (tmp_path / "demos.npz").touch()
-    resolved = yaml.safe_load(succeed(*flags(CLEAN + "  demos: demos.npz\n"), "--dry-run"))
-    assert Path(resolved["demos"]) == (tmp_path / "demos.npz").resolve()
+@pytest.mark.parametrize("form", ["{}", "{{path: {}}}", "\"dict(path='{}', episode='ship_class')\""])
+def test_demos_lie_beside_the_config(succeed, flags, tmp_path, form):
+    (tmp_path / "log.csv").touch()
+    resolved, expected = (
+        yaml.safe_load(succeed(*flags(f"{CLEAN}  demos: {form.format(path)}\n"), "--dry-run"))["demos"]
+        for path in ("log.csv", (tmp_path / "log.csv").resolve().as_posix())
+    )
+    assert resolved == expected
+    assert Path(resolved if form == "{}" else resolved["path"]) == (tmp_path / "log.csv").resolve()
+
+
+def test_demos_in_a_flag_lie_in_the_working_folder(succeed, flags, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    Path("log.csv").touch()
+    resolved = yaml.safe_load(succeed(*flags(CLEAN), "--dry-run", "-params", "demos.path:log.csv"))
+    assert resolved["demos"] == {"path": str(Path("log.csv").resolve())}
 
 
 def test_an_atari_game_takes_the_atari_block(tmp_path):

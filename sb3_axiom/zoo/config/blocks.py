@@ -86,12 +86,24 @@ def _tidy_value(key: str, value: Any, folder: Path) -> Any:
         raise ValueError(f'expected a mapping or "dict(...)", not {value!r}')
     if key in CLASS_LISTS:
         return [_class_entry(entry) for entry in (value if isinstance(value, list) else [value]) if entry is not None]
-    if key == "demos" and isinstance(value, str):
-        path = folder / Path(value).expanduser()
-        if path.suffix and ":" not in value and not path.exists():
-            raise ValueError(f"there is no file {path}")
-        return str(path.resolve()) if path.exists() else value  # Otherwise a Minari id, or a plugin's source.
-    return value if key.startswith("env_kwargs") else _plain(value, key.rpartition(".")[2])
+    if key in ("demos", "demos.path"):
+        return _source(value, folder)
+    return value if key.startswith(("env_kwargs", "demos.")) else _plain(value, key.rpartition(".")[2])
+
+
+def _source(value: Any, folder: Path) -> Any:
+    """Logged steps in any form that ``Transitions.load`` takes, with each file's path made absolute."""
+    if isinstance(value, list | tuple):
+        return [_source(part, folder) for part in value]
+    if isinstance(value, dict):
+        options = {key: None if part == "None" else part for key, part in value.items()}
+        return options | ({"path": _source(value["path"], folder)} if "path" in value else {})
+    if not isinstance(value, str):
+        return value
+    path = folder / Path(value).expanduser()
+    if path.suffix and ":" not in value and not path.exists():
+        raise ValueError(f"there is no file {path}")
+    return str(path.resolve()) if path.exists() else value  # Otherwise a Minari id, or a plugin's source.
 
 
 def _class_entry(entry: Any) -> Any:

@@ -95,7 +95,8 @@ def class_list(config: Config, key: str) -> list[tuple[Callable[..., Any], dict[
     """The classes under ``env_wrapper``, ``vec_env_wrapper`` or ``callback``, each with its arguments."""
     entries: list[Config] = [{entry: {}} if isinstance(entry, str) else entry for entry in config.get(key, [])]
     try:
-        return [(import_name(name), import_names(kwargs)) for entry in entries for name, kwargs in entry.items()]
+        pairs = [pair for entry in entries for pair in entry.items()]
+        return [(import_name(name), import_names(kwargs, any_text=True)) for name, kwargs in pairs]
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
 
@@ -106,7 +107,7 @@ def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[
     for key, value in config.items():
         if key not in ZOO_KEYS:
             try:
-                kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key)
+                kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key, key == "demos")
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
     if isinstance(kwargs.get("train_freq"), list):

@@ -18,6 +18,10 @@ class Name(str):
     """A dotted name that was written without quotes, and so stands for the object and not for text."""
 
 
+class StoredObject(str):
+    """The class of an object in RL Zoo's record of a run. It would take running the file to make the object."""
+
+
 def full_name(name: str) -> str:
     """``nn.ReLU`` as ``torch.nn.ReLU``."""
     first, dot, rest = name.strip().partition(".")
@@ -39,12 +43,16 @@ def import_name(name: str) -> Any:
         raise ValueError(f"cannot import {name!r}: {error}") from error
 
 
-def import_names(value: Any, key: object = None) -> Any:
-    """A copy of a config's value, with each name in it replaced by the object."""
+def import_names(value: Any, key: object = None, any_text: bool = False) -> Any:
+    """A copy of a config's value, with each name in it replaced by the object.
+
+    :param any_text: The keys are the user's own, so a word under one such as ``ship_class`` is text.
+    """
     if isinstance(value, dict):
-        return {key: import_names(part, key) for key, part in value.items()}
+        return {key: import_names(part, key, any_text) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(import_names(part) for part in value)
-    if isinstance(value, Name) or (isinstance(value, str) and holds_class(key)):
-        return import_name(value)
-    return value
+        return type(value)(import_names(part, None, any_text) for part in value)
+    if isinstance(value, StoredObject):
+        raise ValueError(f"RL Zoo stored {key or 'an argument'} as a Python object ({value}), which is not read here")
+    is_name = isinstance(value, str) and holds_class(key) and not (any_text and "." not in full_name(value))
+    return import_name(value) if is_name or isinstance(value, Name) else value

@@ -1,6 +1,5 @@
 """YAML as people write it, within limits that make any file quick to read."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import yaml
 
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.zoo.config.names import Name
+from sb3_axiom.text import decode
+from sb3_axiom.zoo.config.names import Name, StoredObject
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -119,12 +119,22 @@ _Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_sequence(f
 _Dumper.add_representer(Name, lambda dumper, name: dumper.represent_scalar(f"{_TAG}python/name:{name}", ""))
 
 
-def parse_yaml(text: str) -> Any:
-    """The data in ``text``. A fault is a ValueError of one line."""
+class _RunLoader(_Loader):
+    """Reads a run's files, in which RL Zoo writes whatever objects a config in Python held."""
+
+
+_RunLoader.add_multi_constructor(f"{_TAG}python/", lambda _, tag, node: StoredObject(tag.rpartition(":")[2]))
+
+
+def parse_yaml(text: str, objects: bool = False) -> Any:
+    """The data in ``text``. A fault is a ValueError of one line.
+
+    :param objects: Give a ``StoredObject`` for a tag that would make one, and not an error.
+    """
     # Text pasted from a web page has no-break spaces in its indentation and after its keys.
     text = re.sub(r"(?m)^[ \xa0-]*([\w./-]+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _RunLoader if objects else _Loader)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         mark = error.problem_mark or error.context_mark
@@ -133,25 +143,16 @@ def parse_yaml(text: str) -> Any:
         raise ValueError(f"not a text file: {str(error).splitlines()[0]}") from None
 
 
-def read_yaml(path: PathLike) -> Any:
+def read_yaml(path: PathLike, objects: bool = False) -> Any:
     """The data in a file saved as UTF-8, UTF-16 or Windows-1252."""
     with Path(path).open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     try:
         if len(raw) > MAX_BYTES:
             raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB; split it")
-        return parse_yaml(_decode(raw))
+        return parse_yaml(decode(raw), objects)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def to_yaml(data: Any) -> str:
