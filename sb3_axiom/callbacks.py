@@ -1,7 +1,9 @@
 """Checkpoints of the whole learner, written as it trains and when it is told to stop."""
 
+import inspect
 import signal
 import threading
+import traceback
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -27,11 +29,16 @@ def load_checkpoint(cls: type[Model], path: PathLike, env: GymEnv, device: str =
     return view_of(cls).load_checkpoint(path, env, device)
 
 
+def _stack() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+
+
 class CheckpointCallback(BaseCallback):
     """Keep one checkpoint of the whole learner up to date.
 
     On Ctrl-C or SIGTERM it lets the step finish, writes the checkpoint, and then gives the signal its usual effect. A
-    second Ctrl-C does not wait. Use it in a ``with`` block to cover a signal that also ends the envs' subprocesses.
+    second Ctrl-C does not wait, nor does a signal after ``learn`` has raised. Use it in a ``with`` block to cover a
+    signal that also ends the envs' subprocesses.
 
     :param path: The checkpoint's zip. Each save replaces it atomically.
     :param save_freq: Steps between saves, counted over all envs. 0 saves only on a signal. The default is a tenth of
@@ -46,6 +53,7 @@ class CheckpointCallback(BaseCallback):
         self.save_freq = save_freq
         self._signal: int | None = None
         self._handlers: dict[int, Any] = {}
+        self._learn: FrameType | None = None
 
     def save(self) -> None:
         save_checkpoint(self.model, self.path)
@@ -56,22 +64,32 @@ class CheckpointCallback(BaseCallback):
         self._saved_at = self.model.num_timesteps
         self._release_signals()
         self._signal = None
+        self._learn = next((each for each in _stack() if each.f_code.co_name.startswith("learn")), None)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
+                holder = getattr(signal.getsignal(number), "__self__", None)
+                if isinstance(holder, CheckpointCallback) and holder._is_abandoned():
+                    holder._release_signals()
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._on_signal)
 
+    def _is_abandoned(self) -> bool:
+        """SB3 tells no callback that ``learn`` has raised, and then no step will come to act on a signal."""
+        return self._learn is not None and self._learn not in _stack()
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._signal is None:
-            self._signal = number
-        elif number == signal.SIGINT:
+        if self._is_abandoned() or (self._signal is not None and number == signal.SIGINT):
             self._signal = None
             self._release_signals()
+            signal.signal(number, self._handlers[number])
             signal.raise_signal(number)
+        elif self._signal is None:
+            self._signal = number
 
     def _release_signals(self) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+        for number, previous in self._handlers.items():
+            if signal.getsignal(number) == self._on_signal:  # A handler that was set since then stays.
+                signal.signal(number, previous)
 
     def _on_rollout_start(self) -> None:
         step = self.model.num_timesteps
@@ -88,7 +106,7 @@ class CheckpointCallback(BaseCallback):
                 self.save()
         finally:
             self._release_signals()
-            number, self._signal = self._signal, None
+            number, self._signal, self._learn = self._signal, None, None
         if number is not None:
             signal.raise_signal(number)
 
