@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
@@ -38,7 +38,10 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
             "make_vec_env(env_id, wrapper_class=wrap_env)"
         )
     # The policy transposes images itself, and so an exported file takes them as the environment gives them.
-    return env.venv if isinstance(env, VecTransposeImage) else env
+    if not isinstance(env, VecTransposeImage):
+        return env
+    # SB3's EvalCallback finds its env's VecNormalize by counting the wrappers around the training env's.
+    return VecTransposeImage(env.venv, skip=True) if unwrap_vec_normalize(env) else env.venv
 
 
 def leaf_value(observation: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
