@@ -30,6 +30,7 @@ _HARMLESS = {
     *("Monitor", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "RecordVideo", "RecordEpisodeStatistics"),
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "RenderCollection", "HumanRendering"),
     *("ClipRewardEnv", "ClipReward", "TransformReward", "NormalizeReward", "FlatObservation", "ActionMasker"),
+    *("InnerMonitor", "VecEpisodeEnds"),
     "PatchedTimeLimit",  # What importing rl_zoo3 puts in the place of TimeLimit.
 }
 

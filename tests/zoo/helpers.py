@@ -72,7 +72,40 @@ class Mixed(Ticker):
         return super().step(action[0])
 
 
-for env_class in (Ticker, Masked, Nested, Mixed):
+class Wordy(Ticker):
+    """Its ``info`` is whatever it was made with."""
+
+    def __init__(self, **info):
+        super().__init__()
+        self.info = info
+
+    def step(self, action):
+        return *super().step(action)[:4], dict(self.info)
+
+
+class Picture(Ticker):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.observation_space = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+    def observe(self):
+        return self.render()
+
+
+class Lives(gym.Wrapper):
+    """Says "done" every four steps, and like Atari's wrapper resets its env only once that has ended."""
+
+    has_ended = True
+
+    def reset(self, **kwargs):
+        return self.env.reset(**kwargs) if self.has_ended else (self.unwrapped.observe(), {})
+
+    def step(self, action):
+        observation, reward, _, self.has_ended, info = self.env.step(action)
+        return observation, reward, self.unwrapped.time % 4 == 0, self.has_ended, info
+
+
+for env_class in (Ticker, Masked, Nested, Mixed, Wordy, Picture):
     gym.register(f"Zoo{env_class.__name__}-v0", env_class)
 
 

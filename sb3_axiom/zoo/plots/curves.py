@@ -1,43 +1,41 @@
 """Learning curves: one metric of one run, and the interquartile mean over many."""
 
-import io
-import json
 from collections import defaultdict
 
 import numpy as np
 import pandas as pd
 from scipy.stats import trim_mean
 
-from sb3_axiom.archive import open_arrays
 from sb3_axiom.checks import suggestion
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.runs.folder import Run
-from sb3_axiom.zoo.runs.history import SECONDS, STEP, whole_lines
+from sb3_axiom.zoo.runs.history import SECONDS, STEP, read_episodes, read_evaluations, read_metrics
 
 N_POINTS = 200
 N_RESAMPLES = 2000
+_COLUMNS = {"r": "return", "l": "length", "t": "seconds", "timestep": "steps"}
 
 
 def _episodes(run: Run) -> pd.DataFrame:
-    logs = [whole_lines(path)[1:] for path in sorted(run.folder.glob("*monitor.csv"))]
-    tables = [pd.read_csv(io.StringIO("\n".join(lines))) for lines in logs if len(lines) > 1]
-    if not tables:
+    rows = [row for path in sorted(run.folder.glob("*monitor.csv")) for row in read_episodes(run, path)]
+    if not rows:
         return pd.DataFrame()
-    table = pd.concat(tables).sort_values("t", kind="stable")
+    table = pd.DataFrame(rows).replace({"True": "1", "False": "0"}).apply(pd.to_numeric, errors="coerce")
+    table = table.sort_values("t", kind="stable")
     if "timestep" not in table:  # RL Zoo's files.
         table["timestep"] = table["l"].cumsum()
-    return table.rename(columns={"r": "return", "l": "length", "t": "seconds", "timestep": "steps"})
+    return table.rename(columns=_COLUMNS | {name: f"info/{name}" for name in _COLUMNS.values()})
 
 
 def _logged(run: Run) -> pd.DataFrame:
-    if run.from_rl_zoo and run.evaluations.exists():
-        with open_arrays(run.evaluations) as stored:
-            means = {"steps": stored["timesteps"], "eval/mean_reward": stored["results"].mean(axis=1)}
-        episodes = _episodes(run)
-        seconds = np.interp(means["steps"], episodes["steps"], episodes["seconds"]) if len(episodes) else np.nan
-        return pd.DataFrame({**means, "seconds": seconds})
-    table = pd.DataFrame([json.loads(line) for line in whole_lines(run.progress)])
-    return table.rename(columns={STEP: "steps", SECONDS: "seconds"})
+    if not run.from_rl_zoo:
+        return pd.DataFrame(read_metrics(run)).rename(columns={STEP: "steps", SECONDS: "seconds"})
+    stored, episodes = read_evaluations(run), _episodes(run)
+    if not stored:
+        return pd.DataFrame()
+    steps, means = stored["timesteps"], np.mean(stored["results"], axis=1)
+    seconds = np.interp(steps, episodes["steps"], episodes["seconds"]) if len(episodes) else np.nan
+    return pd.DataFrame({"steps": steps, "eval/mean_reward": means, "seconds": seconds})
 
 
 def curve(run: Run, metric: str = "return", x: str = "steps", window: int | None = None) -> pd.Series:
@@ -47,6 +45,8 @@ def curve(run: Run, metric: str = "return", x: str = "steps", window: int | None
     :param window: How many episodes the mean of a metric of episodes looks back over; 20 if it is not given.
     """
     episodes = _episodes(run)
+    if metric not in episodes and f"info/{metric}" in episodes:
+        metric = f"info/{metric}"
     table = episodes if metric in episodes else _logged(run)
     if metric not in table:
         known = {*episodes, *table} - {"steps", "seconds"}

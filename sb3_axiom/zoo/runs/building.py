@@ -1,5 +1,6 @@
 """Building an experiment's model, environments and callbacks."""
 
+import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +21,7 @@ from sb3_axiom.compat.zips import algorithm_of
 from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.zoo.config import hyperparameters
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.runs.envs import make_vec_env
+from sb3_axiom.zoo.runs.envs import make_vec_env, was_stacked_last
 from sb3_axiom.zoo.runs.trained import find_model, run_of, saved_normalizer
 
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
@@ -87,8 +88,16 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
         raise ValueError(f"{path} was trained on normalised observations or rewards; set normalize in the config")
     if source:
         restore_statistics(target, statistics_of(source))
+    if view_of(model).has_replay_buffer and was_stacked_last(view_of(model).statistics, model.observation_space):
+        raise ValueError(
+            f"{path} stacks frames after normalising them, as in RL Zoo, and here an off-policy agent stacks them "
+            "first; go on with it in RL Zoo"
+        )
     if target is not None and any(each["count"] < 1 for each in statistics_of(target)["observations"].values()):
         warnings.warn(f"{path} has no observation statistics, so normalize changes what it sees", stacklevel=2)
-    if path.with_name("replay_buffer.pkl").exists():
-        model.load_replay_buffer(path.with_name("replay_buffer.pkl"))
+    if (buffer := path.with_name("replay_buffer.pkl")).exists():
+        try:
+            model.load_replay_buffer(buffer)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"{buffer} is damaged: {error}; remove it to start with an empty buffer") from error
     return model

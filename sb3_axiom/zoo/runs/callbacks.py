@@ -1,6 +1,5 @@
 """The callbacks of a run."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +15,10 @@ from sb3_axiom.compat.views import view_of
 from sb3_axiom.envs.normalization import statistics_of
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import is_atari
-from sb3_axiom.zoo.runs.envs import use_statistics
+from sb3_axiom.zoo.runs.envs import info_column, info_keywords, use_statistics
 from sb3_axiom.zoo.runs.evaluation import Episode, evaluate, missing_key
 from sb3_axiom.zoo.runs.history import History
-from sb3_axiom.zoo.runs.trained import save_model, saved_score
+from sb3_axiom.zoo.runs.trained import best_score, save_model
 
 # Keeps the evaluation's episodes apart from those that the training envs play.
 _EVALUATION_SEEDS = 2**20
@@ -42,6 +41,9 @@ class Evaluate(BaseCallback):
         # The key is looked for in the first training episode too, so that a misspelt one fails at once.
         self._unseen_key = None if experiment.eval_env_kwargs else experiment.best_on
 
+    def _on_training_start(self) -> None:
+        self._first_step = self.model.num_timesteps
+
     def _on_step(self) -> bool:
         if self._unseen_key:
             infos = self.locals["infos"]
@@ -49,7 +51,8 @@ class Evaluate(BaseCallback):
                 self._unseen_key = None
             elif any("episode" in info for info in infos):
                 raise missing_key(self._unseen_key, infos[0])
-        if self.num_timesteps // self.experiment.eval_freq > self.last_step // self.experiment.eval_freq:
+        interval = self.experiment.eval_freq
+        if self.num_timesteps // interval > max(self.last_step, self._first_step) // interval:
             self._evaluate()
         return True
 
@@ -77,14 +80,18 @@ class RunRecorder(BaseCallback):
         super().__init__(verbose)
         self.history, self.run = history, history.run
         # Read from the zip, since it may be from after the checkpoint that the run goes on from.
-        self.best_score = saved_score(self.run.best_model) if self.run.best_model.exists() else -math.inf
+        self.best_score = best_score(self.run)
+        self.keywords = info_keywords(self.run.experiment.config)
         self.snapshot_freq = max(self.run.experiment.save_freq or 0, 0)
 
     def _on_step(self) -> bool:
         infos = self.locals["infos"]
         for index, info in enumerate(infos):
             if "episode" in info:
-                self.history.add_episode(index, info["episode"], self.num_timesteps)
+                episode = {info_column(key): info[key] for key in self.keywords if key in info} | info["episode"]
+                if missing := [key for key in self.keywords if info_column(key) not in episode]:
+                    raise ValueError(f"info_keywords: an episode's last info has no {missing[0]!r}, only {list(info)}")
+                self.history.add_episode(index, episode, self.num_timesteps)
         if self.snapshot_freq and self.num_timesteps % self.snapshot_freq < len(infos):
             save_model(self.model, self.run.snapshot(self.num_timesteps))
         return True
@@ -98,7 +105,8 @@ class RunRecorder(BaseCallback):
         metrics = {"mean_reward": np.mean(columns["results"]), "mean_ep_length": np.mean(columns["ep_lengths"])}
         score = float(np.mean([episode.score for episode in episodes]))
         if key:
-            columns["scores"], metrics[f"mean_{key}"] = [episode.score for episode in episodes], score
+            columns["scores"] = [episode.score for episode in episodes]
+            metrics[f"mean_info/{key}" if f"mean_{key}" in metrics else f"mean_{key}"] = score
         # Decided by the first evaluation, so that the arrays keep one length.
         known = self.history.evaluations
         if "successes" in known if known else any(episode.success is not None for episode in episodes):

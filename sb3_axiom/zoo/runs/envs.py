@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
     SubprocVecEnv,
     VecEnv,
@@ -17,12 +17,13 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_axiom.compat.views import view_of
 from sb3_axiom.envs.normalization import Statistics, restore_statistics
-from sb3_axiom.spaces import MASK_KEY
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.hyperparameters import class_list
 from sb3_axiom.zoo.config.names import import_names
 from sb3_axiom.zoo.config.registration import register_env
+from sb3_axiom.zoo.runs.episodes import InnerMonitor, VecEpisodeEnds
 
 
 def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.Env:
@@ -33,12 +34,14 @@ def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.En
     config = experiment.config
     register_env(experiment.env, experiment.gym_packages)
     try:
-        env = gym.make(experiment.env, **import_names({**config.get("env_kwargs", {}), **(env_kwargs or {})}))
+        env = gym.make(
+            experiment.env, **import_names({**config.get("env_kwargs", {}), **(env_kwargs or {})}, any_text=True)
+        )
     except gym.error.Error as error:
         hint = " If a package registers it, name that with --gym-packages."
         raise ValueError(f"{experiment.env}: {error}{hint * isinstance(error, gym.error.NameNotFound)}") from error
-    monitor_kwargs = {**config.get("monitor_kwargs", {}), "info_keywords": info_keywords(config)}
-    env = Monitor(env, **monitor_kwargs)
+    keywords = tuple(key for key in info_keywords(config) if info_column(key) == key)
+    env = InnerMonitor(env, **{**config.get("monitor_kwargs", {}), "info_keywords": keywords})
     for wrapper, kwargs in class_list(config, "env_wrapper"):
         env = wrapper(env, **kwargs)
     return view_of(experiment.cls).wrap_env(env)
@@ -48,6 +51,11 @@ def info_keywords(config: Config) -> tuple[str, ...]:
     """The ``info`` keys that the monitor files hold for each episode."""
     keys = config.get("monitor_kwargs", {}).get("info_keywords", ())
     return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def info_column(key: str) -> str:
+    """An ``info`` key's column in the monitor files, four of whose names are taken."""
+    return f"info/{key}" if key in ("r", "l", "t", "timestep") else key
 
 
 def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | None = None) -> VecEnv:
@@ -64,18 +72,25 @@ def make_raw_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | N
             from sb3_axiom.zoo.search.ray_vec_env import RayVecEnv
 
             env = RayVecEnv(makers)
+    if experiment.config.get("env_wrapper") and env.has_attr("take_ended_episode"):
+        env = VecEpisodeEnds(env)
     for wrapper, kwargs in class_list(experiment.config, "vec_env_wrapper"):
         env = wrapper(env, **kwargs)
     return env
 
 
-def make_vec_env(experiment: Experiment, n_envs: int, env_kwargs: Config | None = None) -> VecEnv:
-    """Environments as the model sees them."""
+def make_vec_env(
+    experiment: Experiment, n_envs: int, env_kwargs: Config | None = None, stack_last: bool = False
+) -> VecEnv:
+    """Environments as the model sees them.
+
+    :param stack_last: Stack frames after normalising them, whatever the algorithm.
+    """
     env = make_raw_vec_env(experiment, n_envs, env_kwargs)
     # RL Zoo stacks last. A replay buffer stores what goes into VecNormalize, so for one the frames are stacked first.
-    off_policy = view_of(experiment.cls).has_replay_buffer
+    stack_last |= not view_of(experiment.cls).has_replay_buffer
     try:
-        for wrap in (_stack, _normalize) if off_policy else (_normalize, _stack):
+        for wrap in (_normalize, _stack) if stack_last else (_stack, _normalize):
             env = wrap(env, experiment.config)
     except Exception:
         env.close()
@@ -105,6 +120,13 @@ def _normalize(env: VecEnv, config: Config) -> VecEnv:
         parts = env.observation_space.items()
         kwargs["norm_obs_keys"] = [key for key, part in parts if isinstance(part, spaces.Box) and key != MASK_KEY]
     return VecNormalize(env, **{**kwargs, **({} if settings is True else settings)})
+
+
+def was_stacked_last(statistics: Statistics | None, space: spaces.Space) -> bool:
+    """Whether a model's statistics are those of single frames, and its observations stacks of them."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {PLAIN_KEY: space}
+    moments = statistics["observations"] if statistics else {}
+    return any(np.size(each["mean"]) != spaces.flatdim(parts[key]) for key, each in moments.items())
 
 
 def use_statistics(env: VecEnv, statistics: Statistics | None) -> None:

@@ -50,11 +50,12 @@ def play(
         extra = {"action_masks": np.stack(env.env_method("action_masks"))} if masks else {}
         action, state = policy.predict(observation, state, starts, deterministic, **extra)
         observation, rewards, starts, infos = env.step(action)
-        returns, lengths = np.where(starts, 0, returns + rewards), np.where(starts, 0, lengths + 1)
+        returns, lengths = returns + rewards, lengths + 1
         for index, info in enumerate(infos):
             if info_key in info:
                 totals[index] = totals.get(index, 0.0) + float(info[info_key])
             if "episode" in info:
+                returns[index] = lengths[index] = 0
                 if info_key and index not in totals:
                     raise missing_key(info_key, info)
                 reward, success = float(info["episode"]["r"]), info.get("is_success")

@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,13 @@ class Run:
         args_file = _args_file(self.folder)
         if args_file is None:
             raise ValueError(f"{folder} is not a run folder, such as logs/dqn/CartPole-v1_1: it has no <env>/args.yml")
-        args, config = read_yaml(args_file), read_yaml(args_file.with_name("config.yml"))
+        args, config = (read_yaml(path, objects=True) for path in (args_file, args_file.with_name("config.yml")))
         if not (isinstance(config, dict) and isinstance(args, dict) and {"algo", "env"} <= args.keys()):
             raise ValueError(f"{args_file} or the config.yml beside it is damaged")
         self.from_rl_zoo = "format_version" not in args
         check_format_version(args_file, "run", args.get("format_version", 0), FORMAT_VERSION)
         if self.from_rl_zoo:
-            self.experiment = _rl_zoo_experiment(args, config)
+            self.experiment = _rl_zoo_experiment(args, config, args_file.with_name("config.yml"))
         else:
             options = {each.name: args[each.name] for each in dataclasses.fields(Experiment) if each.name in args}
             self.experiment = Experiment(config=config, **options)
@@ -78,8 +78,16 @@ class Run:
 
     @property
     def result(self) -> dict[str, Any] | None:
-        """The summary that is written last of all, or None while the run is unfinished."""
-        return json.loads(self._result.read_bytes()) if self._result.exists() else None
+        """The summary that is written last of all, or None while the run has no whole one."""
+        with suppress(FileNotFoundError, ValueError):
+            result = json.loads(self._result.read_bytes())
+            return result if isinstance(result, dict) else None
+        return None
+
+    def final_files(self) -> list[Path]:
+        """Those of its files that are written only once training has ended."""
+        files = (self.model, self.onnx, self.safetensors, self.replay_buffer, self._result)
+        return [path for path in files if path.exists()]
 
     def finish(self, result: dict[str, Any]) -> None:
         with atomic_write(self._result) as file:
@@ -107,9 +115,15 @@ def _args_file(folder: Path) -> Path | None:
     return next((file for file in sorted(folder.glob("*/args.yml")) if file.with_name("config.yml").exists()), None)
 
 
-def _rl_zoo_experiment(args: dict[str, Any], config: dict[str, Any]) -> Experiment:
+def _rl_zoo_experiment(args: dict[str, Any], config: dict[str, Any], file: Path) -> Experiment:
     algo = args["algo"].removeprefix("axiom_") if args["algo"].startswith("axiom_") else f"sb3_{args['algo']}"
-    config = tidy({**config, "env_kwargs": args.get("env_kwargs") or config.get("env_kwargs")}, Path())
+    config["env_kwargs"] = args.get("env_kwargs") or config.get("env_kwargs")
+    for key, value in config.items():
+        try:
+            config |= tidy({key: value}, Path())
+        except ValueError as error:  # RL Zoo runs any code. That matters only where the env is made from it.
+            if key in ("env_kwargs", "monitor_kwargs", "env_wrapper", "vec_env_wrapper"):
+                raise ValueError(f"{file}: {error}") from None
     config = {key: value for key, value in config.items() if value or key not in ZOO_KEYS}
     return Experiment(algo, args["env"], config, gym_packages=args.get("gym_packages", []))
 

@@ -1,45 +1,103 @@
 """What a run logs as it goes: episodes, metrics and evaluations.
 
-Every record carries its step, so that a resumed run can drop exactly those that came after its checkpoint.
+Every record carries its step, so that a resumed run can drop exactly those that came after its checkpoint. What is
+left of a damaged log is read, with a warning that names it.
 """
 
 import csv
+import io
 import json
 import math
 import os
 import time
-from collections.abc import Callable
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_axiom.archive import open_arrays
 from sb3_axiom.files import atomic_write
-from sb3_axiom.zoo.runs.envs import info_keywords
+from sb3_axiom.zoo.runs.envs import info_column, info_keywords
 from sb3_axiom.zoo.runs.folder import Run
 
 STEP = "time/total_timesteps"
 SECONDS = "time/seconds"
+Row = TypeVar("Row")
 
 
 def whole_lines(path: Path) -> list[str]:
     """A log's lines, without a last one that was cut short."""
-    return path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []
+    return path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1] if path.exists() else []
 
 
-def _keep(path: Path, header: list[str], step_of: Callable[[str], int], step: int) -> list[str]:
-    lines = whole_lines(path) if step else []
-    rows = [line for line in lines[len(header) :] if step_of(line) <= step]
-    with atomic_write(path) as file:
-        file.write("".join(f"{line}\n" for line in (lines[: len(header)] or header) + rows).encode())
+def _sound(path: Path, lines: list[str], parse: Callable[[str], Row]) -> list[Row]:
+    """What ``parse`` makes of each line that it can read."""
+    rows, lines = [], [line for line in lines if line.strip()]
+    for line in lines:
+        with suppress(ValueError, TypeError, LookupError, csv.Error):
+            rows += [] if "\0" in line else [parse(line)]  # A crash can leave zeros in the place of any part.
+    if lost := len(lines) - len(rows):
+        warnings.warn(f"{path} has {lost} damaged line{'s' * (lost > 1)}, left out", stacklevel=2)
     return rows
 
 
-def _cell(value: Any) -> Any:
-    return " ".join(str(value).split())  # A row is one line.
+def read_metrics(run: Run) -> list[dict[str, float]]:
+    """The rows of ``progress.json``."""
+
+    def parse(line: str) -> dict[str, float]:
+        row = json.loads(line)
+        return {**row, STEP: int(row[STEP]), SECONDS: float(row[SECONDS])}
+
+    return _sound(run.progress, whole_lines(run.progress), parse)
+
+
+def _columns(run: Run) -> list[str]:
+    return ["r", "l", "t", *map(info_column, info_keywords(run.experiment.config)), "timestep"]
+
+
+def read_episodes(run: Run, path: Path) -> list[dict[str, str]]:
+    """The rows of one of a run's monitor files."""
+    lines = whole_lines(path)
+    header = [line for line in lines if line.startswith(("#", "r,l,t"))]
+    columns = next(csv.reader(header[-1:]), []) if run.from_rl_zoo else _columns(run)
+
+    def parse(line: str) -> dict[str, str]:
+        row = dict(zip(columns, next(csv.reader([line])), strict=True))
+        float(row["r"]), int(row["l"]), float(row["t"]), int(row.get("timestep", 0))
+        return row
+
+    return _sound(path, [line for line in lines if line not in header], parse)
+
+
+def read_evaluations(run: Run) -> dict[str, list[Any]]:
+    """The arrays of ``evaluations.npz``, or none."""
+    try:
+        with open_arrays(run.evaluations) as stored:
+            return {key: stored[key].tolist() for key in ("timesteps", "results", *stored)}
+    except FileNotFoundError:
+        pass
+    except (KeyError, zipfile.BadZipFile, zlib.error):
+        warnings.warn(f"{run.evaluations} is damaged, so the evaluations in it are left out", stacklevel=2)
+    return {}
+
+
+def _csv_line(cells: Iterable[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(" ".join(str(cell).splitlines()) for cell in cells)
+    return line.getvalue()
+
+
+def _start_log(path: Path, lines: Iterable[str]) -> TextIO:
+    with atomic_write(path) as file:
+        file.write("".join(lines).encode())
+    return path.open("a", encoding="utf-8", newline="")
 
 
 class History(KVWriter):
@@ -51,33 +109,33 @@ class History(KVWriter):
     """
 
     def __init__(self, run: Run, step: int) -> None:
-        self.run = run
-        self.columns = ["r", "l", "t", *info_keywords(run.experiment.config)]
-        header = [f"#{json.dumps({'t_start': time.time(), 'env_id': run.experiment.env})}"]
-        header.append(",".join([*self.columns, "timestep"]))
+        self.run, self.columns = run, _columns(run)
         monitors = [run.folder / f"{index}.monitor.csv" for index in range(run.experiment.config["n_envs"])]
-        episodes = [row for path in monitors for row in _keep(path, header, lambda row: int(row.split(",")[-1]), step)]
-        metrics = _keep(run.progress, [], lambda row: json.loads(row)[STEP], step)
+        episodes = [[row for row in read_episodes(run, path) if int(row["timestep"]) <= step] for path in monitors]
+        metrics = [row for row in read_metrics(run) if row[STEP] <= step] if step else []
         # The time between a stop and its resumption is not counted.
-        times = [float(row.split(",")[2]) for row in episodes] + [json.loads(row)[SECONDS] for row in metrics[-1:]]
-        self._start = time.perf_counter() - max(times, default=0.0)
-        self._files = [path.open("a", encoding="utf-8", newline="") for path in [*monitors, run.progress]]
-        self.evaluations: dict[str, list[Any]] = {}
-        if run.evaluations.exists():
-            with open_arrays(run.evaluations) as stored:
-                count = int((stored["timesteps"] <= step).sum())
-                self.evaluations = {key: stored[key][:count].tolist() for key in stored if count}
-            self._save_evaluations()
+        seconds = max([0.0, *(float(row["t"]) for rows in episodes for row in rows), *(x[SECONDS] for x in metrics)])
+        self._start = time.perf_counter() - seconds
+        header = [f"#{json.dumps({'t_start': time.time() - seconds, 'env_id': run.experiment.env})}\n"]
+        header.append(_csv_line(self.columns))
+        self._files = [
+            _start_log(path, [*header, *map(self._line, rows)]) for path, rows in zip(monitors, episodes, strict=True)
+        ]
+        self._files.append(_start_log(run.progress, (json.dumps(row) + "\n" for row in metrics)))
+        stored = read_evaluations(run)
+        count = sum(each <= step for each in stored.get("timesteps", ()))
+        self.evaluations = {key: rows[:count] for key, rows in stored.items() if count}
+        self._save_evaluations()
+
+    def _line(self, episode: dict[str, Any]) -> str:
+        return _csv_line(episode[column] for column in self.columns)
 
     @property
     def seconds(self) -> float:
         return round(time.perf_counter() - self._start, 6)
 
     def add_episode(self, env_index: int, episode: dict[str, Any], step: int) -> None:
-        values = {**episode, "t": self.seconds}
-        csv.writer(self._files[env_index], lineterminator="\n").writerow(
-            [*(_cell(values[key]) for key in self.columns), step]
-        )
+        self._files[env_index].write(self._line({**episode, "t": self.seconds, "timestep": step}))
         self._files[env_index].flush()
 
     def add_evaluation(self, step: int, columns: dict[str, list[Any]]) -> None:
@@ -87,7 +145,7 @@ class History(KVWriter):
 
     def _save_evaluations(self) -> None:
         if not self.evaluations:
-            self.run.evaluations.unlink()
+            self.run.evaluations.unlink(missing_ok=True)
             return
         arrays: dict[str, Any] = {key: np.array(rows) for key, rows in self.evaluations.items()}
         with atomic_write(self.run.evaluations) as file:

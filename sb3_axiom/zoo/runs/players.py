@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -18,7 +17,7 @@ from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import is_atari
-from sb3_axiom.zoo.runs.envs import make_env, make_raw_vec_env
+from sb3_axiom.zoo.runs.envs import make_env, make_raw_vec_env, was_stacked_last
 from sb3_axiom.zoo.runs.evaluation import Episode, play
 from sb3_axiom.zoo.runs.trained import SavedModel, evaluation_experiment, load_trained, run_of
 
@@ -79,7 +78,7 @@ def _onnx_player(path: Path, env_id: str | None, env_kwargs: Config) -> Player:
 def record(trained: SavedModel, n_episodes: int, seed: int, env_id: str | None, env_kwargs: Config) -> Transitions:
     """A model's greedy episodes in its evaluation env, with observations as they were before normalisation."""
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
-    if trained.statistics and "frame_stack" in experiment.config and not isinstance(trained.model, OffPolicyAlgorithm):
+    if was_stacked_last(trained.statistics, trained.model.observation_space):
         raise ValueError(f"cannot record {trained.path}: it stacks frames after normalising them, and demos are raw")
     if not view_of(trained.model).asks_env_for_masks:
         with closing(trained.make_env(env_id, env_kwargs)) as vec_env:

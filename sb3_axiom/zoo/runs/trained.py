@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,7 @@ from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config.blocks import Config
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import register_env
-from sb3_axiom.zoo.runs.envs import make_vec_env, use_statistics
+from sb3_axiom.zoo.runs.envs import make_vec_env, use_statistics, was_stacked_last
 from sb3_axiom.zoo.runs.folder import Run, is_run
 
 _SCORE = "score.json"
@@ -39,6 +41,17 @@ def saved_score(path: Path) -> float:
     """The score that ``save_model`` was given."""
     with open_archive(path) as archive:
         return json.loads(archive.read(_SCORE))
+
+
+def best_score(run: Run) -> float:
+    """The score that a model must beat to become the run's best."""
+    try:
+        return saved_score(run.best_model)
+    except FileNotFoundError:
+        pass
+    except (zipfile.BadZipFile, KeyError):
+        warnings.warn(f"{run.best_model} is damaged, so the run's best model so far is lost", stacklevel=2)
+    return -math.inf
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,8 @@ class SavedModel:
             if isinstance(self.model.observation_space, spaces.Dict):
                 normalize["norm_obs_keys"] = keys
         experiment = dataclasses.replace(experiment, config={**experiment.config, "normalize": normalize or False})
-        env = make_vec_env(experiment, n_envs, {**(experiment.eval_env_kwargs or {}), **(env_kwargs or {})})
+        env_kwargs = {**(experiment.eval_env_kwargs or {}), **(env_kwargs or {})}
+        env = make_vec_env(experiment, n_envs, env_kwargs, was_stacked_last(statistics, self.model.observation_space))
         use_statistics(env, statistics)
         env.seed(seed)
         return env

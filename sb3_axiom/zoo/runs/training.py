@@ -1,11 +1,12 @@
 """Training a run to the end of its budget, from nothing or from its checkpoint."""
 
 import dataclasses
+import math
 import pickle
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 
+from sb3_axiom.archive import TooLargeError
+from sb3_axiom.compat.zips import read_attributes
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.config.experiment import Experiment
@@ -20,8 +23,8 @@ from sb3_axiom.zoo.plots.figures import save_run_curve
 from sb3_axiom.zoo.runs.building import Setup, build
 from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, RunCheckpoint, RunRecorder
 from sb3_axiom.zoo.runs.folder import Run, lock
-from sb3_axiom.zoo.runs.history import History
-from sb3_axiom.zoo.runs.trained import save_model
+from sb3_axiom.zoo.runs.history import SECONDS, History, read_evaluations, read_metrics
+from sb3_axiom.zoo.runs.trained import best_score, load_trained, save_model
 
 
 def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool = False) -> Run:
@@ -52,10 +55,46 @@ def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
         raise ValueError(f"{folder} is a run of RL Zoo, which has no checkpoint; start from its model with -i")
     run.experiment = dataclasses.replace(run.experiment, **changes)
     with lock(run.folder):
-        if run.result is None:
-            with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as setup:
-                _train(run, setup, progress)
+        if run.result is not None:
+            return run
+        if _has_final_model(run):
+            _finish_again(run)
+            return run
+        if not run.checkpoint.exists():
+            _check_restart(run)
+        with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as setup:
+            _train(run, setup, progress)
     return run
+
+
+def _has_final_model(run: Run) -> bool:
+    if run.experiment.save_replay_buffer and not run.replay_buffer.exists() and run.checkpoint.exists():
+        return False  # It was stopped while saving, and only the checkpoint has the buffer.
+    try:
+        read_attributes(run.model)
+    except TooLargeError:
+        raise
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
+def _check_restart(run: Run) -> None:
+    if files := run.final_files():
+        raise ValueError(
+            f"{run.model} is damaged or missing, and there is no checkpoint. Starting again would replace "
+            f"{', '.join(path.name for path in files)}, so put the model back, or train a new run"
+        )
+    if run.progress.exists():
+        warnings.warn(f"there is no {run.checkpoint}, so the run starts again from step 0", stacklevel=3)
+
+
+def _finish_again(run: Run) -> None:
+    """Write what a run lacks whose training has ended, from its model and its logs."""
+    model = load_trained(run.folder).model
+    _export(run, model, only_missing=True)
+    seconds = max((row[SECONDS] for row in read_metrics(run)), default=0.0)
+    _finish(run, model, seconds, read_evaluations(run), best_score(run))
 
 
 def _train(run: Run, setup: Setup, progress: bool) -> None:
@@ -78,14 +117,21 @@ def _train(run: Run, setup: Setup, progress: bool) -> None:
                 callbacks.append(stack.enter_context(ProgressBar(budget)))
             callbacks.append(stack.enter_context(RunCheckpoint(history)))
             model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
-        result = {"steps": model.num_timesteps, "seconds": history.seconds}
+        seconds = history.seconds
         if evaluate:
             evaluate.finish()
-            result |= {"mean_reward": np.mean(history.evaluations["results"][-1]), "best_score": record.best_score}
-    _save_outputs(run, model)
-    run.finish(result)
-    if experiment.verbose:
-        print(f"Finished {model.num_timesteps:,} steps in {result['seconds']:.1f} s: {run.folder}")
+    _save(run, model)
+    _export(run, model)
+    _finish(run, model, seconds, history.evaluations, record.best_score)
+
+
+def _finish(run: Run, model: Any, seconds: float, evaluations: dict[str, list[Any]], best: float) -> None:
+    result = {"steps": model.num_timesteps, "seconds": seconds}
+    if evaluations:
+        result["mean_reward"] = np.mean(evaluations["results"][-1])
+    run.finish(result | ({"best_score": best} if best > -math.inf else {}))
+    if run.experiment.verbose:
+        print(f"Finished {model.num_timesteps:,} steps in {seconds:.1f} s: {run.folder}")
 
 
 @contextmanager
@@ -93,7 +139,8 @@ def _hint_on_stop(run: Run) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print(f"Stopped. Go on with: sb3-axiom train --resume {run.folder}", file=sys.stderr)
+        folder = f'"{run.folder}"' if " " in str(run.folder) else run.folder
+        print(f"Stopped. Go on with: sb3-axiom train --resume {folder}", file=sys.stderr)
         raise
 
 
@@ -119,16 +166,25 @@ def _logger(run: Run, history: History) -> Iterator[Logger]:
             output.close()
 
 
-def _save_outputs(run: Run, model: Any) -> None:
-    save_model(model, run.model)
+def _save(run: Run, model: Any) -> None:
     if model.get_vec_normalize_env() is not None:
         with atomic_write(run.statistics) as file:
             pickle.dump(model.get_vec_normalize_env(), file)
+    save_model(model, run.model)
     if run.experiment.save_replay_buffer:
         with atomic_write(run.replay_buffer) as file:
             model.save_replay_buffer(file)
-    save_run_curve(run)
-    for export, path in [(save_safetensors, run.safetensors), (export_onnx, run.onnx)]:
+
+
+def _export(run: Run, model: Any, only_missing: bool = False) -> None:
+    writers: dict[Path, Callable[[Any, Path], object]] = {
+        run.curve: lambda *_: save_run_curve(run),
+        run.safetensors: save_safetensors,
+        run.onnx: export_onnx,
+    }
+    for path, export in writers.items():
+        if only_missing and path.exists() and path.stat().st_size:
+            continue
         try:
             export(model, path)
         except (ValueError, TypeError, RuntimeError) as error:  # A network that will not export has still been trained.
