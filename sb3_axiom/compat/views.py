@@ -18,9 +18,9 @@ from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.archive import open_archive
 from sb3_axiom.compat import stock_arguments, stock_checkpoints, stock_policies
+from sb3_axiom.envs.lean import LeanVecEnv
 from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import Pipeline, describe_pipeline
-from sb3_axiom.envs.vec import LeanVecEnv
 from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.files import PathLike
 from sb3_axiom.networks.preprocessing import Tensors

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from sb3_axiom import registry
 from sb3_axiom.checks import check_integer
 from sb3_axiom.data.fields import Field
 from sb3_axiom.data.transitions import Transitions
-from sb3_axiom.envs.wrapper import MASK_METHOD, has_mask_key, wrap_env
+from sb3_axiom.envs.values import one_each, reshaped, warn_of_lost_ends
+from sb3_axiom.envs.wrapper import has_mask_key, wrap_env
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec
 from sb3_axiom.spaces.description import describe
 
@@ -33,10 +35,12 @@ class _Step(NamedTuple):
     info: dict[str, Any]
 
 
-def record_demos(env: "gym.Env | VecEnv | str", policy: Any, n_episodes: int, seed: int | None = None) -> Transitions:
+def record_demos(
+    env: "gym.Env | gym.vector.VectorEnv | VecEnv | str", policy: Any, n_episodes: int, seed: int | None = None
+) -> Transitions:
     """Run a policy for whole episodes and return its steps, with raw observations and rewards.
 
-    :param env: A Gymnasium environment, its id, or a VecEnv. Masks are recorded as ``wrap_env`` gives them.
+    :param env: A Gymnasium environment, its id, a vector env or a VecEnv. Masks are recorded as ``wrap_env`` gives them.
     :param policy: ``f(obs) -> action``, which sees one of the environment's own observations, or a model, which acts
         deterministically and sees observations normalised as they were in training.
     :param n_episodes: How many episodes to keep. A VecEnv's environments each give an equal share.
@@ -57,6 +61,7 @@ def record_demos(env: "gym.Env | VecEnv | str", policy: Any, n_episodes: int, se
         if isinstance(env, gym.Env):
             steps = list(_run_env(env, policy, n_episodes, seed))
         else:
+            env = _vec_env(env)
             steps = _run_vec_env(env, policy, n_episodes, seed, cleanup)
         return _gather(steps, env.action_space)
 
@@ -81,8 +86,7 @@ def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> It
     if seed is not None:
         env.action_space.seed(seed)
     for episode in range(n_episodes):
-        # Copies, because an environment or a policy may write into the same array at every step.
-        observation = copy.deepcopy(flat.reset(seed=None if episode else seed)[0])
+        observation = _kept(flat.reset(seed=None if episode else seed)[0], flat.observation_space)
         done = False
         while not done:
             action = predict(observation) if predict else policy(inner.raw)
@@ -90,21 +94,36 @@ def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> It
                 action = action.item()
             logged = copy.deepcopy(action)
             following, reward, terminated, truncated, info = flat.step(action)
-            following = copy.deepcopy(following)
-            yield _Step(observation, logged, float(reward), following, terminated, truncated, _numbers(info))
+            following = _kept(following, flat.observation_space)
+            reward = float(one_each("reward", reward, 1)[0])
+            yield _Step(observation, logged, reward, following, bool(terminated), bool(truncated), _numbers(info))
             observation, done = following, terminated or truncated
 
 
-def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, cleanup: ExitStack) -> list[_Step]:
-    from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+def _kept(observation: Any, space: gym.Space) -> Any:
+    """A copy in the space's shape: an environment or a policy may write into the same array at every step."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _kept(value, space[key]) if key in space.spaces else value for key, value in observation.items()}
+    return copy.deepcopy(observation) if space.shape is None else reshaped(observation, space.shape).copy()
 
-    if not isinstance(env, VecEnv):
-        raise TypeError(f"env must be a Gymnasium env, its id or an SB3 VecEnv, not a {type(env).__name__}")
-    if not has_mask_key(env.observation_space) and env.has_attr(MASK_METHOD):
-        raise ValueError(
-            f"the VecEnv's environments have {MASK_METHOD}(), which cannot be recorded from outside them; build it "
-            "with make_vec_env(env_id, wrapper_class=wrap_env), or pass one environment"
-        )
+
+def _vec_env(env: Any) -> "VecEnv":
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from sb3_axiom.envs.vec import adopt
+
+    if not isinstance(env, VecEnv | gym.vector.VectorEnv):
+        raise TypeError(f"env must be a Gymnasium env, its id, a vector env or a VecEnv, not a {type(env).__name__}")
+    return adopt(env)
+
+
+def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, cleanup: ExitStack) -> list[_Step]:
+    from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+    from sb3_axiom.envs.gym_vector import RESET_STEP
+    from sb3_axiom.envs.lean import LeanVecEnv
+    from sb3_axiom.envs.probes import layers
+
     normalizer = unwrap_vec_normalize(env)
     predict = _predictor(policy, normalizer) if hasattr(policy, "predict") else None
     if normalizer is not None:
@@ -120,25 +139,52 @@ def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, clean
     wanted = [len(range(index, n_episodes, env.num_envs)) for index in range(env.num_envs)]
     steps: list[list[_Step]] = [[] for _ in wanted]
     is_nested = isinstance(env.action_space, gym.spaces.Tuple | gym.spaces.Dict)
-    batch = env.reset()
+    batch, looks_lost = env.reset(), []
     while any(wanted):
         observations = [_row(batch, index) for index in range(env.num_envs)]
         actions: Any = predict(batch) if predict else [policy(_row(batch, index)) for index in range(env.num_envs)]
         logged = copy.deepcopy(actions)
         batch, rewards, dones, infos = env.step(actions if is_nested else np.asarray(actions))
         for i in np.flatnonzero(wanted).tolist():
-            following = copy.deepcopy(infos[i]["terminal_observation"]) if dones[i] else _row(batch, i)
-            cut = dones[i] and infos[i].get(_TIME_LIMIT, False)
-            step = observations[i], logged[i], rewards[i], following, dones[i] and not cut, cut, _numbers(infos[i])
+            if infos[i].get(RESET_STEP):
+                continue
+            following = _row(batch, i)
+            if dones[i]:
+                first, following = following, _last_observation(infos[i], env.observation_space)
+                looks_lost.append(data_equivalence(following, first) and not data_equivalence(first, observations[i]))
+            cut = bool(dones[i] and infos[i].get(_TIME_LIMIT, False))
+            step = (
+                observations[i],
+                logged[i],
+                rewards[i],
+                following,
+                bool(dones[i]) and not cut,
+                cut,
+                _numbers(infos[i]),
+            )
             steps[i].append(_Step(*step))
             wanted[i] -= int(dones[i])
+    if all(looks_lost) and not isinstance(layers(env)[-1], LeanVecEnv):
+        warn_of_lost_ends()
     return [step for own in steps for step in own]
+
+
+def _last_observation(info: dict[str, Any], space: gym.Space) -> Any:
+    if "terminal_observation" not in info:
+        raise ValueError(
+            "the VecEnv ended an episode without info['terminal_observation'], so its last step is unknown"
+        )
+    return _kept(info["terminal_observation"], space)
 
 
 def _row(batch: Any, index: int) -> Any:
     if isinstance(batch, tuple):
         return tuple(_row(part, index) for part in batch)
-    return {key: _row(part, index) for key, part in batch.items()} if isinstance(batch, dict) else batch[index].copy()
+    return (
+        {key: _row(part, index) for key, part in batch.items()}
+        if isinstance(batch, dict)
+        else np.array(batch[index])[()]
+    )
 
 
 def _statistics(model: Any, env_normalizer: "VecNormalize | None") -> dict[str, Any] | None:

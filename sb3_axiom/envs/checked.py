@@ -1,20 +1,28 @@
 """Stepping a VecEnv for training: what comes back is checked, and can be had as it was before ``VecNormalize``."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_axiom.envs.lean import LeanVecEnv
 from sb3_axiom.envs.normalization import observation_moments
-from sb3_axiom.envs.vec import leaf_value
+from sb3_axiom.envs.probes import layers
+from sb3_axiom.envs.values import BadValue, fitted, one_each, part, warn_of_lost_ends
 from sb3_axiom.jit import kernel
-from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf, ObservationCodec
+from sb3_axiom.spaces import MASK_KEY, Leaf, ObservationCodec
 
 _LARGEST = float(np.finfo(np.float32).max)
+#: After so many time limits whose last observation looks lost, and none whose does not, the user is told.
+_SUSPECT_ENDS = 3
+
+_Moments = list[tuple[Any, dict[str, Any]]]
 
 
 class CheckedEnv:
+    """Whatever the VecEnv, its observations come in new arrays of their space's shape and type."""
+
     def __init__(self, env: VecEnv, codec: ObservationCodec) -> None:
         self.env, self.codec = env, codec
         self.vec_normalize = unwrap_vec_normalize(env)
@@ -26,27 +34,40 @@ class CheckedEnv:
         self.normalizer = self.vec_normalize
         if self.normalizer is not None and self.normalizer.observation_space != env.observation_space:
             self.normalizer = None
-        self._limits = [(leaf, (env.num_envs, *leaf.shape), _limits(leaf)) for leaf in codec.leaves]
-        self._reward_limits = (np.array([-_LARGEST]), np.array([_LARGEST]))
+        self._n_envs, self._is_lean = env.num_envs, type(env) is LeanVecEnv
+        self._limits = [(leaf, limits) for leaf in codec.leaves if (limits := _limits(leaf))]
+        self._ends_to_watch = 0 if isinstance(layers(env)[-1], LeanVecEnv) else _SUSPECT_ENDS
+        self._previous: Any = None
 
     def reset(self, step: int) -> Any:
         """:param step: Which step an error should name."""
         before = self._moments()
-        observation = self.env.reset()
-        self._check(before, step, observation if self.normalizer is None else self.normalizer.old_obs)
+        try:
+            observation, self._previous = self._owned(self.env.reset())
+            self._check_observation(self._previous)
+        except BadValue as fault:
+            _refuse(fault, step, before)
         return observation
 
     def step(self, actions: Any, step: int) -> VecEnvStepReturn:
         before = self._moments()
-        result = observation, rewards, dones, infos = self.env.step(actions)
-        if self.normalizer is not None:
-            observation = self.normalizer.old_obs
-        if self.vec_normalize is not None:
-            rewards = self.vec_normalize.old_reward
-        self._check(before, step, observation, rewards)
-        if any(dones.tolist()):
-            self._check(before, step, self.next_observations(observation, dones, infos))
-        return result
+        try:
+            observation, rewards, dones, infos = self.env.step(actions)
+            raw = observation
+            if not self._is_lean:
+                observation, raw = self._owned(observation)
+                rewards = one_each("reward", rewards, self._n_envs).astype(np.float32, copy=False)
+                dones = one_each("done", dones, self._n_envs).astype(np.bool_, copy=False)
+            self._check_observation(raw)
+            _check_rewards(rewards if self.vec_normalize is None else np.ravel(self.vec_normalize.old_reward))
+            if any(dones.tolist()):
+                self._check_observation(last := self.next_observations(raw, dones, infos))
+                if self._ends_to_watch:
+                    self._watch_ends(last, raw, dones, infos)
+        except BadValue as fault:
+            _refuse(fault, step, before)
+        self._previous = raw
+        return observation, rewards, dones, infos
 
     def next_observations(self, observation: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
         """Where each env's step really led: a VecEnv has already reset those that are done.
@@ -56,17 +77,50 @@ class CheckedEnv:
         if not any(dones.tolist()):
             return observation
         arrays = {key: values.copy() for key, values in self.codec.to_arrays(observation).items()}
-        for index in np.flatnonzero(dones):
+        for index in dones.nonzero()[0].tolist():
             if (last := infos[index].get("terminal_observation")) is None:
                 continue
             last = self.codec.to_arrays(last if self.normalizer is None else self.normalizer.unnormalize_obs(last))
             for leaf in self.codec.leaves:
-                value = leaf_value(last, leaf.name, leaf.shape)
-                is_rounded = value.dtype.kind == "f" != arrays[leaf.name].dtype.kind
-                arrays[leaf.name][index] = np.round(value) if is_rounded else value
+                value = part(last, leaf.name)
+                if self.normalizer is not None and leaf.dtype.kind != "f":
+                    value = np.round(np.asarray(value, np.float64))
+                arrays[leaf.name][index] = fitted(leaf.name, value, leaf.shape, leaf.dtype)
         return self.codec.from_arrays(arrays)
 
-    def _moments(self) -> list[tuple[Any, dict[str, Any]]]:
+    def _owned(self, observation: Any) -> tuple[Any, Any]:
+        """The observation as the model sees it, and as it was before ``normalizer``."""
+        if self.normalizer is None:
+            observation = self._fitted(observation)
+            return observation, observation
+        raw = self.normalizer.old_obs = self._fitted(self.normalizer.old_obs)
+        # Without norm_obs, VecNormalize passes on a copy in whatever form it got.
+        return observation if self.normalizer.norm_obs else self._fitted(observation), raw
+
+    def _fitted(self, observation: Any) -> Any:
+        given = self.codec.to_arrays(observation)
+        return self.codec.from_arrays(
+            {x.name: fitted(x.name, part(given, x.name), x.shape, x.dtype, self._n_envs) for x in self.codec.leaves}
+        )
+
+    def _watch_ends(self, last: Any, first: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """A VecEnv that we cannot reach into may reset an env whose last observation it has not copied."""
+
+        def equals_last(observation: Any, index: int) -> bool:
+            arrays, lasts = self.codec.to_arrays(observation), self.codec.to_arrays(last)
+            return all(np.allclose(arrays[key][index], lasts[key][index], atol=1e-6) for key in lasts)
+
+        for index in np.flatnonzero(dones).tolist():
+            if not (self._ends_to_watch and infos[index].get("TimeLimit.truncated")):
+                continue
+            if not equals_last(first, index):
+                self._ends_to_watch = 0
+            elif self._previous is not None and not equals_last(self._previous, index):
+                self._ends_to_watch -= 1
+                if not self._ends_to_watch:
+                    warn_of_lost_ends()
+
+    def _moments(self) -> _Moments:
         """VecNormalize's statistics now. An update binds new arrays, so these stay as they are."""
         if self.vec_normalize is None:
             return []
@@ -74,30 +128,26 @@ class CheckedEnv:
             (x, vars(x).copy()) for x in (*observation_moments(self.vec_normalize).values(), self.vec_normalize.ret_rms)
         ]
 
-    def _check(
-        self, before: list[tuple[Any, dict[str, Any]]], step: int, observation: Any, rewards: Any = None
-    ) -> None:
-        fault = self._observation_fault(self.codec.to_arrays(observation))
-        if fault is None and rewards is not None and not _within(rewards[:, None], *self._reward_limits):
-            index = np.flatnonzero(~(np.abs(rewards) <= _LARGEST))[0]
-            fault = f"reward of env {index} is {rewards[index]}, not a finite number"
-        if fault is not None:
-            for moments, state in before:  # They have already taken in the bad value.
-                vars(moments).update(state)
-            raise ValueError(f"at step {step}, the {fault}")
-
-    def _observation_fault(self, arrays: Arrays) -> str | None:
-        for leaf, shape, limits in self._limits:
+    def _check_observation(self, observation: Any) -> None:
+        arrays = self.codec.to_arrays(observation)
+        for leaf, limits in self._limits:
             values = arrays[leaf.name]
-            if values.shape != shape:
-                return (
-                    f"env's observation {leaf.name!r} has shape {values.shape[1:]}, but its space declares {leaf.shape}"
-                )
-            if limits is None or (values.dtype != np.float16 and _within(values.reshape(shape[0], -1), *limits)):
+            if values.dtype != np.float16 and _within(values.reshape(self._n_envs, -1), *limits):
                 continue
             if fault := leaf.first_fault(values):
-                return f"observation {leaf.name!r} of env {fault[0]}: {fault[1]}"
-        return None
+                raise BadValue(f"the observation {leaf.name!r} of env {fault[0]}: {fault[1]}")
+
+
+def _check_rewards(rewards: np.ndarray) -> None:
+    for index, reward in enumerate(rewards.tolist()):
+        if not -_LARGEST <= reward <= _LARGEST:
+            raise BadValue(f"the reward of env {index} is {reward}, not a finite number")
+
+
+def _refuse(fault: BadValue, step: int, before: _Moments) -> NoReturn:
+    for moments, state in before:  # They may have taken in the bad value.
+        moments.__dict__.update(state)
+    raise ValueError(f"at step {step}, {fault}") from None
 
 
 def _limits(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:

@@ -1,11 +1,12 @@
 """What stands between an environment and a model, which whoever deploys the model has to reproduce."""
 
-import re
 from typing import Any
 
-from gymnasium import Wrapper, spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecTransposeImage
 
+from sb3_axiom.envs.gym_vector import GymVectorEnv
+from sb3_axiom.envs.probes import layers, wrapper_names
 from sb3_axiom.spaces import PLAIN_KEY
 
 Pipeline = dict[str, Any]
@@ -19,30 +20,17 @@ def describe_pipeline(env: VecEnv) -> Pipeline:
         ``axes`` that they lie along in each leaf as the model sees it.
     """
     vec_wrappers, transposed, frame_stack = [], [], None
-    while isinstance(env, VecEnvWrapper):
-        vec_wrappers.append(type(env).__name__)
-        if isinstance(env, VecTransposeImage) and not env.skip:
-            transposed += env.image_space_keys if isinstance(env.observation_space, spaces.Dict) else [PLAIN_KEY]
-        elif isinstance(env, VecFrameStack) and frame_stack is None:
-            frame_stack = _frame_stack(env, transposed)
-        env = env.venv
-    wrappers = _wrappers(env)
+    *outer, base = layers(env)
+    for layer in outer:
+        vec_wrappers.append(type(layer).__name__)
+        if isinstance(layer, VecTransposeImage) and not layer.skip:
+            transposed += layer.image_space_keys if isinstance(layer.observation_space, spaces.Dict) else [PLAIN_KEY]
+        elif isinstance(layer, VecFrameStack) and frame_stack is None:
+            frame_stack = _frame_stack(layer, transposed)
+    if isinstance(base, GymVectorEnv):
+        vec_wrappers += base.vector_wrappers()
+    wrappers = wrapper_names(base)
     return {"vec_wrappers": vec_wrappers, "wrappers": wrappers, "transposed": transposed, "frame_stack": frame_stack}
-
-
-def _wrappers(env: VecEnv) -> list[str]:
-    if isinstance(env, DummyVecEnv):
-        names, single = [], env.envs[0]
-        while isinstance(single, Wrapper):
-            names.append(type(single).__name__)
-            single = single.env
-        return names
-    try:
-        # An env in another process can still be printed, as <Outer<Inner<Env<id>>>> or <Outer<Inner<Env instance>>>.
-        text = env.env_method("__str__", indices=[0])[0]
-    except (AttributeError, NotImplementedError, OSError, EOFError):  # The last two come from closed workers.
-        return []
-    return re.findall(r"<(\w+)(?=<)(?!<[\w/:.-]+>+$)", text)
 
 
 def _frame_stack(env: VecFrameStack, transposed_later: list[str]) -> dict[str, Any]:

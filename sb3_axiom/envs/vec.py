@@ -1,23 +1,24 @@
 """Turning whatever a user passes as ``env`` into a VecEnv."""
 
-import math
-from copy import deepcopy
 from typing import Any
 
-import numpy as np
+import gymnasium as gym
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_axiom import registry
-from sb3_axiom.envs.wrapper import MASK_METHOD, has_mask_key, wrap_env
-from sb3_axiom.spaces import PLAIN_KEY
+from sb3_axiom.envs.gym_vector import GymVectorEnv
+from sb3_axiom.envs.lean import LeanVecEnv, make_lean
+from sb3_axiom.envs.probes import hides_masks
+from sb3_axiom.envs.wrapper import MASK_METHOD, wrap_env
+from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.spaces.description import describe, is_flat
 
-_IMMUTABLE = (bool, int, float, str, np.number, np.bool_)
+_WRAP_EACH = "each env inside it needs sb3_axiom.wrap_env"
+_HOW = "make_vec_env(env_id, wrapper_class=wrap_env)"
 
 
 def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -25,18 +26,15 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     if isinstance(env, str):
         registry.register_envs()
         env = maybe_make_env(env, verbose)
-    if not isinstance(env, VecEnv):
-        single = wrap_env(_patch_env(env))
+    if not isinstance(env, VecEnv | gym.vector.VectorEnv):
+        single = wrap_env(_single_env(env))
         if monitor_wrapper and not is_wrapped(single, Monitor):
             single = Monitor(single)
         return LeanVecEnv([lambda: single])
+    env = adopt(env)
     describe(env.observation_space)  # Refuses a part that no model can take.
-    if not is_flat(env.observation_space) or (not has_mask_key(env.observation_space) and env.has_attr(MASK_METHOD)):
-        cause = f"has {MASK_METHOD}()" if is_flat(env.observation_space) else "has a Tuple or nested observation"
-        raise ValueError(
-            f"this VecEnv {cause}, so each env inside it needs sb3_axiom.wrap_env: "
-            "make_vec_env(env_id, wrapper_class=wrap_env)"
-        )
+    if not is_flat(env.observation_space):
+        raise ValueError(f"this VecEnv has a Tuple or nested observation, so {_WRAP_EACH}: {_HOW}")
     # The policy transposes images itself, and so an exported file takes them as the environment gives them.
     if not isinstance(env, VecTransposeImage):
         return env
@@ -44,47 +42,22 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     return VecTransposeImage(env.venv, skip=True) if unwrap_vec_normalize(env) else env.venv
 
 
-def leaf_value(observation: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """One part of one env's observation, which must have the shape that its space declares."""
-    if name not in observation:
-        raise ValueError(f"the env's observation has no {name!r}, which its space declares")
-    value = np.asarray(observation[name])
-    if value.shape == shape:
-        return value
-    if value.size == math.prod(shape) == 1:
-        return value.reshape(shape)
-    raise ValueError(f"the env's observation {name!r} has shape {value.shape}, but its space declares {shape}")
+def adopt(env: VecEnv | gym.vector.VectorEnv) -> VecEnv:
+    """A user's batch of envs as a VecEnv that loses neither last observations nor masks."""
+    vec_env = env if isinstance(env, VecEnv) else GymVectorEnv(env)
+    if hides_masks(vec_env):
+        how = _HOW if vec_env is env else "gymnasium.make_vec(env_id, wrappers=[wrap_env])"
+        raise ValueError(
+            f"this VecEnv has {MASK_METHOD}(), so {_WRAP_EACH}: {how}; or put the mask in the observation, as {MASK_KEY!r}"
+        )
+    make_lean(vec_env)
+    return vec_env
 
 
-def _one_number(reward: Any) -> Any:
-    if np.size(reward) != 1:
-        raise ValueError(f"the env's reward must be one number, not {reward!r}")
-    return np.ravel(reward)[0]
-
-
-class LeanVecEnv(DummyVecEnv):
-    """``DummyVecEnv`` without its deep copies at each step, and with a check where it would broadcast."""
-
-    def step_wait(self) -> VecEnvStepReturn:
-        for index, env in enumerate(self.envs):
-            observation, reward, terminated, truncated, info = env.step(self.actions[index])
-            self.buf_rews[index] = reward if isinstance(reward, float) else _one_number(reward)
-            is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
-            info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
-            info["TimeLimit.truncated"] = truncated and not terminated
-            self.buf_dones[index] = terminated or truncated
-            if terminated or truncated:
-                info["terminal_observation"] = deepcopy(observation)
-                observation, self.reset_infos[index] = env.reset()
-            self._save_obs(index, observation)
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), self.buf_infos.copy()
-
-    def _save_obs(self, env_idx: int, obs: Any) -> None:
-        for key, buffer in self.buf_obs.items():
-            name = PLAIN_KEY if key is None else key
-            buffer[env_idx] = leaf_value({name: obs} if key is None else obs, name, buffer.shape[1:])
-
-    def _obs_from_buf(self) -> Any:
-        if None in self.buf_obs:
-            return self.buf_obs[None].copy()  # type: ignore[index]
-        return {key: buffer.copy() for key, buffer in self.buf_obs.items()}
+def _single_env(env: Any) -> gym.Env:
+    if hasattr(env, "possible_agents") and not isinstance(env, gym.Env):
+        raise ValueError(
+            "a PettingZoo env has several agents; to train one policy for all, give its parallel_env to SuperSuit: "
+            "concat_vec_envs_v1(pettingzoo_env_to_vec_env_v1(env), 1)"
+        )
+    return _patch_env(env)

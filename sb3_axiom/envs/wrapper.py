@@ -1,11 +1,13 @@
 """``wrap_env``: nested observations and action masks, in a form that SB3's VecEnvs can carry."""
 
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_axiom.envs.values import BadValue
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from sb3_axiom.spaces.description import describe, flatten, is_flat
 
@@ -28,7 +30,8 @@ def wrap_env(env: gym.Env) -> gym.Env:
             f"wrap_env takes a Gymnasium env, not a {type(env).__name__}; for a VecEnv, wrap each env inside it: "
             "make_vec_env(env_id, wrapper_class=wrap_env)"
         )
-    add_mask = not has_mask_key(env.observation_space) and env.has_wrapper_attr(MASK_METHOD)
+    has_method = env.has_wrapper_attr(MASK_METHOD) and callable(env.get_wrapper_attr(MASK_METHOD))
+    add_mask = has_method and not has_mask_key(env.observation_space)
     describe(env.observation_space)  # Refuses a part that no model can take.
     return FlatObservation(env, add_mask) if add_mask or not is_flat(env.observation_space) else env
 
@@ -55,7 +58,9 @@ class FlatObservation(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._flat(observation), reward, terminated, truncated, info
+        flat = self._flat(observation)
+        # A VecEnv holds on to the last observation while it resets, which may write into the same arrays.
+        return deepcopy(flat) if terminated or truncated else flat, reward, terminated, truncated, info
 
     def _flat(self, observation: Any) -> dict[str, Any]:
         flat = {}
@@ -63,7 +68,7 @@ class FlatObservation(gym.Wrapper):
             try:
                 flat[leaf.name] = leaf.pick(observation)
             except LookupError:
-                raise ValueError(f"the env's observation has no {leaf.name!r}, which its space declares") from None
+                raise BadValue(f"the env's observation has no {leaf.name!r}, which its space declares") from None
         if self.n_actions is not None:
             mask = self.env.get_wrapper_attr(MASK_METHOD)()
             # One mask for each branch may have rows of different lengths.

@@ -170,7 +170,7 @@ def _with_bounds(codec: ObservationCodec, change: Callable[[str, np.ndarray], np
     def part(leaf: Leaf, description: Description) -> Description:
         if leaf.kind != "box":
             return description
-        low, high = (change(leaf.name, bound).astype(leaf.dtype) for bound in (leaf.low, leaf.high))
+        low, high = (change(leaf.name, bound) for bound in leaf.typed_bounds())
         return description if low.shape == leaf.shape else describe(spaces.Box(low, high, dtype=leaf.dtype.type))
 
     if not codec.is_dict:

@@ -56,7 +56,7 @@ class Affine(nn.Module):
         elif leaf.kind == "binary":
             self.space = spaces.MultiBinary(self.shape)
         else:
-            low, high = (self.arranged(bound[None])[0].astype(leaf.dtype) for bound in (leaf.low, leaf.high))
+            low, high = (self.arranged(bound[None])[0] for bound in leaf.typed_bounds())
             self.space = spaces.Box(low, high, dtype=leaf.dtype.type)
         self._shifts, self._scales = bool(shift.any()), bool((scale != 1).any())
         self.register_buffer("shift", th.tensor(shift, dtype=th.float32), persistent=False)

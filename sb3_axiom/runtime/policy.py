@@ -1,6 +1,7 @@
 """``OnnxPolicy``: SB3's ``predict``, from an exported file."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCod
 ONNX_FORMAT = 1
 #: The entry of the file's metadata that holds ours, as JSON.
 METADATA_KEY = "sb3_axiom"
+#: After so many calls in a row that begin a stack of frames unasked, the caller has probably dropped ``state``.
+_STATELESS_CALLS = 5
 _DOUBLE_TO_SINGLE = (np.dtype(np.float64), np.dtype(np.float32))
 
 
@@ -34,7 +37,7 @@ def describe_leaf(leaf: Leaf) -> str:
 
 
 class OnnxPolicy:
-    """A policy that ``export_onnx`` wrote. It keeps nothing between calls, so threads may share one.
+    """A policy that ``export_onnx`` wrote. No call changes what another returns, so threads may share one.
 
     :param path: The file, or its bytes.
     :param threads: How many threads one call may use. One is fastest for a small network.
@@ -67,6 +70,7 @@ class OnnxPolicy:
         self.observation_codec = codec = ObservationCodec(self.metadata["observation_space"])
         self.action_codec = actions = ActionCodec(self.metadata["action_space"])
         self.frames = FrameStack(self.metadata["frame_stack"]) if self.metadata["frame_stack"] else None
+        self._n_stateless = 0
         self._masked: bool = self.metadata["masked"]
         forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
         forms[MASK_KEY] = ((codec.mask.size if codec.mask else actions.n_actions,), np.dtype(bool))
@@ -95,6 +99,7 @@ class OnnxPolicy:
             raise ValueError("an ONNX file acts deterministically; for exploration, use the model that it came from")
         if self.frames is not None and not self._is_stacked(observation):
             frames, is_batch = self._check(self.frames.codec, observation, action_masks)
+            self._watch_state(state, episode_start)
             arrays, state = self.frames.push(frames, state, episode_start)
         else:
             if feed := self._ready_feed(observation, action_masks):
@@ -118,6 +123,16 @@ class OnnxPolicy:
     def act(self, arrays: Arrays) -> Any:
         """The environment's actions for what ``check`` gave."""
         return self._native(*self.session.run(self._wanted, self._feed(arrays)))
+
+    def _watch_state(self, state: State | None, episode_start: Any) -> None:
+        is_told = state is not None or (episode_start is not None and np.all(episode_start))
+        self._n_stateless = 0 if is_told else self._n_stateless + 1
+        if self._n_stateless == _STATELESS_CALLS:
+            warnings.warn(
+                "this policy stacks frames, and without state it takes each observation for an episode's first; call "
+                "action, state = policy.predict(obs, state), and give episode_start=True where an episode does begin",
+                stacklevel=3,
+            )
 
     def _feed(self, arrays: Arrays) -> Arrays:
         return {name: arrays[key].astype(dtype, copy=False) for key, name, _, dtype in self._inputs}

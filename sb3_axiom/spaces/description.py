@@ -28,7 +28,11 @@ def describe(space: spaces.Space, role: str = "observation", path: Path = ()) ->
         return {"type": "Tuple", "spaces": [describe(part, role, (*path, i)) for i, part in enumerate(space.spaces)]}
     fields: Description
     if isinstance(space, spaces.Box):
-        fields = {"type": "Box", "low": _bound(space.low), "high": _bound(space.high)}
+        fields = {
+            "type": "Box",
+            "low": _bound(space.low, space.bounded_below),
+            "high": _bound(space.high, space.bounded_above),
+        }
     elif isinstance(space, spaces.Discrete):
         fields = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     elif isinstance(space, spaces.MultiDiscrete):
@@ -40,10 +44,12 @@ def describe(space: spaces.Space, role: str = "observation", path: Path = ()) ->
     return {**fields, "shape": [int(n) for n in space.shape or ()], "dtype": np.dtype(space.dtype).name}
 
 
-def _bound(bound: np.ndarray) -> Any:
-    values = np.where(np.isfinite(bound), bound.astype(np.float64), None)  # type: ignore[call-overload]
+def _bound(bound: np.ndarray, is_bounded: np.ndarray) -> Any:
     if not bound.size:
         return 0.0
+    # An integer Box holds its type's widest value for an infinite bound.
+    is_finite = np.isfinite(bound) if bound.dtype.kind == "f" else is_bounded
+    values = np.where(is_finite, bound.astype(np.float64), None)  # type: ignore[call-overload]
     return values.flat[0] if (bound == bound.flat[0]).all() else values.tolist()
 
 
@@ -75,7 +81,9 @@ def build(description: Description) -> spaces.Space:
         return spaces.Tuple([build(part) for part in description["spaces"]])
     (leaf,) = leaves_of(description, PLAIN_KEY)
     if kind == "Box":
-        return spaces.Box(leaf.low.astype(leaf.dtype), leaf.high.astype(leaf.dtype), leaf.shape, leaf.dtype.type)
+        box = spaces.Box(*leaf.typed_bounds(), leaf.shape, leaf.dtype.type)
+        box.bounded_below, box.bounded_above = np.isfinite(leaf.low), np.isfinite(leaf.high)
+        return box
     if kind == "MultiBinary":
         return spaces.MultiBinary(leaf.shape[0] if len(leaf.shape) == 1 else leaf.shape)
     if kind == "MultiDiscrete":

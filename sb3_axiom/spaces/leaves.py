@@ -39,6 +39,18 @@ class Leaf:
         is_bytes = self.kind == "box" and len(self.shape) == 3 and self.dtype == np.uint8
         return bool(is_bytes and (self.low == 0).all() and (self.high == 255).all())
 
+    def typed_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """``low`` and ``high`` in the leaf's own type, in which an integer's widest values stand for no bound."""
+        if self.dtype.kind not in "iu":
+            return self.low.astype(self.dtype), self.high.astype(self.dtype)
+        limits = np.iinfo(self.dtype)
+        low, high = (np.empty(self.shape, self.dtype) for _ in range(2))
+        for typed, bound in ((low, self.low), (high, self.high)):
+            is_widest = bound >= limits.max  # As a float, the largest 64-bit integer is one too large.
+            typed[...] = np.where(is_widest, 0, np.maximum(bound, limits.min))
+            typed[is_widest] = limits.max
+        return low, high
+
     def pick(self, value: Any) -> Any:
         """This leaf's part of a nested value. Raises ``LookupError`` where there is none."""
         for step in self.path:

@@ -141,7 +141,7 @@ def _as_batch(leaf: Leaf, value: Any) -> tuple[np.ndarray, int | None]:
     if fault := leaf.first_fault(array):
         raise ValueError(f"observation {leaf.name!r}{'' if size is None else f', row {fault[0]}'}: {fault[1]}")
     dtype = np.int64 if leaf.kind == "discrete" else np.uint8 if leaf.is_image else np.float32
-    return np.ascontiguousarray(array, dtype), size
+    return array.astype(dtype, "C"), size  # A copy: torch refuses a reversed view, even of one element.
 
 
 def _as_mask(value: Any, rows: int, width: int | None) -> np.ndarray:
@@ -155,4 +155,4 @@ def _as_mask(value: Any, rows: int, width: int | None) -> np.ndarray:
             f"{MASK_KEY!r} must hold only 0 and 1, with 1 for a legal action; is it a list of indices, or "
             "among VecNormalize's norm_obs_keys?"
         )
-    return np.ascontiguousarray(mask, bool).reshape(rows, width)
+    return mask.astype(bool, "C").reshape(rows, width)

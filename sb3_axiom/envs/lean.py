@@ -1,0 +1,63 @@
+"""The VecEnv that steps environments in this process."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+from stable_baselines3.common.vec_env.util import dict_to_obs
+
+from sb3_axiom.envs.probes import layers
+from sb3_axiom.envs.values import fitted, one_each, part
+from sb3_axiom.spaces import PLAIN_KEY
+
+_NUMBERS = (float, int, np.number, np.bool_)
+_IMMUTABLE = (*_NUMBERS, str)
+
+
+class LeanVecEnv(DummyVecEnv):
+    """``DummyVecEnv`` without its deep copies at each step, and with a check where it would broadcast or cast.
+
+    It has no state of its own, so that ``make_lean`` can turn a ``DummyVecEnv`` into one.
+    """
+
+    def step_wait(self) -> VecEnvStepReturn:
+        for index, env in enumerate(self.envs):
+            observation, reward, terminated, truncated, info = env.step(self.actions[index])
+            self.buf_rews[index] = reward if isinstance(reward, _NUMBERS) else one_each("reward", reward, 1)[0]
+            is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
+            info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
+            info["TimeLimit.truncated"] = not terminated and bool(truncated)
+            self.buf_dones[index] = done = terminated or truncated
+            self._save_obs(index, observation)
+            if done:
+                last: Any = {key: buffer[index].copy() for key, buffer in self.buf_obs.items()}
+                info["terminal_observation"] = dict_to_obs(self.observation_space, last)
+                observation, self.reset_infos[index] = env.reset()
+                self._save_obs(index, observation)
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), self.buf_infos.copy()
+
+    def _save_obs(self, env_idx: int, obs: Any) -> None:
+        for key, buffer in self.buf_obs.items():
+            value, shape = np.asarray(obs if key is None else part(obs, key)), buffer.shape[1:]
+            is_exact = value.dtype is buffer.dtype or buffer.dtype.kind == "f"
+            if not (is_exact and value.shape == shape):
+                value = fitted(PLAIN_KEY if key is None else key, value, shape, buffer.dtype)
+            buffer[env_idx] = value
+
+    def _obs_from_buf(self) -> Any:
+        if None in self.buf_obs:
+            return self.buf_obs[None].copy()  # type: ignore[index]
+        arrays = {key: buffer.copy() for key, buffer in self.buf_obs.items()}
+        return dict_to_obs(self.observation_space, arrays)
+
+
+def make_lean(env: VecEnv) -> None:
+    """Have the ``DummyVecEnv`` inside ``env``, if that is what it holds, step as a ``LeanVecEnv``.
+
+    SB3's keeps an episode's last observation without a copy while it resets, and casts without a word. No wrapper can
+    mend that from outside, and one around each env would change what the user finds in ``envs``.
+    """
+    if type(base := layers(env)[-1]) is DummyVecEnv:
+        base.__class__ = LeanVecEnv

@@ -1,0 +1,64 @@
+"""What an environment returns, brought to the shape and the type that its space declares."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+
+class BadValue(ValueError):
+    """The environment returned something that cannot be learned from."""
+
+
+def reshaped(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """``value`` in ``shape`` if only axes of length 1 tell them apart, and otherwise in its own."""
+    array = np.asarray(value)
+    if array.shape != shape and array.squeeze().shape == tuple(length for length in shape if length != 1):
+        return array.reshape(shape)
+    return array
+
+
+def fitted(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype, n_envs: int | None = None) -> np.ndarray:
+    """One part of an observation, or of a batch from ``n_envs``, as a new array: the env may write into its own again."""
+    array, wanted = np.asarray(value), shape if n_envs is None else (n_envs, *shape)
+    if array.shape != wanted and (array := reshaped(array, wanted)).shape != wanted:
+        batch = "" if n_envs is None else f" for each of {n_envs} env(s)"
+        raise BadValue(f"the env's observation {name!r} has shape {array.shape}, but its space declares {shape}{batch}")
+    given = array.dtype
+    if given is dtype or dtype.kind == "f":
+        return array.astype(dtype, "C")
+    if given.kind == "f" and not np.isfinite(array).all():
+        raise BadValue(f"the env's observation {name!r} holds {array[~np.isfinite(array)][0]}, not a finite number")
+    cast = array.astype(dtype, "C")
+    # Comparing bytes is several times as quick, and tells only -0.0 from 0 wrongly.
+    if cast.astype(given).tobytes() != array.tobytes() and (cast != array).any():
+        warnings.warn(
+            f"the env's observation {name!r} has a fraction, or a number too large, which is cut to fit its space's "
+            f"{dtype}; round it in the env, or declare a Box of floats",
+            stacklevel=1,
+        )
+    return cast
+
+
+def part(observation: Any, name: Any) -> Any:
+    """One entry of a Dict or Tuple observation."""
+    try:
+        return observation[name]
+    except (LookupError, TypeError):
+        raise BadValue(f"the env's observation has no {name!r}, which its space declares") from None
+
+
+def one_each(name: str, value: Any, n_envs: int) -> np.ndarray:
+    """A step's rewards or ends, with one axis."""
+    array = np.asarray(value)
+    if array.size != n_envs or array.dtype.kind not in "biuf":
+        raise BadValue(f"the env's {name} must be one number{' for each env' * (n_envs > 1)}, not {value!r:.80}")
+    return array.reshape(n_envs)
+
+
+def warn_of_lost_ends() -> None:
+    warnings.warn(
+        "each episode's last observation is the same as the next one's first, so it has probably been lost: have the "
+        "env return a new array each time, and a VecEnv put the last one in info['terminal_observation']",
+        stacklevel=1,
+    )
