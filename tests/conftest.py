@@ -1,9 +1,11 @@
+import os
 import signal
 
 import pytest
 import torch as th
 from hypothesis import settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or importing ONNX Runtime reports to its makers.
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 

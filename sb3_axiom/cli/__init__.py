@@ -82,6 +82,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @contextmanager
 def _command_context() -> Iterator[None]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or importing ONNX Runtime reports to its makers.
     # A config may name a class in the working folder, as it can under "python -m".
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
