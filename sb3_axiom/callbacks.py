@@ -108,7 +108,11 @@ class CheckpointCallback(BaseCallback):
             self._release_signals()
             number, self._signal, self._learn = self._signal, None, None
         if number is not None:
-            signal.raise_signal(number)
+            # A worker of Ray blocks SIGINT: raised there, it would stay pending, and the run would pass for finished.
+            if callable(handler := signal.getsignal(number)):
+                handler(number, None)
+            else:
+                signal.raise_signal(number)
 
     def __enter__(self) -> "CheckpointCallback":
         return self

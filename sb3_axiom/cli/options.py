@@ -67,6 +67,25 @@ def add_experiment_flags(parser: argparse.ArgumentParser, many: bool = False) ->
     add("--best-on", metavar="INFO_KEY", help="choose the best on this key's sum over an episode, not on the return")
 
 
+def add_gpu_flag(parser: argparse.ArgumentParser) -> None:
+    """The flag of the commands whose jobs may be Ray tasks."""
+
+    def share(text: str) -> float:
+        if not 0.001 <= float(text) <= 1:
+            raise argparse.ArgumentTypeError(f"must be from 0.001 to 1, not {text}")
+        return float(text)
+
+    text = "on Ray, the part of a GPU that a job reserves (default: 1 with --device cuda, else none)"
+    parser.add_argument("--gpus-per-job", type=share, metavar="SHARE", help=text)
+
+
+def jobs_on_ray(args: argparse.Namespace, experiments: "list[Experiment]") -> bool:
+    on_ray = bool(args.ray) or any(each.vec_env == "ray" for each in experiments)
+    if args.gpus_per_job and not on_ray:
+        raise ValueError("--gpus-per-job applies only with --ray; without it, --n-jobs says how many share the GPU")
+    return on_ray
+
+
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that say what a run writes."""
     add = parser.add_argument

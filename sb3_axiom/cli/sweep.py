@@ -4,6 +4,7 @@ import argparse
 import itertools
 import sys
 from contextlib import closing
+from pathlib import Path
 
 from sb3_axiom.cli import options
 
@@ -11,6 +12,7 @@ from sb3_axiom.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment_flags(parser, many=True)
     options.add_run_flags(parser)
+    options.add_gpu_flag(parser)
     add = parser.add_argument
     add("--seeds", nargs="+", type=options.integer, metavar="SEED", help="default: 0 1 2 3 4")
     add("--n-jobs", type=options.count, metavar="N", help="runs at once (default: one a core, or all that fit on Ray)")
@@ -20,13 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_axiom.machine import usable_cores
     from sb3_axiom.zoo.runs.folder import find_runs
-    from sb3_axiom.zoo.search.cluster import cluster_for
+    from sb3_axiom.zoo.search.cluster import cluster_for, reservation
+    from sb3_axiom.zoo.search.home import check_reach
     from sb3_axiom.zoo.search.sweep import create_runs, finish_runs
 
     if args.resume:
-        options.refuse_with_resume(args, ("n_jobs",))
+        options.refuse_with_resume(args, ("n_jobs", "gpus_per_job"))
         runs = [each for folder in args.resume for each in find_runs(folder) if not each.from_rl_zoo]
-        experiments = [each.experiment for each in runs]
+        runs = [each for each in runs if each.result is None]
+        experiments, folders = [each.experiment for each in runs], [each.folder.parent for each in runs]
     else:
         threads = args.num_threads or 1
         combinations = itertools.product(args.algo or [None], args.env or [None], args.conf_file or [None])
@@ -34,17 +38,22 @@ def run(args: argparse.Namespace) -> int:
             options.read_experiment(args, algo=algo, env=env, conf_file=file, num_threads=threads)
             for algo, env, file in combinations
         ]
+        folders = [Path(args.log_folder or "logs")]
     seeds = args.seeds or range(5)
     if len(set(seeds)) < len(seeds):
         raise ValueError("--seeds names a seed twice, which would give the same run twice")
-    on_ray, failures = bool(args.ray) or any(each.vec_env == "ray" for each in experiments), 0
+    on_ray, failures = options.jobs_on_ray(args, experiments), 0
     with cluster_for(on_ray, args.ray):
+        if on_ray:  # So that a refusal leaves no folder.
+            check_reach(experiments, folders)
+            for experiment in experiments:
+                reservation(experiment, args.gpus_per_job)
         if not args.resume:
-            runs = create_runs(experiments, seeds, args.log_folder or "logs")
-        runs = [each for each in runs if each.result is None]
-        n_jobs = args.n_jobs or (None if on_ray else min(len(runs), usable_cores()))
+            runs = create_runs(experiments, seeds, folders[0])
+        threads = max([1, *(each.num_threads or 1 for each in experiments)])
+        n_jobs = args.n_jobs or (None if on_ray else min(len(runs), usable_cores() // threads))
         print(f"{len(runs)} runs to finish", flush=True)
-        with closing(finish_runs(runs, n_jobs, on_ray)) as outcomes:
+        with closing(finish_runs(runs, n_jobs, on_ray, args.gpus_per_job)) as outcomes:
             for each, error in outcomes:
                 failures += error is not None
                 reward = (each.result or {}).get("mean_reward")

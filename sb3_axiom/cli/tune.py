@@ -10,6 +10,7 @@ from sb3_axiom.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment_flags(parser)
+    options.add_gpu_flag(parser)
     add = parser.add_argument
     add("--seed", type=options.integer, help="the random seed (default: a random one)")
     add("--search", metavar="FILE", help="the search space, as YAML (default: the usual hyperparameters)")
@@ -46,8 +47,11 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{', '.join(both)} is searched, and fixed by a flag too; leave out one or the other")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{args.search or 'the default search space'}: {error}") from error
-    on_ray = bool(args.ray) or experiment.vec_env == "ray"
-    with cluster_for(on_ray, args.ray), closing(study.run(args.n_trials, args.n_jobs, on_ray)) as trials:
+    on_ray = options.jobs_on_ray(args, [experiment])
+    with (
+        cluster_for(on_ray, args.ray),
+        closing(study.run(args.n_trials, args.n_jobs, on_ray, args.gpus_per_job)) as trials,
+    ):
         for trial in trials:
             print(_describe(trial), flush=True)
     if not study.best_config.exists():

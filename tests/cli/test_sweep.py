@@ -1,6 +1,10 @@
 import multiprocessing
 import os
-import time
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +14,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_axiom import wrap_env
 from sb3_axiom.cli import main
 from sb3_axiom.zoo.runs.folder import find_runs
+from sb3_axiom.zoo.search import sweep
 from sb3_axiom.zoo.search.cluster import cluster
 from sb3_axiom.zoo.search.ray_vec_env import RayVecEnv
 from sb3_axiom.zoo.search.workers import JobError, run_jobs
+from tests.cli import jobs
+from tests.cluster import PATIENT
 from tests.zoo.helpers import Nested, assert_whole_curve, signal_param, tiny
 
 FREQUENT = ["--eval-freq", "50", "--eval-episodes", "1", "--save-freq", "100"]
@@ -55,12 +62,39 @@ def test_local_processes_report_results_errors_and_deaths():
     assert "died 4 times" in str(outcome)
 
 
-def test_closing_stops_the_local_processes():
+def test_closing_lets_the_local_processes_save_and_stop(tmp_path, monkeypatch):
+    # As on Windows, where it ends a process at once.
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", multiprocessing.process.BaseProcess.kill)
     before = set(multiprocessing.active_children())
-    outcomes = run_jobs(time.sleep, [0, 3600], n_jobs=2)
-    assert next(outcomes) == (0, None)
+    outcomes = run_jobs(partial(jobs.save_when_stopped, tmp_path), ["watcher", "saver"], n_jobs=2)
+    assert next(outcomes) == ("watcher", None)
     outcomes.close()
-    assert set(multiprocessing.active_children()) <= before
+    assert (tmp_path / "saved").exists() and set(multiprocessing.active_children()) <= before
+
+
+def test_local_processes_save_and_stop_when_their_parent_is_killed(tmp_path):
+    command = [sys.executable, "-m", "tests.cli.jobs", tmp_path]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as parent:
+        assert parent.stdout.readline() == "watcher\n"
+        parent.kill()
+        parent.stdout.read()  # Its workers hold the pipe too, until they end.
+    assert (tmp_path / "saved").exists()
+
+
+def test_the_default_number_of_runs_follows_the_cores_and_threads(succeed, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("sb3_axiom.machine.usable_cores", lambda: 4)
+    monkeypatch.setattr(
+        sweep, "run_jobs", lambda function, folders, n_jobs, *_: (x for x in asked.append(n_jobs) or ())
+    )
+    for threads in (1, 2):
+        succeed("sweep", *tiny(tmp_path), "--num-threads", threads)
+    assert asked == [4, 2]
+
+
+def test_a_share_of_a_gpu_needs_ray(refuse, tmp_path):
+    assert "only with --ray" in refuse("sweep", *tiny(tmp_path), "--gpus-per-job", "0.5")
+    assert "from 0.001 to 1" in refuse("tune", *tiny(tmp_path), "--gpus-per-job", "0")
 
 
 def sweep_with_a_killed_worker(succeed, tmp_path, *flags):
@@ -76,11 +110,15 @@ def test_a_sweep_that_loses_a_local_process_finishes(succeed, tmp_path):
     sweep_with_a_killed_worker(succeed, tmp_path, "--n-jobs", "2")
 
 
-def test_on_ray(succeed, tmp_path):
+def test_on_ray(succeed, tmp_path, monkeypatch):
     """One test, since a cluster and each of its workers take seconds to start."""
+    for name, value in PATIENT.items():
+        monkeypatch.setenv(name, value)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with cluster(num_cpus=1):
         import ray
 
+        assert signal.getsignal(signal.SIGTERM) == on_sigterm
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
         assert "dashboard" not in ray._private.worker._global_node.all_processes
         sweep_with_a_killed_worker(succeed, tmp_path, "--ray")

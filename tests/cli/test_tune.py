@@ -49,6 +49,32 @@ def test_a_study_resumes_but_not_with_other_settings(succeed, refuse, flags, tmp
     assert "another n_timesteps" in refuse(*command, "4", "-n", "50")
 
 
+@pytest.mark.parametrize(
+    ("damage", "n_kept"),
+    [
+        (lambda whole: whole[:-20], 1),
+        (lambda whole: whole[:-1], 1),
+        (lambda whole: whole + bytes(100), 2),
+        (lambda whole: whole[:-20] + whole[: whole.index(b"\n") + 1] * 2, 1),  # Appended to after it was torn.
+    ],
+)
+def test_a_torn_journal_opens_and_goes_on(flags, tmp_path, capsys, damage, n_kept):
+    command = [*map(str, flags()), "-n", "20", "--n-evaluations", "1", "--debug", "--n-trials"]
+    assert main([*command, "2"]) == 0
+    (journal,) = tmp_path.rglob("study.log")
+    # Each opening adds a record, and the last trial's result is the one to tear.
+    lines = journal.read_bytes().splitlines(keepends=True)
+    damaged = damage(b"".join(lines[: 1 + max(i for i, line in enumerate(lines) if b'"values":[' in line)]))
+    kept = [trial.params for trial in trials(tmp_path)][:n_kept]
+    journal.write_bytes(damaged)
+    journal.with_name("study.log.lock").touch()
+    assert main([*command, "3"]) == 0
+    assert "study.log was cut short or damaged" in capsys.readouterr().err
+    assert damaged.endswith(journal.with_name("study.log.damaged").read_bytes())
+    complete = [trial.params for trial in trials(tmp_path) if trial.state == TrialState.COMPLETE]
+    assert len(complete) == 3 and complete[:n_kept] == kept and len(trials(tmp_path)) == 5 - n_kept
+
+
 def test_a_failing_trial_does_not_end_the_study(succeed, flags):
     printed = succeed(*flags(space="env_kwargs.pay: [1, .nan]"), "--n-trials", "4", "--sampler", "random")
     assert "failed: " in printed and "Best: " in printed

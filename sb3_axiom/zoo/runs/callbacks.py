@@ -128,14 +128,16 @@ class RunRecorder(BaseCallback):
 class RunCheckpoint(CheckpointCallback):
     """The checkpoint of a run, which never gets ahead of its logs."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, on_save: Callable[[], None] | None = None) -> None:
         save_freq = history.run.experiment.save_freq
         super().__init__(history.run.checkpoint, None if save_freq is None else max(save_freq, 0))
-        self.history = history
+        self.history, self.on_save = history, on_save
 
     def save(self) -> None:
         self.history.sync()
         super().save()
+        if self.on_save:
+            self.on_save()
 
 
 class ProgressBar(BaseCallback):

@@ -45,9 +45,12 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
     return run
 
 
-def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
+def resume(
+    folder: PathLike, progress: bool = False, on_checkpoint: Callable[[], None] | None = None, **changes: Any
+) -> Run:
     """Finish a run's original budget, from its checkpoint if it has one. A finished run is left as it is.
 
+    :param on_checkpoint: Is called after each checkpoint, when the folder's files agree with each other.
     :param changes: Fields of the experiment that differ this time, such as ``device``.
     """
     run = Run(folder)
@@ -63,7 +66,7 @@ def resume(folder: PathLike, progress: bool = False, **changes: Any) -> Run:
         if not run.checkpoint.exists():
             _check_restart(run)
         with build(run.experiment, run.checkpoint if run.checkpoint.exists() else None) as setup:
-            _train(run, setup, progress)
+            _train(run, setup, progress, on_checkpoint)
     return run
 
 
@@ -97,7 +100,7 @@ def _finish_again(run: Run) -> None:
     _finish(run, model, seconds, read_evaluations(run), best_score(run))
 
 
-def _train(run: Run, setup: Setup, progress: bool) -> None:
+def _train(run: Run, setup: Setup, progress: bool, on_checkpoint: Callable[[], None] | None = None) -> None:
     experiment, model = run.experiment, setup.model
     budget, resumed = experiment.config["n_timesteps"], run.checkpoint.exists()
     start = model.num_timesteps if resumed else 0
@@ -115,7 +118,7 @@ def _train(run: Run, setup: Setup, progress: bool) -> None:
             callbacks = [*setup.callbacks, record, *filter(None, [evaluate])]
             if progress:
                 callbacks.append(stack.enter_context(ProgressBar(budget)))
-            callbacks.append(stack.enter_context(RunCheckpoint(history)))
+            callbacks.append(stack.enter_context(RunCheckpoint(history, on_checkpoint)))
             model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
         seconds = history.seconds
         if evaluate:

@@ -1,24 +1,20 @@
-"""Connecting to Ray, or starting it on this machine alone."""
+"""Connecting to Ray, or starting it on this machine alone, and what a job reserves there."""
 
-import os
+import signal
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
+
+from sb3_axiom.machine import usable_cores
+from sb3_axiom.zoo.search.guard import import_ray, is_loopback, loopback_only
+
+if TYPE_CHECKING:
+    from sb3_axiom.zoo.config.experiment import Experiment
 
 LOCAL = "local"
-# With clusters switched off, as on macOS and Windows, Ray binds to the loopback address. Otherwise it replaces even
-# an explicit 127.0.0.1 by the outward one, which it finds with a socket aimed at a public DNS server.
-_LOCAL_SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-
-
-def import_ray() -> Any:
-    try:
-        import ray
-    except ImportError:
-        raise ImportError('this needs Ray: pip install "sb3-axiom[ray]"') from None
-    return ray
 
 
 @contextmanager
@@ -31,18 +27,15 @@ def cluster(address: str = LOCAL, num_cpus: int | None = None) -> Iterator[None]
     if "ray" in sys.modules and import_ray().is_initialized():
         yield
         return
+    ray, on_sigterm = import_ray(), signal.getsignal(signal.SIGTERM)
+    local = {"num_cpus": num_cpus or usable_cores(), "include_dashboard": False} if address == LOCAL else {}
     with ExitStack() as stack:
-        if address == LOCAL:
-            stack.enter_context(mock.patch.dict(os.environ, _LOCAL_SETTINGS))
-            ray = import_ray()
-            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            # Even with the dashboard and usage statistics off, this process would query the clouds' metadata addresses.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init(LOCAL, num_cpus=num_cpus, include_dashboard=False, logging_level="error")
-        else:
-            ray = import_ray()
-            ray.init(address, logging_level="error")
+        if local or is_loopback(address.rpartition(":")[0]):
+            stack.enter_context(loopback_only())
+        ray.init(address, logging_level="error", **local)
         stack.callback(ray.shutdown)
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own.
         yield
 
 
@@ -51,3 +44,32 @@ def cluster_for(needed: bool, address: str | None) -> AbstractContextManager[Non
     if address and not needed:
         raise ValueError("this command uses --ray only with --vec-env ray; to spread runs over a cluster, use sweep")
     return cluster(address or LOCAL) if needed else nullcontext()
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    """Ray's description of each node that is up, the head first."""
+    nodes = [node for node in import_ray().nodes() if node["Alive"]]
+    return sorted(nodes, key=lambda node: "node:__internal_head__" not in node["Resources"])
+
+
+def reservation(experiment: "Experiment", gpus: float | None = None) -> dict[str, float]:
+    """The options of a task that trains. Ray would wait for ever with one that no node has room for.
+
+    :param gpus: The share of a GPU (default: a whole one on the device "cuda", and otherwise none).
+    """
+    device, nodes = str(experiment.device), [node["Resources"] for node in live_nodes()]
+    with_gpu = [node for node in nodes if node.get("GPU")]
+    if device.startswith("cuda:") and device != "cuda:0":
+        raise ValueError(f"Ray chooses each job's GPU, so give --device cuda and not {device}")
+    if gpus and not (device == "auto" or device.startswith("cuda")):
+        raise ValueError(f"--gpus-per-job does not apply with --device {device}")
+    if gpus and not with_gpu:
+        raise ValueError("--gpus-per-job needs a node with a GPU, and this cluster has none up")
+    if gpus is None and device.startswith("cuda"):
+        gpus = 1 if with_gpu else 0
+        if not with_gpu:
+            warnings.warn("this cluster has no GPU up, so the jobs reserve none", stacklevel=2)
+    elif gpus is None and device == "auto" and with_gpu:
+        warnings.warn("the jobs reserve none of this cluster's GPUs; choose with --device cuda or cpu", stacklevel=2)
+    largest = max(node.get("CPU", 0) for node in (with_gpu if gpus else nodes))
+    return {"num_cpus": max(min(experiment.num_threads or 1, largest), 1), "num_gpus": gpus or 0}

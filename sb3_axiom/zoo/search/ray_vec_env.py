@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_axiom.zoo.search.cluster import import_ray
+from sb3_axiom.zoo.search.guard import import_ray
 
 
 class _Worker(DummyVecEnv):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from sb3_axiom.zoo.runs.callbacks import Evaluate
 from sb3_axiom.zoo.runs.evaluation import Episode
 from sb3_axiom.zoo.runs.folder import lock
 from sb3_axiom.zoo.search import space as search
-from sb3_axiom.zoo.search.workers import JobError, check_shared, run_jobs
+from sb3_axiom.zoo.search.cluster import reservation
+from sb3_axiom.zoo.search.home import Home, check_reach
+from sb3_axiom.zoo.search.workers import JobError, run_jobs
 
 try:
     import optuna
-    from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
     from optuna.trial import FrozenTrial, TrialState
+
+    from sb3_axiom.zoo.search.journal import open_journal
 except ImportError:
     raise ImportError('tuning needs Optuna: pip install "sb3-axiom[tune]"') from None
 
@@ -56,17 +60,21 @@ class Study:
     def check(self) -> None:
         """Try each choice, and each end of a range, against the config."""
         search.check_space(self.space)
-        for key, values in self.space.items():
-            for value in search.extremes(values):
-                self._config({key: value})
+        self._extremes()
+
+    def _extremes(self) -> list[Experiment]:
+        chosen = [{key: value} for key, values in self.space.items() for value in search.extremes(values)]
+        return [dataclasses.replace(self.experiment, config=self._config(each)) for each in chosen]
 
     def _config(self, chosen: Config) -> Config:
         config = override(self.experiment.config, tidy(chosen, Path()))
         return dataclasses.replace(self.experiment, config=config).resolved().config
 
-    def load(self, seed: int = 0) -> optuna.Study:
-        """The Optuna study. Its journal file needs no database, and works on a shared file system."""
-        journal = str(self.folder / "study.log")
+    def load(self, seed: int = 0, home: Home | None = None) -> optuna.Study:
+        """The Optuna study. Its journal file needs no database.
+
+        :param home: In a job on Ray, the way to the folder.
+        """
         sampler: Any = optuna.samplers.RandomSampler(seed)
         if self.sampler == "tpe":
             sampler = optuna.samplers.TPESampler(n_startup_trials=self.n_startup_trials, seed=seed)
@@ -76,7 +84,7 @@ class Study:
             "none": optuna.pruners.NopPruner(),
         }
         return optuna.create_study(
-            storage=optuna.storages.JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal))),
+            storage=optuna.storages.JournalStorage(open_journal(self.folder / "study.log", home)),
             study_name="sb3-axiom",
             direction="maximize",
             sampler=sampler,
@@ -84,12 +92,23 @@ class Study:
             load_if_exists=True,
         )
 
-    def run(self, n_trials: int, n_jobs: int | None = None, on_ray: bool = False) -> Generator[FrozenTrial, None, None]:
-        """Bring the study to ``n_trials`` trials, yielding each as it ends and keeping ``best.yml`` up to date."""
+    def run(
+        self, n_trials: int, n_jobs: int | None = None, on_ray: bool = False, gpus: float | None = None
+    ) -> Generator[FrozenTrial, None, None]:
+        """Bring the study to ``n_trials`` trials, yielding each as it ends and keeping ``best.yml`` up to date.
+
+        :param gpus: On Ray, the share of a GPU that each trial reserves.
+        """
         with build(dataclasses.replace(self.experiment.resolved(), vec_env="dummy")):
             pass  # So that a mistake leaves no folder.
+        reserved, home = {}, None
+        if on_ray:
+            check_reach(self._extremes(), [self.folder])
+            reserved, home = reservation(self.experiment, gpus), Home([self.folder])
         self.folder.mkdir(parents=True, exist_ok=True)
         with lock(self.folder):
+            # Optuna's own lock outlives a process that was killed, and would be waited for.
+            (self.folder / "study.log.lock").unlink(missing_ok=True)
             study = self.load()
             self._check_same(study)
             _fail_lost_trials(study)
@@ -97,7 +116,9 @@ class Study:
             ended = [trial for trial in study.trials if trial.state != TrialState.FAIL or "error" in trial.user_attrs]
             first = len(study.trials)
             jobs = range(first, first + n_trials - len(ended))
-            with closing(run_jobs(self._run_trial, jobs, n_jobs, on_ray)) as outcomes:
+            with closing(
+                run_jobs(partial(self._run_trial, home), jobs, n_jobs, on_ray, lambda _: reserved)
+            ) as outcomes:
                 for _, outcome in outcomes:
                     if isinstance(outcome, JobError):
                         raise ValueError(f"a trial could not run: {outcome}")
@@ -125,11 +146,10 @@ class Study:
             chosen = search.suggest(optuna.trial.FixedTrial(study.best_params), self.space)
             write_yaml(self.best_config, {self.experiment.env: self._config(chosen)})
 
-    def _run_trial(self, index: int) -> int:
-        check_shared(self.folder)
+    def _run_trial(self, home: Home | None, index: int) -> int:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed = (self.experiment.seed + index) % 2**31
-        study = self.load(seed)
+        study = self.load(seed, home)
         trial = study.ask()
         try:
             study.tell(trial, self._score(trial, seed))

@@ -2,13 +2,15 @@
 
 import multiprocessing
 import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sb3_axiom.zoo.search.cluster import import_ray
+from sb3_axiom.zoo.search.guard import import_ray
 
 RETRIES = 3
 Job = TypeVar("Job")
@@ -19,16 +21,21 @@ class JobError(RuntimeError):
 
 
 def run_jobs(
-    function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int | None = None, on_ray: bool = False
+    function: Callable[[Job], Any],
+    jobs: Sequence[Job],
+    n_jobs: int | None = None,
+    on_ray: bool = False,
+    reserve: Callable[[Job], Mapping[str, float]] = lambda job: {},
 ) -> Generator[tuple[Job, Any], None, None]:
-    """Yield each job as it ends, with its result or a ``JobError``. Closing the iterator stops the workers.
+    """Yield each job as it ends, with its result or a ``JobError``. Closing the iterator lets the workers save and stop.
 
     :param function: Takes one job. It must be importable, and safe to call again for a job that was cut short.
     :param n_jobs: How many run at once. By default that is one, in this process, or all that Ray has room for.
     :param on_ray: Use the Ray cluster that this process is connected to.
+    :param reserve: Gives a job's ``num_cpus`` and ``num_gpus`` on Ray (default: one CPU).
     """
     if on_ray:
-        yield from _on_ray(function, jobs, n_jobs or len(jobs))
+        yield from _on_ray(function, jobs, n_jobs or len(jobs), reserve)
     elif n_jobs and n_jobs > 1:
         yield from _in_processes(function, jobs, n_jobs)
     else:
@@ -37,7 +44,7 @@ def run_jobs(
 
 
 def check_shared(folder: Path) -> None:
-    """In a worker, refuse a job whose folder is on another machine."""
+    """For a job that opens files itself: refuse a folder that is on another machine."""
     if not folder.is_dir():
         raise ValueError(f"this worker cannot see {folder}; give -f a folder that every machine shares")
 
@@ -49,21 +56,32 @@ def _attempt(function: Callable[[Job], Any], job: Job) -> Any:
         return JobError(" ".join(f"{type(error).__name__}: {error}".split()))
 
 
-def _work(function: Callable[[Job], Any], job: Job, sender: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C by terminating each worker, once.
-    sender.send(_attempt(function, job))
+def _work(function: Callable[[Job], Any], job: Job, sender: Any, lifeline: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C by stopping each worker, once.
+    threading.Thread(target=_stop_with, args=[lifeline], daemon=True).start()
+    outcome = _attempt(function, job)
+    with suppress(OSError):  # The parent is gone.
+        sender.send(outcome)
+
+
+def _stop_with(lifeline: Any) -> None:
+    """Raise SIGTERM when the parent lets go, or dies. Sent from outside, it would run no handler on Windows."""
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _in_processes(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int) -> Iterator[tuple[Job, Any]]:
     context = multiprocessing.get_context("spawn")
     waiting = deque((job, 0) for job in jobs)
     running: dict[Any, tuple[Any, Job, int]] = {}
+    lifeline, held_end = context.Pipe(duplex=False)
     try:
         while waiting or running:
             while waiting and len(running) < n_jobs:
                 job, losses = waiting.popleft()
                 receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(function, job, sender))
+                process = context.Process(target=_work, args=(function, job, sender, lifeline))
                 process.start()
                 running[receiver] = process, job, losses
                 sender.close()
@@ -81,21 +99,29 @@ def _in_processes(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: i
                     process.join()
             yield job, outcome
     finally:
-        for process, _, _ in running.values():
-            process.terminate()
-        for process, _, _ in running.values():
-            process.join()
+        held_end.close()
+        lifeline.close()
+        try:
+            for receiver, (process, _, _) in running.items():
+                receiver.close()  # Or a worker that has just finished could wait to be read.
+                process.join()
+        finally:
+            for process, _, _ in running.values():  # Any that is left, after a second Ctrl-C.
+                process.kill()
 
 
-def _on_ray(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int) -> Iterator[tuple[Job, Any]]:
+def _on_ray(
+    function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int, reserve: Callable[[Job], Mapping[str, float]]
+) -> Iterator[tuple[Job, Any]]:
     ray = import_ray()
-    task = ray.remote(num_cpus=1, max_retries=RETRIES)(_attempt)
     waiting = deque(jobs)
     running: dict[Any, Job] = {}
     try:
         while waiting or running:
             while waiting and len(running) < n_jobs:
                 job = waiting.popleft()
+                # Not in options(): only here does Ray give a task with a GPU a new process, which frees its memory.
+                task = ray.remote(max_retries=RETRIES, **reserve(job))(_attempt)
                 running[task.remote(function, job)] = job
             (reference,), _ = ray.wait(list(running))
             try:
@@ -105,4 +131,6 @@ def _on_ray(function: Callable[[Job], Any], jobs: Sequence[Job], n_jobs: int) ->
             yield running.pop(reference), outcome
     finally:
         for reference in running:
-            ray.cancel(reference)
+            ray.cancel(reference, recursive=False)  # As Ctrl-C, so a run writes its checkpoint.
+        if running:
+            ray.wait(list(running), num_returns=len(running))
