@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,23 +120,17 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path):
 
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments(tmp_path):
-    """Every other kill waits for a checkpoint to be half written. A copy of the folder is finished after each."""
-    steps, rng, in_saves = 6000, random.Random(0), 0
+    """Every other kill falls while a checkpoint is being written. A copy of the folder is finished after each."""
+    steps, rng = 3000, random.Random(0)
     flags = [*tiny(tmp_path, "train_freq:1", steps=steps), *FREQUENT, "--save-freq", "100"]
     for kill in range(20):
-        with subprocess.Popen([*COMMAND, *flags], cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-            for _ in range(rng.randint(1, 6)):  # A line at the start, and one for each evaluation.
-                assert process.stdout.readline()
-            folder = only_run(tmp_path)
-            time.sleep(rng.uniform(0, 0.02))
-            while kill % 2 and not list(folder.glob(".checkpoint.zip.*")) and process.poll() is None:
-                pass
-            process.kill()
+        name, most = ("checkpoint.zip", 1000) if kill % 2 else ("evaluations.npz", 20_000)
+        moment = [name, str(rng.randint(1, 2)), str(rng.randint(10, most))]
+        assert subprocess.run([sys.executable, "-m", "tests.zoo.killed", *moment, *flags], cwd=ROOT).returncode == 9
+        folder = only_run(tmp_path)
         assert Run(folder).result is None
-        in_saves += bool(list(folder.glob(".*.partial")))
+        assert not kill % 2 or list(folder.glob(".checkpoint.zip.*.partial"))
         copy = shutil.copytree(folder, tmp_path / f"copy_{kill}")
         assert main(["train", "--resume", str(copy), "--verbose", "0", "--debug"]) == 0
         assert_whole_curve(copy, steps, 50)
         flags = ["--resume", str(folder)]
-    print(f"{in_saves} of the kills left a half-written file")
-    assert in_saves >= 5
