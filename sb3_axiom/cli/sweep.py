@@ -3,7 +3,8 @@
 import argparse
 import itertools
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sb3_axiom.cli import options
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         threads = max([1, *(each.num_threads or 1 for each in experiments)])
         n_jobs = args.n_jobs or (None if on_ray else min(len(runs), usable_cores() // threads))
         print(f"{len(runs)} runs to finish", flush=True)
-        with closing(finish_runs(runs, n_jobs, on_ray, args.gpus_per_job)) as outcomes:
+        with _hint_on_stop(), closing(finish_runs(runs, n_jobs, on_ray, args.gpus_per_job)) as outcomes:
             for each, error in outcomes:
                 failures += error is not None
                 reward = (each.result or {}).get("mean_reward")
@@ -62,3 +63,12 @@ def run(args: argparse.Namespace) -> int:
     if failures:
         print(f"sb3-axiom: error: {failures} of {len(runs)} runs failed; sweep --resume tries again", file=sys.stderr)
     return int(failures > 0)
+
+
+@contextmanager
+def _hint_on_stop() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. Go on with sb3-axiom sweep --resume and the log folder", file=sys.stderr)
+        raise

@@ -108,6 +108,15 @@ def test_what_a_job_cannot_reserve(reserve, given, cause):
         reserve(*given)
 
 
+@pytest.mark.parametrize(
+    ("cpus", "count", "shares"), [((0, 2, 6), 16, (0, 4, 12)), ((4, 4), 2, (1, 1)), ((0,), 3, (3,))]
+)
+def test_envs_are_spread_by_the_cpus(monkeypatch, cpus, count, shares):
+    nodes = [{"Alive": True, "NodeID": index, "Resources": {"CPU": float(n)}} for index, n in enumerate(cpus)]
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": False, "NodeID": -1, "Resources": {"CPU": 9}}, *nodes])
+    assert tuple(map(cluster.spread(count).count, range(len(cpus)))) == shares
+
+
 def test_a_cancelled_task_does_not_pass_for_finished(tmp_path, monkeypatch):
     """Ray blocks SIGINT in its workers, and cancels a task by setting off its handler."""
 

@@ -112,10 +112,10 @@ def a_study_comes_home(home, join):
     assert [(each["node"], each["sees"]) for each in notes(home, "tune")] == [(FAR, [])] * 2
 
 
-def envs_step_on_both_nodes(home, join):
+def envs_step_on_the_other_node(home, join):
     flags = [*tiny(home, "n_envs:2", f"env_wrapper:{HERE}.Located"), "--seed", "0", "--eval-freq", "-1"]
     succeed("train", *flags, "-f", home / "spread", "--vec-env", "ray", *join)
-    assert {(each["node"], bool(each["sees"])) for each in notes(home, "envs")} == {(HEAD, True), (FAR, False)}
+    assert {(each["node"], bool(each["sees"])) for each in notes(home, "envs")} == {(FAR, False)}
     succeed("train", *flags, "-f", home / "together")
     assert_same_weights(*(find_runs(home / name)[0].folder for name in ("spread", "together")))
 
@@ -147,7 +147,7 @@ def main(root):
             a_sweep_comes_home_and_outlives_a_worker,
             ctrl_c_brings_a_checkpoint_home,
             a_study_comes_home,
-            envs_step_on_both_nodes,
+            envs_step_on_the_other_node,
         ):
             print(f"--- {check.__name__}", flush=True)
             check(home, ["--ray", address])

@@ -92,7 +92,8 @@ class Run:
     def finish(self, result: dict[str, Any]) -> None:
         with atomic_write(self._result) as file:
             file.write(json.dumps(result, indent=2).encode())
-        self.checkpoint.unlink(missing_ok=True)
+        with suppress(PermissionError):  # On Windows a reader may have it open, and it does no harm.
+            self.checkpoint.unlink(missing_ok=True)
 
     def snapshot(self, step: int) -> Path:
         return self.folder / f"rl_model_{step}_steps.zip"

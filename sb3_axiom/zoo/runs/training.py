@@ -143,7 +143,8 @@ def _hint_on_stop(run: Run) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         folder = f'"{run.folder}"' if " " in str(run.folder) else run.folder
-        print(f"Stopped. Go on with: sb3-axiom train --resume {folder}", file=sys.stderr)
+        if run.experiment.verbose:  # A sweep's run may be in a copy of its folder, which is about to go.
+            print(f"Stopped. Go on with: sb3-axiom train --resume {folder}", file=sys.stderr)
         raise
 
 

@@ -1,5 +1,6 @@
-"""Connecting to Ray, or starting it on this machine alone, and what a job reserves there."""
+"""Connecting to Ray, or starting it on this machine alone, and where on it a job goes."""
 
+import secrets
 import signal
 import sys
 import threading
@@ -50,6 +51,22 @@ def live_nodes() -> list[dict[str, Any]]:
     """Ray's description of each node that is up, the head first."""
     nodes = [node for node in import_ray().nodes() if node["Alive"]]
     return sorted(nodes, key=lambda node: "node:__internal_head__" not in node["Resources"])
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    """The options of a task or an actor that runs on this node, however busy it is."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def spread(count: int) -> list[str]:
+    """So many ids of nodes, in proportion to their CPUs. Ray's own "SPREAD" may put all that reserves no CPU on one."""
+    cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in live_nodes()}
+    turns = sorted(((index + 0.5) / n, node) for node, n in cpus.items() for index in range(n))
+    order = [node for _, node in turns] or list(cpus)
+    first = secrets.randbelow(len(order))  # So that the runs of a sweep do not all begin on one node.
+    return [order[(first + index) % len(order)] for index in range(count)]
 
 
 def reservation(experiment: "Experiment", gpus: float | None = None) -> dict[str, float]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_axiom.files import PathLike
-from sb3_axiom.zoo.search.cluster import live_nodes
+from sb3_axiom.zoo.search.cluster import live_nodes, on_node
 from sb3_axiom.zoo.search.guard import import_ray
 
 if TYPE_CHECKING:  # The actor imports this module, and should not wait for torch.
@@ -20,7 +20,7 @@ class Home:
 
     def __init__(self, folders: Iterable[PathLike]) -> None:
         self._sharing = _nodes_that_share(folders)
-        self._actor = import_ray().remote(**_on_node(self._sharing[0]))(_Caller).remote()
+        self._actor = import_ray().remote(**on_node(self._sharing[0]))(_Caller).remote()
 
     @property
     def is_here(self) -> bool:
@@ -84,10 +84,4 @@ def _missing(nodes: list[dict[str, Any]], paths: list[str]) -> list[list[str]]:
     """For each node, those of the paths that it lacks."""
     ray = import_ray()
     task = ray.remote(lambda: [path for path in paths if not os.path.exists(path)])
-    return ray.get([task.options(**_on_node(node["NodeID"])).remote() for node in nodes])
-
-
-def _on_node(node_id: str) -> dict[str, Any]:
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+    return ray.get([task.options(**on_node(node["NodeID"])).remote() for node in nodes])

@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_axiom.zoo.search.cluster import on_node, spread
 from sb3_axiom.zoo.search.guard import import_ray
 
 
@@ -30,7 +31,7 @@ class _Worker(DummyVecEnv):
 class RayVecEnv(VecEnv):
     """Like ``SubprocVecEnv``, with each environment in a Ray actor. Connect to Ray first.
 
-    The actors are spread over the cluster and reserve no CPU, so runs that hold every CPU cannot starve their own envs.
+    The actors are spread in proportion to the nodes' CPUs and reserve none, so runs cannot starve their own envs.
 
     :param env_fns: Functions that each make an environment.
     """
@@ -41,8 +42,8 @@ class RayVecEnv(VecEnv):
             raise RuntimeError(
                 "RayVecEnv needs a cluster: call ray.init(), or use sb3_axiom.zoo.search.cluster.cluster()"
             )
-        actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Worker)
-        self._workers = [actor.remote([env_fn]) for env_fn in env_fns]
+        actor, places = self._ray.remote(_Worker), zip(env_fns, spread(len(env_fns)), strict=True)
+        self._workers = [actor.options(**on_node(node)).remote([env_fn]) for env_fn, node in places]
         super().__init__(len(env_fns), *self._ray.get(self._workers[0].spaces.remote()))
 
     def reset(self) -> VecEnvObs:
