@@ -11,4 +11,6 @@ def decode(data: bytes) -> str:
     The first encoding that fits every byte is taken: statistical detectors misread short files. Windows-1252 lacks
     five bytes, and the last two code pages let a file with one of them, in a comment say, be read all the same.
     """
+    if not data:
+        return ""  # The library would log that it could not decode it.
     return UnicodeDammit(data, user_encodings=[detect_encoding(data), "cp1252", "cp1250", "cp850"]).unicode_markup or ""

@@ -4,17 +4,19 @@ import argparse
 import itertools
 import json
 import pickletools
+import textwrap
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
 
-#: Too bulky to print, except as JSON.
-_BULKY = ("examples",)
+#: Too bulky to print as they are, except as JSON.
+_BULKY = ("examples", "account")
 _WIDTH = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="PATH", help="a file that sb3-axiom or SB3 wrote, or a run folder")
+    parser.add_argument("source", metavar="PATH", help="a file that sb3-axiom or SB3 wrote, a log, or a run folder")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
 
 
@@ -24,7 +26,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    """What a file holds, as JSON. Its kind is told by its first bytes, whatever its name."""
+    """What a file holds, as JSON. A table is told by its name, and any other kind by its first bytes."""
+    from sb3_axiom.data.loaders import is_minari_folder, is_table
+
+    if is_table(path) or is_minari_folder(path):
+        return _log(path)
     if path.is_dir():
         return _run_folder(path)
     path = next((each for each in (path, Path(f"{path}.zip")) if each.is_file()), path)
@@ -40,7 +46,7 @@ def describe_file(path: Path) -> dict[str, Any]:
         return _pickle(path)
     if start.startswith(b"\x08"):  # ONNX's first field, the IR version.
         return _onnx(path)
-    raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or an .npz of logged steps")
+    raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or logged steps (.npz, .csv)")
 
 
 def _run_folder(path: Path) -> dict[str, Any]:
@@ -113,13 +119,22 @@ def _arrays(path: Path) -> dict[str, Any]:
     import numpy as np
 
     from sb3_axiom.archive import open_arrays
-    from sb3_axiom.data import Transitions
 
     with open_arrays(path) as arrays:
         if {"timesteps", "results"} <= set(arrays):
             means = [float(np.mean(returns)) for returns in arrays["results"]]
             return {"kind": "evaluations", "steps": arrays["timesteps"].tolist(), "mean_rewards": means}
-    log = Transitions.load(path)
+    return _log(path)
+
+
+def _log(path: Path) -> dict[str, Any]:
+    import numpy as np
+
+    from sb3_axiom.data import LogWarning, Transitions
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LogWarning)  # They are in the account.
+        log = Transitions.load(path)
 
     def form(field: Any) -> Any:
         return (
@@ -128,9 +143,15 @@ def _arrays(path: Path) -> dict[str, Any]:
             else f"{field.dtype} {list(field.shape[1:])}"
         )
 
-    counts = {"steps": len(log), "episodes": int((log.terminations | log.truncations)[:-1].sum()) + 1}
+    counts = {"steps": len(log), "episodes": sum(log.account.ends.values())}
     fields = {name: form(getattr(log, name)) for name in ("observations", "actions", "infos")}
-    return {"kind": "logged steps", **counts, "total_reward": float(log.rewards.sum()), **fields}
+    return {
+        "kind": "logged steps",
+        **counts,
+        "total_reward": float(np.nansum(log.rewards)),
+        **fields,
+        "account": log.account.to_dict(),
+    }
 
 
 def _pickle(path: Path) -> dict[str, Any]:
@@ -153,6 +174,7 @@ def _pickle(path: Path) -> dict[str, Any]:
 
 
 def _text(info: dict[str, Any]) -> str:
+    from sb3_axiom.data import Account
     from sb3_axiom.runtime.policy import describe_leaf
     from sb3_axiom.spaces.leaves import leaves_of
 
@@ -170,4 +192,7 @@ def _text(info: dict[str, Any]) -> str:
         else:
             lines.append(f"{key}: {value}")
     lines = [line.replace("\n", " ") for line in lines]
-    return "\n".join(line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..." for line in lines)
+    lines = [line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..." for line in lines]
+    if "account" in info:
+        lines += ["account:", textwrap.indent(str(Account.from_dict(info["account"])), "  ")]
+    return "\n".join(lines)

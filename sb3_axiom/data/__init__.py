@@ -1,10 +1,11 @@
 """Logged steps: recording them, reading and writing them, and checking them against a model's spaces."""
 
 from sb3_axiom import moved
+from sb3_axiom.data.account import Account, LogWarning
 from sb3_axiom.data.recording import record_demos
 from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.data.transitions import Transitions
 
-__all__ = ["EncodedSteps", "Transitions", "record_demos"]
+__all__ = ["Account", "EncodedSteps", "LogWarning", "Transitions", "record_demos"]
 
 __getattr__ = moved.getter(__name__)

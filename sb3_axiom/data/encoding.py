@@ -1,18 +1,29 @@
 """Checking a log against a model's spaces, on the way from ``Transitions`` to ``EncodedSteps``."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from sb3_axiom.data.episodes import breaks
 from sb3_axiom.data.fields import Field, Origin, loose
 from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 
-if TYPE_CHECKING:
-    from sb3_axiom.data.transitions import Transitions
+
+class Logged(Protocol):
+    """The attributes of a ``Transitions``."""
+
+    observations: Field
+    actions: Field
+    rewards: np.ndarray
+    next_observations: Field
+    terminations: np.ndarray
+    truncations: np.ndarray
+    infos: Arrays
+    origin: Origin
 
 
-def encode(log: "Transitions", observation_codec: ObservationCodec, action_codec: ActionCodec) -> EncodedSteps:
+def encode(log: Logged, observation_codec: ObservationCodec, action_codec: ActionCodec) -> EncodedSteps:
     origin = log.origin
     observations = _observations("observations", log.observations, observation_codec, origin)
     next_observations = _observations("next_observations", log.next_observations, observation_codec, origin)
@@ -26,10 +37,8 @@ def encode(log: "Transitions", observation_codec: ObservationCodec, action_codec
         reason = "leaves no legal action, although the step does not terminate"
         _refuse(~legal.all(axis=1) & ~log.terminations, f"next_observations/{MASK_KEY}", reason, origin)
 
-    ends = log.terminations | log.truncations
+    ends = log.terminations | log.truncations | breaks(observations, next_observations)
     ends[-1] = True
-    for key, values in observations.items():
-        ends[:-1] |= (_rows(values)[1:] != _rows(next_observations[key])[:-1]).any(axis=1)
     rewards = log.rewards.astype(np.float32)
     return EncodedSteps(
         observations, actions, rewards, next_observations, log.terminations.copy(), ends, dict(log.infos)

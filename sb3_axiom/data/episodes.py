@@ -4,7 +4,67 @@ from typing import Any
 
 import numpy as np
 
-from sb3_axiom.data.fields import Field, Origin, as_flags, check_lengths
+from sb3_axiom.data.account import Account
+from sb3_axiom.data.fields import Field, Origin, as_flags, check_lengths, named, take
+
+LAST_OBSERVATIONS = "to keep them, log each episode's last observation"
+
+
+def breaks(observations: Field, next_observations: Field) -> np.ndarray:
+    """Whether the row after each step starts somewhere else than the step led."""
+    before, after = named("", observations), named("", next_observations)
+    differs = np.zeros(len(next(iter(after.values()))), bool)
+    for key, values in before.items():
+        if key in after and after[key].size == values.size:
+            starts, led = values.reshape(len(differs), -1)[1:], after[key].reshape(len(differs), -1)[:-1]
+            differs[:-1] |= (starts != led).any(axis=1)
+    return differs
+
+
+def count_ends(fields: dict[str, Any], **cuts: np.ndarray) -> dict[str, int]:
+    """How many episodes end for each cause: a flag, one of ``cuts``, a break, or the end. The first of these counts."""
+    causes = {"terminated": fields["terminations"], "truncated": fields["truncations"], **cuts}
+    if "next_observations" in fields:
+        causes["break"] = breaks(fields["observations"], fields["next_observations"])
+    goes_on, counts = np.ones(len(fields["rewards"]), bool), {}
+    for cause, ends in causes.items():
+        counts[cause] = int((ends & goes_on).sum())
+        goes_on &= ~ends
+    return {cause: count for cause, count in {**counts, "last_row": int(goes_on[-1])}.items() if count}
+
+
+def with_successors(
+    fields: dict[str, Any], origin: Origin, account: Account, advice: str | None = LAST_OBSERVATIONS
+) -> dict[str, Any]:
+    """The arguments of ``Transitions``, from fields that lack the next observations. ``advice`` is for ``only``."""
+    ends = fields["terminations"] | fields["truncations"]
+    ends[-1] = True
+    observations = fields["observations"]
+    steps, before, after = successors(observations, fields["terminations"], ends)
+    kept = only(steps, {name: x for name, x in fields.items() if name != "observations"}, origin, account, advice)
+    return {**kept, "observations": take(observations, before), "next_observations": take(observations, after)}
+
+
+def only(
+    steps: np.ndarray, fields: dict[str, Any], origin: Origin, account: Account, advice: str | None
+) -> dict[str, Any]:
+    """``fields`` and ``origin`` without the last steps that have no next observation.
+
+    :param advice: For the warning, if rewards are lost with them.
+    """
+    n_rows = len(fields["rewards"])
+    dropped = np.delete(np.arange(n_rows), steps)
+    rewards = np.nan_to_num(fields["rewards"][dropped].astype(float))
+    what = "dropped the last row of an episode that does not terminate, as nothing says where it led"
+    if rewards.any():
+        what += f", and with it rewards of {rewards.sum():g} in all"
+    account.note("dropped", what, origin.take(dropped), advice if rewards.any() else None)
+    account.rows = n_rows
+
+    kept: dict[str, Any] = {name: take(values, steps) for name, values in fields.items()}
+    # The step before a dropped one is now the last of its episode.
+    kept["truncations"] |= (np.diff(steps, append=n_rows) > 1) & ~kept["terminations"]
+    return {**kept, "origin": origin.take(steps)}
 
 
 def successors(observations: Field, terminated: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -44,19 +44,26 @@ def load_builtin(source: Any) -> Transitions | None:
 
 def _load_path(source: str | os.PathLike[str], options: dict[str, Any]) -> Transitions | None:
     path, name = Path(source).expanduser(), os.fspath(source)
-    suffix = path.suffix.lower()
     if path.is_file():
-        if suffix in _TABLE_SUFFIXES and not zipfile.is_zipfile(path):
+        if is_table(path):
             from sb3_axiom.data.tables.csv_file import read_csv
 
             return _load(name, read_csv, path, options)
-        if suffix == ".npz" or _holds_arrays(path):
+        if path.suffix.lower() == ".npz" or _holds_arrays(path):
             return _load(name, read_npz, path, options)
-    elif (path / "data" / "metadata.json").is_file():
+    elif is_minari_folder(path):
         return _load(name, read_minari, open_minari(path), options)
     elif isinstance(source, str) and re.fullmatch(r"[-\w]+(/[-\w]+)*-v\d+", source):
         return _load(name, read_minari, open_minari(source), options)
     return None
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TABLE_SUFFIXES and path.is_file() and not zipfile.is_zipfile(path)
+
+
+def is_minari_folder(path: Path) -> bool:
+    return (path / "data" / "metadata.json").is_file()
 
 
 def _holds_arrays(path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.archive import TooLargeError, open_arrays
+from sb3_axiom.data.account import Account
 from sb3_axiom.data.episodes import split_dones
 from sb3_axiom.data.fields import FIELDS, Origin, loose, numeric_infos
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
@@ -40,8 +41,8 @@ def read_npz(path: Path) -> dict[str, Any]:
             raise ValueError("the file is cut short, damaged or not an .npz archive; copy or save it again") from error
         for key in archive:
             # A bare "infos" is a pickled list of dicts, which the steps can do without.
-            if _field(key) != "infos" or "/" in key:
-                arrays[key] = _read(archive, key) if key == _VERSION_KEY or _field(key) else None
+            is_used = key == _VERSION_KEY or (_field(key) and (_field(key) != "infos" or "/" in key))
+            arrays[key] = _read(archive, key) if is_used else None
     version = arrays.pop(_VERSION_KEY, np.array(FORMAT_VERSION))
     if version.size != 1 or version.dtype.kind not in "iu":
         raise ValueError(f"{_VERSION_KEY} must be one whole number, not {version!r:.80}")
@@ -69,13 +70,17 @@ def from_keys(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of ``Transitions.from_arrays``, from arrays under any of the known spellings."""
     fields: dict[str, Any] = {}
     spellings: dict[str, tuple[str, str]] = {}
+    account = Account()
     for key, values in arrays.items():
-        if (field := _field(key)) is None:
+        field = _field(key)
+        if field is None or values is None:
+            account.passed_over.append(str(key))
             continue
         spelling, slash, leaf = key.partition("/")
         if spellings.setdefault(field, (spelling, slash)) != (spelling, slash):
             raise ValueError(f"{''.join(spellings[field])!r} and {key!r} both hold the {field}; keep one")
         fields[field] = {**fields.get(field, {}), leaf: values} if slash else values
+        account.columns.setdefault(field, []).append(key)
 
     found = f"it has {', '.join(map(repr, arrays)) or 'no arrays'}"
     for field in ("observations", "actions", "rewards"):
@@ -83,5 +88,12 @@ def from_keys(arrays: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"the log has no {field!r}; {found}")
     if not fields.keys() & {"terminations", "dones"}:
         raise ValueError(f"the log has no 'terminations', 'terminals' or 'dones' (all zeros if none ends); {found}")
-    fields["infos"] = numeric_infos(fields.get("infos"))
-    return split_dones(fields, Origin())
+    infos = fields.get("infos")
+    fields["infos"] = numeric_infos(infos)
+    given = account.columns.pop("infos", [])
+    if fields["infos"]:
+        account.columns["infos"] = [f"infos/{key}" for key in fields["infos"]]
+    account.passed_over += (
+        [f"infos/{key}" for key in infos if key not in fields["infos"]] if isinstance(infos, Mapping) else given
+    )
+    return {**split_dones(fields, Origin()), "account": account}

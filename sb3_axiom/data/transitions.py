@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sb3_axiom import registry
+from sb3_axiom.data.account import Account
 from sb3_axiom.data.encoding import encode
-from sb3_axiom.data.episodes import successors
-from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, check_lengths, named, take
+from sb3_axiom.data.episodes import count_ends, with_successors
+from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, check_lengths, named
 from sb3_axiom.data.npz import write_npz
 from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.files import PathLike
@@ -44,6 +46,7 @@ class Transitions:
     :param truncations: Whether the episode was cut after the step, by a time limit for one.
     :param infos: One number a step for each ``info`` field that was logged.
     :param origin: The file and rows that errors name.
+    :param account: How the log was read: the columns used and passed over, the rows dropped or moved, and how episodes ended.
     """
 
     observations: Field
@@ -54,6 +57,7 @@ class Transitions:
     truncations: np.ndarray
     infos: Arrays = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
+    account: Account = field(default_factory=Account)
 
     def __post_init__(self) -> None:
         for name in ("observations", "actions", "next_observations"):
@@ -63,6 +67,12 @@ class Transitions:
         self.truncations = as_flags("truncations", self.truncations, self.origin)
         self.infos = _as_infos(self.infos)
         check_lengths(self._fields())
+        if not self.account.steps:
+            self.account.steps, self.account.rows = len(self), self.account.rows or len(self)
+            self.account.ends = self.account.ends or count_ends(self._fields())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"account": Account(), **state})  # A pickle from the first release has none.
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -81,7 +91,7 @@ class Transitions:
 
         :param source: The path of an ``.npz`` or CSV file, a Minari dataset or its id, a replay buffer, a DataFrame, a
             dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is returned as it is.
-        :param options: For a CSV file, those of ``from_dataframe``, ``separator`` and ``encoding``.
+        :param options: For a CSV file, those of ``from_dataframe``, ``separator``, ``encoding`` and ``header``.
         """
         if isinstance(source, Mapping) and "path" in source:
             options = {**source, **options}
@@ -114,6 +124,7 @@ class Transitions:
         infos: Mapping[str, Any] | None = None,
         *,
         origin: Origin | None = None,
+        account: Account | None = None,
     ) -> "Transitions":
         """Logged steps from arrays, from dicts or tuples of arrays, or from lists with one value a step.
 
@@ -121,34 +132,25 @@ class Transitions:
             it has steps; if it has not, and did not terminate, its last step is dropped.
         :param terminations: If None, no step terminates.
         :param truncations: If None, no episode is cut.
+        :param account: For a loader: what it has to say of its own reading. Its warnings are issued here.
         """
-        origin = origin or Origin()
-        observations, actions = as_field("observations", observations), as_field("actions", actions)
-        rewards, infos = as_column("rewards", rewards), _as_infos(infos)
-        terminations, truncations = (
-            np.zeros(len(rewards), bool) if flags is None else as_flags(name, flags, origin)
-            for name, flags in (("terminations", terminations), ("truncations", truncations))
-        )
-        if next_observations is not None:
-            return cls(observations, actions, rewards, next_observations, terminations, truncations, infos, origin)
-
-        flags = {"terminations": terminations, "truncations": truncations}
-        check_lengths({"actions": actions, "rewards": rewards, **flags, "infos": infos})
-        ends = terminations | truncations
-        ends[-1] = True
-        steps, before, after = successors(observations, terminations, ends)
-        # The step before a dropped one is now the last of its episode.
-        cut = (np.diff(steps, append=len(ends)) > 1) & ~ends[steps]
-        return cls(
-            take(observations, before),
-            take(actions, steps),
-            rewards[steps],
-            take(observations, after),
-            terminations[steps],
-            truncations[steps] | cut,
-            {key: values[steps] for key, values in infos.items()},
-            origin.take(steps),
-        )
+        origin, account = origin or Origin(), account or Account()
+        fields: dict[str, Any] = {
+            "observations": as_field("observations", observations),
+            "actions": as_field("actions", actions),
+            "rewards": as_column("rewards", rewards),
+            "infos": _as_infos(infos),
+        }
+        for name, flags in (("terminations", terminations), ("truncations", truncations)):
+            fields[name] = np.zeros(len(fields["rewards"]), bool) if flags is None else as_flags(name, flags, origin)
+        if next_observations is None:
+            check_lengths({name: values for name, values in fields.items() if name != "observations"})
+            account.ends = count_ends(fields)
+            log = cls(**with_successors(fields, origin, account), account=account)
+        else:
+            log = cls(**fields, next_observations=next_observations, origin=origin, account=account)
+        account.warn(origin.source)
+        return log
 
     @classmethod
     def from_dataframe(
@@ -161,6 +163,8 @@ class Transitions:
         action_labels: Mapping[Any, float] | None = None,
         decimal: str | None = None,
         date_format: str | None = None,
+        ends: str | None = None,
+        max_gap: float | str | timedelta | None = None,
     ) -> "Transitions":
         """Logged steps from a table with one row a step.
 
@@ -171,12 +175,14 @@ class Transitions:
         :param action_labels: The number for each action that is logged as text: ``{"off": 0, "on": 1}``.
         :param decimal: The decimal mark of numbers held as text, where the values leave it open.
         :param date_format: The ``strptime`` format of the first ``order`` column, where the values leave it open.
+        :param ends: What an episode's end is when no flag marks it: ``"terminated"`` or ``"truncated"``.
+        :param max_gap: Cut an episode where two rows lie further apart in ``order`` than this: a number or, for dates,
+            a duration such as ``"2h"``.
         """
-        from sb3_axiom.data.tables.columns import find_layout
-        from sb3_axiom.data.tables.rows import read_table
+        from sb3_axiom.data.tables.frames import read_frame
 
-        layout = find_layout(list(frame.columns), columns, episode, order)
-        return cls.from_arrays(**read_table(frame, layout, Origin(), action_labels, decimal, date_format))
+        options = {"action_labels": action_labels, "decimal": decimal, "date_format": date_format}
+        return cls.from_arrays(**read_frame(frame, columns, episode, order, **options, ends=ends, max_gap=max_gap))
 
     def save(self, path: PathLike) -> None:
         """Write an ``.npz`` file at exactly this path. An earlier file stays whole until the new one is."""

@@ -7,10 +7,11 @@ from gymnasium import spaces
 from stable_baselines3 import TD3
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
-from sb3_axiom.data import Transitions, record_demos
+from sb3_axiom.data import LogWarning, Transitions, record_demos
 from tests.data.helpers import as_lists, encode
 
 
+@pytest.mark.filterwarnings("ignore::sb3_axiom.data.LogWarning")
 @pytest.mark.parametrize("n_added", [3, 5, 12])
 @pytest.mark.parametrize("kind", ["plain", "dict", "optimized"])
 def test_an_sb3_buffer_gives_each_envs_steps_oldest_first(kind, n_added):
@@ -74,6 +75,54 @@ def test_a_minari_dataset_equals_a_recording_of_the_same_steps(tmp_path, monkeyp
         assert as_lists(Transitions.load(source)) == as_lists(recorded)
     with pytest.raises(FileNotFoundError, match="minari download tests/other-v0"):
         Transitions.load("tests/other-v0")
+
+
+@pytest.fixture
+def create_dataset(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    def create(space, *episodes):
+        buffers = [
+            minari.data_collector.EpisodeBuffer(
+                observations=observations,
+                actions=[0, 1],
+                rewards=[1.0, 5.0],
+                terminations=[False, terminates],
+                truncations=[False, not terminates],
+            )
+            for observations, terminates in episodes
+        ]
+        return minari.create_dataset_from_buffers(
+            "tests/made-v0", buffers, observation_space=space, action_space=spaces.Discrete(2)
+        )
+
+    return create
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_a_text_part_of_minari_data_is_passed_over(create_dataset):
+    space = spaces.Dict({"mission": spaces.Text(9), "x": spaces.Discrete(9)})
+    log = Transitions.load(create_dataset(space, ({"mission": ["go"] * 3, "x": [1, 2, 3]}, True)))
+    steps = encode(log, spaces.Dict({"x": space["x"]}), spaces.Discrete(2))
+    assert (steps.observations["x"].tolist(), steps.next_observations["x"].tolist()) == ([1, 2], [2, 3])
+    assert log.account.passed_over == ["observations/mission"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_minari_episodes_may_lack_their_last_observation(create_dataset):
+    dataset = create_dataset(spaces.Discrete(99), ([1, 2], True), ([11, 12], False), ([21, 22, 23], False))
+    with pytest.warns(LogWarning, match=r"made-v0: dropped the last row.*rewards of 5 in all \(row 3\)"):
+        log = Transitions.load(dataset)
+    assert (log.observations.tolist(), log.next_observations.tolist()) == ([1, 2, 11, 21, 22], [2, 2, 12, 22, 23])
+    assert (log.terminations.tolist(), log.truncations.tolist()) == ([0, 1, 0, 0, 0], [0, 0, 1, 0, 1])
+
+
+def test_a_buffer_that_keeps_no_time_limits_says_so():
+    buffer = ReplayBuffer(4, spaces.Discrete(9), spaces.Discrete(2), "cpu", 1, True, False)
+    buffer.add(np.ones(1), np.ones(1), np.ones(1), np.ones(1), np.ones(1), [{}])
+    with pytest.warns(LogWarning, match="every episode's end is read as terminal"):
+        Transitions.load(buffer)
 
 
 def test_without_minari_the_error_names_the_extra(monkeypatch):

@@ -13,6 +13,8 @@ from sb3_axiom.data.tables.cells import parse_number
 from sb3_axiom.spaces.description import flatten
 from tests.data.helpers import as_lists, encode
 
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_axiom.data.LogWarning")
+
 HEADER = "episode,step,obs_0,obs_1,action,reward,done,is_trap\n"
 FIRST = "0,0,0.5,1200.25,1,-0.25,false,0\n0,1,0.75,1310.5,0,1500,true,1\n"
 SECOND = "1,0,0.125,2,2,0.5,false,0\n1,1,0.25,3,1,1,false,0\n"
@@ -41,15 +43,6 @@ episode: Anlage
 order: Zeit
 action_labels: {off: 0, on: 1, None: 2}
 """)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text, **options):
-        (tmp_path / "log.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return Transitions.load({"path": str(tmp_path / "log.csv"), **options})
-
-    return load
 
 
 @pytest.mark.parametrize(
@@ -179,7 +172,7 @@ def test_a_formatted_number_reads_back(cents, marks):
     assert parse_number(text, None) == parse_number(text, marks[0]) == cents / 100
 
 
-@pytest.mark.parametrize("text", ["1 2", "1.2.3", "1_0", "12%", "e5", ".", "1,2,3"])
+@pytest.mark.parametrize("text", ["1 2", "1.2.3", "1_0", "12%", "e5", ".", "1,2,3", "1, 2", "(3, 4)", "(3,4)"])
 def test_other_text_is_no_number(text):
     with pytest.raises(ValueError, match="not a number"):
         parse_number(text, ".")

@@ -12,8 +12,12 @@ _WORDS = {
 # The minus sign, and the full-width forms of ASCII that East Asian keyboards type.
 _TO_ASCII = {ord("−"): ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}
 _NOISE = re.compile(r"[\s$€£¥'’]")
-# Digits in groups of three, with spaces or apostrophes between them, are one number; "1 2" is not.
-_BROKEN = re.compile(r"\d[\s'’]+(?!\d{3}(?!\d))\d")
+# Digits in groups of three, with spaces or apostrophes between them, are one number; "1 2" and "1, 2" are not.
+_BROKEN = re.compile(r"\d[\s'’]+(?!\d{3}(?!\d))\d|[.,]\s+\d")
+#: The start of a list, an array or a tuple as Python prints it. "(1,5)" may be an accountant's negative number.
+VECTOR = re.compile(r"\s*(\[|\(.*,[\s)])")
+#: A quick sign of a number, or of a vector of them.
+NUMERIC = re.compile(r"\W*\d")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _FORMS = {
     mark: re.compile(
@@ -33,11 +37,21 @@ def _bare(text: str) -> str:
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark that the cells show, or None where they show neither or both."""
     shown = set()
-    for text in map(_bare, cells):
+    for text in (_bare(cell) for cell in set(cells) if "(" not in cell):
         marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
         if len(marks) == 1:
             shown.add(marks[0])
     return shown.pop() if len(shown) == 1 else None
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell holds a number, a vector or a flag. A single letter is more likely a unit: t, N, F."""
+    if VECTOR.match(cell):
+        return bool(NUMERIC.match(cell))
+    try:
+        return not math.isnan(parse_number(cell, ".")) and not (len(cell.strip()) == 1 and cell.strip().isalpha())
+    except ValueError:
+        return False
 
 
 def parse_number(cell: str, decimal: str | None) -> float:
@@ -55,6 +69,8 @@ def parse_number(cell: str, decimal: str | None) -> float:
         return _WORDS[text] if text in _WORDS else float(text)
     if _AMBIGUOUS.fullmatch(text) and decimal is None:
         raise ValueError("may have a decimal mark or a thousands separator; pass decimal='.' or decimal=','")
+    if "(" in cell and "," in cell and decimal != "," and not _FORMS["."].fullmatch(text):
+        raise ValueError("is not a number; write a vector as [1, 2], or pass decimal=','")
     if any(map(str.isdigit, text.partition("e")[0])) and not _BROKEN.search(cell):
         for mark, group in (",.", ".,") if decimal == "," else (".,", ",."):
             if _FORMS[mark].fullmatch(text):

@@ -1,8 +1,9 @@
 """Which columns of a table hold which field: by their names, or by the user's mapping."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sb3_axiom.checks import suggestion
@@ -10,9 +11,12 @@ from sb3_axiom.data.fields import FIELDS, loose
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY
 
 _EPISODE_NAMES = {f"{name}{suffix}" for name in ("episode", "machine", "device", "env") for suffix in ("", "_id", "id")}
-_ORDER_NAMES = ("step", "timestep", "time_step", "timestamp", "datetime", "date", "time")
+#: Names of a column that counts the steps.
+COUNTERS = ("step", "timestep", "time_step")
+_ORDER_NAMES = (*COUNTERS, "timestamp", "datetime", "date", "time")
 _MASKS = {MASK_KEY: "observations", f"next_{MASK_KEY}": "next_observations"}
-_ONE_COLUMN = ("rewards", "terminations", "truncations", "dones")
+FLAGS = ("terminations", "truncations", "dones")
+_ONE_COLUMN = ("rewards", *FLAGS)
 # A spelling, then perhaps a leaf's key, then perhaps an index: obs0, Next Obs 1, observations/arm.angle[2].
 _PREFIXES = {spelling.replace("_", ""): spelling for spelling in sorted([*FIELDS, *_MASKS], key=len, reverse=True)}
 _NAME = re.compile(
@@ -31,10 +35,23 @@ class Layout:
     fields: dict[str, Columns]
     episode: list[int]
     order: list[int]
+    #: The fields, and ``episode`` and ``order``, whose columns the user has named, if only as ``[]``.
+    named: frozenset[str] = frozenset()
 
-    @property
+    @cached_property
     def values(self) -> list[int]:
         return list(flattened(self.fields))
+
+    @cached_property
+    def used(self) -> list[int]:
+        return sorted({*self.values, *self.episode, *self.order})
+
+    @cached_property
+    def reward(self) -> int:
+        return next(flattened(self.fields["rewards"]))
+
+    def names(self, columns: Any) -> list[str]:
+        return [str(self.header[at]).strip() or f"(column {at + 1})" for at in flattened(columns)]
 
 
 def flattened(columns: Any) -> Iterator[Any]:
@@ -67,22 +84,25 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
     if not isinstance(columns, Mapping | None):
         raise ValueError(f"columns must map fields to columns, as in {{'rewards': 'profit'}}, not {columns!r:.80}")
     fields: dict[str, Columns] = {}
+    positions = _finder(header)
     for name, given in (columns or {}).items():
         if (field := FIELDS.get(loose(name))) is None:
             raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(FIELDS.values()))}")
         if field == "infos" and not isinstance(given, Mapping):
             given = {column: column for column in flattened(given)}
-        fields[field] = _positions(header, given)
-    episodes, orders = (list(flattened(_positions(header, given))) for given in (episode, order))
+        fields[field] = positions(given)
+    episodes, orders = (list(flattened(positions(given))) for given in (episode, order))
 
+    named = {*fields, *(role for role, given in (("episode", episode), ("order", order)) if given is not None)}
     taken = {*flattened(fields), *episodes, *orders}
     free = {at: name for at, name in enumerate(header) if at not in taken}
-    fields = {field: at for field, at in {**_by_name(free, skip=set(fields)), **fields}.items() if at not in ([], {})}
-    for mask, field in _MASKS.items():
-        if (found := fields.pop(mask, None)) is not None and field in fields:
-            own = fields[field]
-            named = own if isinstance(own, dict) else {PLAIN_KEY: own}
-            fields[field] = {**named, MASK_KEY: named.get(MASK_KEY, found)}
+    if (
+        "next_observations" not in fields
+        and (twins := _twins(fields.get("observations", []), header, free)) is not None
+    ):
+        fields["next_observations"] = twins
+    fields = {**_is_flags(free), **_by_name(free, skip=set(fields)), **fields}
+    fields = _with_masks({field: at for field, at in fields.items() if at not in ([], {})})
     for field in ("observations", "actions", "rewards"):
         if field not in fields:
             raise ValueError(
@@ -93,7 +113,46 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
         episodes = [at for at, name in free.items() if loose(name) in _EPISODE_NAMES]
     if order is None:
         orders = _default_order({loose(name): at for at, name in free.items()})
-    return Layout(header, fields, episodes, orders)
+    return Layout(header, fields, episodes, orders, frozenset(named))
+
+
+def _with_masks(fields: dict[str, Columns]) -> dict[str, Columns]:
+    for mask, field in _MASKS.items():
+        if (found := fields.pop(mask, None)) is not None and field in fields:
+            own = fields[field]
+            leaves = own if isinstance(own, dict) else {PLAIN_KEY: own}
+            fields[field] = {**leaves, MASK_KEY: leaves.get(MASK_KEY, found)}
+    return fields
+
+
+def _is_flags(names: dict[int, Any]) -> dict[str, Columns]:
+    """Flags with names like ``is_terminal``."""
+    fields = {FIELDS.get(re.sub("^is_?", "", loose(name)), ""): at for at, name in names.items()}
+    return {field: at for field, at in fields.items() if field in FLAGS}
+
+
+def follows(name: object) -> Any:
+    """What ``next_level``, ``level_next`` or ``new_obs_0`` is the next value of, as a key. None for other names."""
+    if (parsed := parse_name(name)) and parsed[0] == "next_observations":
+        return parsed[1:]
+    match = re.fullmatch("next_?(.+)|(.+?)_?next", loose(name))
+    return match and (match[1] or match[2])
+
+
+def _twins(observations: Columns, header: list[Any], free: dict[int, Any]) -> Any:
+    """The columns with the next values of the observation's columns, in the same arrangement, if each has one."""
+    after = {follows(name): at for at, name in free.items()}
+    twins = {}
+    for at in flattened(observations):
+        parsed = parse_name(header[at])
+        twins[at] = after.get(parsed[1:] if parsed and parsed[0] == "observations" else loose(header[at]))
+
+    def mirrored(columns: Columns) -> Any:
+        if isinstance(columns, dict):
+            return {key: mirrored(part) for key, part in columns.items()}
+        return [mirrored(at) for at in columns] if isinstance(columns, list) else twins[columns]
+
+    return mirrored(observations) if twins and None not in twins.values() else None
 
 
 def _dotted(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -106,20 +165,29 @@ def _default_order(positions: dict[str, int]) -> list[int]:
     return [positions[name] for name in (found if found[:1] == ["date"] else found[:1])]
 
 
-def _positions(header: list[Any], given: Any) -> Any:
-    if given is None:
-        return []
-    if isinstance(given, Mapping):
-        return {key: _positions(header, part) for key, part in _dotted(given)}
-    if isinstance(given, Sequence) and not isinstance(given, str):
-        return [_positions(header, name) for name in given]
-    matches = [at for at, name in enumerate(header) if str(name) == str(given)]
-    matches = matches or [at for at, name in enumerate(header) if loose(name) == loose(given)]
-    if not matches:
-        raise ValueError(f"there is no column {given!r}; {suggestion(given, map(str, header))}")
-    if len(matches) > 1:
-        raise ValueError(f"{len(matches)} columns are named {given!r}; rename all but one")
-    return matches[0]
+def _finder(header: list[Any]) -> Callable[[Any], Any]:
+    """A function from a column's name, or a list or mapping of names, to their positions."""
+    exact: dict[str, list[int]] = {}
+    near: dict[str, list[int]] = {}
+    for at, name in enumerate(header):
+        exact.setdefault(str(name), []).append(at)
+        near.setdefault(loose(name), []).append(at)
+
+    def positions(given: Any) -> Any:
+        if given is None:
+            return []
+        if isinstance(given, Mapping):
+            return {key: positions(part) for key, part in _dotted(given)}
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            return [positions(name) for name in given]
+        matches = exact.get(str(given)) or near.get(loose(given))
+        if not matches:
+            raise ValueError(f"there is no column {given!r}; {suggestion(given, exact):.400}")
+        if len(matches) > 1:
+            raise ValueError(f"{len(matches)} columns are named {given!r}; rename all but one")
+        return matches[0]
+
+    return positions
 
 
 def _by_name(names: dict[int, Any], skip: set[str]) -> dict[str, Columns]:

@@ -2,26 +2,25 @@
 
 import csv
 import io
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_axiom.checks import check_option
+from sb3_axiom.checks import check_flag, check_option
+from sb3_axiom.data.account import Account
 from sb3_axiom.data.fields import Origin, loose
-from sb3_axiom.data.tables.cells import decimal_mark
-from sb3_axiom.data.tables.columns import find_layout, flattened, parse_name
+from sb3_axiom.data.tables.cells import NUMERIC, decimal_mark
+from sb3_axiom.data.tables.columns import Layout, find_layout, flattened
+from sb3_axiom.data.tables.header import find_header, is_header, split
 from sb3_axiom.data.tables.rows import read_table
+from sb3_axiom.data.tables.sieve import TAIL, find_steps, looks_like_step
 from sb3_axiom.text import decode
 
-_SEPARATORS = ",;\t| "
-_HEADER_WITHIN = 50
-_SAMPLE_LINES = 300
-_NUMBER = re.compile(r"\W*\d")
-_TOTALS = ("total", "totals", "grand_total", "sum", "summe")
+_SAMPLE_CELLS = 5000
 #: As pandas' decimal mark, this leaves every number with a point or a comma as text.
 _NO_MARK = "\x01"
 
@@ -36,107 +35,150 @@ def read_csv(
     date_format: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
+    header: bool = True,
+    ends: str | None = None,
+    max_gap: Any = None,
 ) -> dict[str, Any]:
     """The arguments of ``Transitions.from_arrays``. The options are those of ``Transitions.from_dataframe``, and:
 
     :param separator: One character. By default, whichever of comma, semicolon, tab, bar and space fits the header.
-    :param encoding: By default, what a byte-order mark says, else UTF-8, else Windows-1252.
+    :param encoding: By default UTF-8, UTF-16 or UTF-32, else Windows-1252.
+    :param header: If False, the columns are named by their positions, from 0.
     """
     check_option("decimal", decimal, (".", ",", None))
+    check_flag("header", header)
     if separator is not None and not (isinstance(separator, str) and len(separator) == 1):
         raise ValueError(f"separator must be one character, not {separator!r}")
-    text = _decode(path.read_bytes(), encoding)
-    if not text or text.isspace():
-        raise ValueError("the file is empty")
-    lines = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-    separator, start = _find_header(lines, separator or _SEPARATORS, {*map(loose, flattened(columns))})
-    rows = _split(lines[start:], separator)
-    header = next(rows)
-    n_skipped = start + rows.line_num
-    layout = find_layout(header, columns, episode, order)
-    if n_skipped < len(lines) and not any(map(_NUMBER.match, _cells(lines[n_skipped], separator))):
-        n_skipped += 1  # A row of units.
-    sample = [_cells(line, separator) for line in lines[n_skipped:]]
-    decimal = decimal or decimal_mark(row[at] for row in sample for at in layout.values if at < len(row))
-
-    last = _cells(text[text.rfind("\n") + 1 :], separator)
-    if any(last) and len(last) <= max(layout.values) and not last[0].startswith("#"):
-        line = text.count("\n") + 1
-        raise ValueError(f"line {line} stops after {len(last)} of {len(header)} cells; the file is cut short")
-    try:
-        frame = pd.read_csv(
-            io.BytesIO("".join(text.split("\n", n_skipped)[n_skipped:]).encode()),
-            sep=separator,
-            # Spare columns catch the cells of a row that is longer than the header.
-            names=range(max([len(header), *map(len, sample)]) + 1),
-            header=None,
-            dtype=dict.fromkeys(layout.episode, str),
-            decimal=decimal or (_NO_MARK if separator == ";" else "."),
-            # "None" and "NA" may be an action's label or a machine's name.
-            keep_default_na=False,
-            na_values=[""],
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-        )
-    except pd.errors.ParserError as error:
-        raise ValueError(f"a row is malformed; counting from below the header, {str(error).strip()}") from None
-    origin = Origin(rows=np.arange(len(frame)) + n_skipped + 1, in_lines=True)
-    is_step = _steps(frame, len(header), origin)
-    return read_table(frame[is_step], layout, origin.take(np.flatnonzero(is_step)), action_labels, decimal, date_format)
+    text = _text(path.read_bytes(), encoding)
+    with _cells_of_up_to(len(text)):
+        lines = text.removesuffix("\n").split("\n")
+        mapped = {*map(loose, flattened([columns, episode, order]))} if header else set()
+        separator, start = find_header(lines, separator, mapped)
+        names, below = _names(lines, start, separator, header, mapped)
+        layout, account = find_layout(names, columns, episode, order), Account(format={"separator": separator})
+        if header:
+            _skip_titles(lines[:start], separator, layout, account)
+        records, origin, width = _steps(lines, below, separator, layout, account)
+        sample = split(records[:: len(records) * len(layout.values) // _SAMPLE_CELLS + 1], separator)
+        decimal = decimal or decimal_mark(cells[at] for cells in sample for at in layout.values)
+    frame = pd.read_csv(
+        io.BytesIO("\n".join(records).encode()),
+        sep=separator,
+        names=range(width),
+        header=None,
+        dtype=dict.fromkeys(layout.episode + (layout.order[:1] if date_format else []), str),
+        # Only where commas part the cells is 1.200 sure not to mean 1200.
+        decimal=decimal or ("." if separator == "," else _NO_MARK),
+        # "None" and "NA" may be an action's label or a machine's name.
+        keep_default_na=False,
+        na_values=[""],
+        skipinitialspace=True,
+        low_memory=False,
+    )
+    return read_table(frame, layout, origin, action_labels, decimal, date_format, ends, max_gap, account)
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
+def _text(data: bytes, encoding: str | None) -> str:
     try:
         text = data.decode(encoding) if encoding else decode(data)
     except (UnicodeDecodeError, LookupError) as error:
         raise ValueError(f"the file cannot be read as {encoding}: {error}") from None
     if "\0" in text:
         raise ValueError("the file holds zero bytes, so it is damaged or is not text")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    if not text or text.isspace():
+        raise ValueError("the file is empty")
+    return text
 
 
-def _split(lines: list[str], separator: str) -> Any:
-    return csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
-
-
-def _cells(line: str, separator: str) -> list[str]:
+@contextmanager
+def _cells_of_up_to(size: int) -> Iterator[None]:
+    """One cell may hold a whole image, which is past the csv module's own limit."""
+    limit = csv.field_size_limit(min(max(size + 1, csv.field_size_limit()), 2**31 - 1))
     try:
-        return next(_split([line], separator))
-    except csv.Error:
-        return []
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _find_header(lines: list[str], separators: str, mapped: set[str]) -> tuple[str, int]:
-    """The separator and the line that give the most known names: a title or notes may stand above the header."""
-
-    def fit(candidate: tuple[str, int]) -> tuple[int, int]:
-        separator, index = candidate
-        cells = _cells(lines[index], separator)
-        known = sum(loose(cell) in mapped or parse_name(cell) is not None for cell in cells)
-        below = next((line for line in lines[index + 1 :] if line.strip()), lines[index])
-        # Spaces split a title into words too, so they count only where the next line has as many.
-        if separator == " " and len(separators) > 1 and len(_cells(below.strip(), " ")) != sum(map(bool, cells)):
-            return -1, 0
-        return known, len(cells) * (separator != " ")
-
-    indices = range(min(len(lines), _HEADER_WITHIN))
-    return max(((separator, index) for separator in separators for index in indices), key=fit)
+def _lines(indices: Any) -> Origin:
+    return Origin(rows=np.asarray(indices, np.int64) + 1, in_lines=True)
 
 
-def _steps(frame: pd.DataFrame, width: int, origin: Origin) -> np.ndarray:
-    """Which rows are neither comments nor a closing total. One with more cells than the header is refused."""
-    is_step = np.ones(len(frame), bool)
-    if frame[0].dtype.kind == "O":
-        # A machine may be named "#1", but then its row has other cells.
-        alone = np.flatnonzero(frame.iloc[:, 1:width].isna().all(axis=1))
-        is_step[alone] = [not str(cell).startswith("#") for cell in frame[0].iloc[alone]]
-        if (last := frame[0].last_valid_index()) is not None and loose(frame[0][last]) in _TOTALS:
-            is_step[last] = False
-    too_long = frame.iloc[:, width:].notna().any(axis=1).to_numpy()
-    if too_long.any():
+def _names(lines: list[str], start: int, separator: str, header: bool, mapped: set[str]) -> tuple[list[Any], int]:
+    """The names of the columns, and the line at which the rows begin."""
+    reader = split([lines[start].removeprefix("# "), *lines[start + 1 :]], separator)
+    cells = next(reader)
+    if not header:
+        return list(range(len(cells))), 0
+    if not is_header(cells, mapped):
         raise ValueError(
-            f"{origin.at('the row', int(too_long.argmax()))} has more cells than the header's {width}; "
-            "a cell that holds the separator, as a decimal comma may, needs quotes"
+            f"the header is missing: line {start + 1} holds values; add a line of names, or pass header=False and give "
+            "the columns by position, from 0: columns={'observations': [0, 1], 'actions': 2, 'rewards': 3}"
         )
-    return is_step
+    return cells, start + reader.line_num
+
+
+def _skip_titles(lines: list[str], separator: str, layout: Layout, account: Account) -> None:
+    for index, line in enumerate(lines):
+        cells = next(split([line], separator))
+        if not line.startswith("#") and looks_like_step(cells, layout) and not is_header(cells, set()):
+            raise ValueError(
+                f"line {index + 1} looks like a step, but the header is on line {len(lines) + 1}; give the table one "
+                "header at its top, or start that line with #"
+            )
+    account.note("skipped", "skipped what stands above the header", _lines(range(len(lines))))
+
+
+def _steps(
+    lines: list[str], start: int, separator: str, layout: Layout, account: Account
+) -> tuple[list[str], Origin, int]:
+    """The text of each row that holds a step, its line, and the most cells that any has."""
+    width, reward = len(layout.header), layout.reward
+    reader = split(lines[start:], separator)
+    starts, odd = [start], {}
+    for row, cells in enumerate(reader):
+        starts.append(start + reader.line_num)
+        is_plain = len(cells) == width and NUMERIC.match(cells[reward]) and not cells[0].startswith("#")
+        if not is_plain or starts[-1] + TAIL > len(lines):
+            odd[row] = cells
+        if starts[-1] - starts[-2] > 1 or (cells and cells[-1].endswith("\n")):
+            _check_quotes(lines, starts[-2], starts[-1], separator, layout)
+    origin = _lines(starts[:-1])
+    steps = find_steps(odd, len(starts) - 1, layout, origin, account)
+    ragged = {row: odd[row] for row in np.intersect1d(steps, list(odd)).astype(int) if len(odd[row]) != width}
+    _check_widths(ragged, len(steps), layout, origin, account)
+    records = ["\n".join(lines[starts[row] : starts[row + 1]]) for row in steps.tolist()]
+    return records, origin.take(steps), max([width, *map(len, ragged.values())])
+
+
+def _check_quotes(lines: list[str], first: int, stop: int, separator: str, layout: Layout) -> None:
+    """A cell in quotes may run over several lines, but a quote that was meant as a ditto or inch mark swallows steps."""
+    is_open = len(list(split([*lines[first:stop], ""], separator))) == 1
+    rows = [cells for line in lines[first:stop] if len(cells := line.split(separator)) > max(layout.values)]
+    if is_open or sum(sum(map(bool, map(NUMERIC.match, cells))) > 1 for cells in rows) > 1:
+        how = "is never closed" if is_open else f"runs on to line {stop}, over what look like steps"
+        raise ValueError(f'a quote (") that opens a cell on line {first + 1} {how}; remove it, or write it as """"')
+
+
+def _check_widths(ragged: dict[int, list[str]], n_steps: int, layout: Layout, origin: Origin, account: Account) -> None:
+    """A row with too many cells or too few may have its values under the wrong names."""
+    width = len(layout.header)
+    n_named = 1 + max(at for at, name in enumerate(layout.header) if str(name).strip())
+    for row, cells in ragged.items():
+        if any(map(str.strip, cells[width:])):
+            raise ValueError(
+                f"{origin.at('the row', row)} has more cells than the header's {width}; "
+                "a cell that holds the separator, as a decimal comma may, needs quotes"
+            )
+        if len(cells) <= layout.used[-1]:
+            raise ValueError(
+                f"{origin.at('the row', row)} stops after {len(cells)} of {width} cells; complete it, or delete it if "
+                "the file was cut short there"
+            )
+    # A separator at the end of every row is a style. At the end of some, it may be a stray one further left.
+    uneven = [
+        row for row, cells in ragged.items() if len(cells) < n_named or (len(cells) > width and len(ragged) < n_steps)
+    ]
+    what = "took the cells that some rows lack, or have to spare, to be their last"
+    account.note("columns", what, origin.take(np.array(uneven, np.int64)), "give every row one cell for each column")

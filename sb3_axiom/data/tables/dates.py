@@ -1,5 +1,6 @@
-"""Dates written as text, as numbers that sort in their order."""
+"""Dates written as text, as NumPy dates."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?", re.IGNORECASE)
+
 
 def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int], str]) -> list[np.ndarray]:
     """Each reading that fits every cell: two where the dates may be day first or month first.
+
+    Times with no date are given as the time since midnight.
 
     :param where: Names a row, for the error.
     """
     texts = pd.Index(cells).astype(str).str.strip()
     attempts: list[dict[str, Any]] = [{"dayfirst": False}, {"dayfirst": True}]
-    if date_format is not None:
+    is_time = date_format is None and _TIME_OF_DAY.fullmatch(texts[0])
+    if is_time:
+        texts, attempts = "2000-01-01 " + texts, [{"format": "mixed"}]
+    elif date_format is not None:
         attempts = [{"format": date_format}]
     elif pd.notna(pd.to_datetime(texts[0], format="ISO8601", errors="coerce")):
         attempts = [{"format": "ISO8601"}]
@@ -24,10 +32,10 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # pandas' advice to give a format.
         readings = [pd.to_datetime(texts, errors="coerce", utc=True, **attempt) for attempt in attempts]
-    if whole := [dates.to_numpy(np.int64) for dates in readings if not dates.hasnans]:
-        return whole
+    if whole := [dates.tz_localize(None).to_numpy() for dates in readings if not dates.hasnans]:
+        return [whole[0] - np.datetime64("2000-01-01")] if is_time else whole
     failed = max(int(dates.isna().argmax()) for dates in readings)
     raise ValueError(
-        f"{where(failed)}: {texts[failed]!r:.80} is neither a number nor a date in "
+        f"{where(failed)}: {str(cells.iloc[failed])!r:.80} is neither a number nor a date in "
         f"{repr(date_format) if date_format else 'the form of the first'}; give date_format, or change order="
     )
