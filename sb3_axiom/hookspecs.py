@@ -13,8 +13,6 @@ import pluggy
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
-    from sb3_axiom.data import Transitions
-
 PROJECT = "sb3_axiom"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -43,8 +41,8 @@ def axiom_priority_rules() -> dict[str, Callable[..., Any]] | None:
 
 
 @hookspec(firstresult=True)
-def axiom_load_transitions(source: Any) -> "Transitions | None":
-    """Read logged steps from ``source``, or return None to leave it to another plugin."""
+def axiom_load_transitions(source: Any) -> Any:
+    """Return the ``Transitions`` in ``source``, or None to leave it to another plugin."""
 
 
 @hookspec

@@ -27,12 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
 def describe_file(path: Path) -> dict[str, Any]:
     """What a file holds, as JSON. A table is told by its name, and any other kind by its first bytes."""
-    from sb3_axiom.data.loaders import is_minari_folder, is_table
-
-    if is_table(path) or is_minari_folder(path):
-        return _log(path)
     if path.is_dir():
-        return _run_folder(path)
+        from sb3_axiom.data.loaders import is_minari_folder
+
+        return _log(path) if is_minari_folder(path) else _run_folder(path)
     path = next((each for each in (path, Path(f"{path}.zip")) if each.is_file()), path)
     if not path.is_file():
         raise FileNotFoundError(f"there is no file or folder {path}")
@@ -40,12 +38,16 @@ def describe_file(path: Path) -> dict[str, Any]:
         start = file.read(9)
     if start[8:] == b"{" and start[4:8] == bytes(4):  # The length of a JSON header, and its first character.
         return _safetensors(path)
+    if start.startswith(b"\x08"):  # ONNX's first field, the IR version.
+        return _onnx(path)
+    from sb3_axiom.data.loaders import is_table  # Not sooner: the production install lacks what it needs.
+
+    if is_table(path):
+        return _log(path)
     if start.startswith(b"PK"):
         return _zip(path)
     if start.startswith(b"\x80"):
         return _pickle(path)
-    if start.startswith(b"\x08"):  # ONNX's first field, the IR version.
-        return _onnx(path)
     raise ValueError(f"{path} is damaged, or is not a model, an ONNX or safetensors file, or logged steps (.npz, .csv)")
 
 
@@ -174,7 +176,6 @@ def _pickle(path: Path) -> dict[str, Any]:
 
 
 def _text(info: dict[str, Any]) -> str:
-    from sb3_axiom.data import Account
     from sb3_axiom.runtime.policy import describe_leaf
     from sb3_axiom.spaces.leaves import leaves_of
 
@@ -194,5 +195,7 @@ def _text(info: dict[str, Any]) -> str:
     lines = [line.replace("\n", " ") for line in lines]
     lines = [line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..." for line in lines]
     if "account" in info:
+        from sb3_axiom.data import Account
+
         lines += ["account:", textwrap.indent(str(Account.from_dict(info["account"])), "  ")]
     return "\n".join(lines)

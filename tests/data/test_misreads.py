@@ -46,6 +46,7 @@ REFUSED = {
     "midnight": (MIDNIGHT, {}, "'time' on line 4 goes back.*order=\\[\\]"),
     "ddmmyyyy": (DAY_FIRST, {}, "'date' on line 4 goes back.*date_format="),
     "a clock that starts again": (RESTART, {}, "'time' on line 4 goes back.*truncated"),
+    "newest first": (table("time," + PLAIN, "9:10,2,0,1,1", "9:00,1,0,1,0"), {}, "'time' on line 3 goes back"),
     "a ditto mark": (
         table(PLAIN + ",note", '1,0,1,0,"', '2,0,1,0,"', "3,0,1,1,ok"),
         {},

@@ -39,8 +39,8 @@ STYLE = st.fixed_dictionaries(
         "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
         "newline": st.sampled_from(["\n", "\r\n", "\r"]),
         "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
-        "note": st.sampled_from(["", "geprüft", "a, b; c", '5" pipe', "two\nlines", "reward", "#1", "Total"]),
-        "extras": st.sets(st.sampled_from(["title", "units", "comment", "empty line", "header", "next", "bare notes"])),
+        "note": st.sampled_from(["", "geprüft", "a, b; c", '5" pipe', "two\nlines", "reward", "#1", "Total", "ditto"]),
+        "extras": st.sets(st.sampled_from(["title", "units", "comment", "empty line", "header", "next"])),
     }
 )
 
@@ -48,6 +48,7 @@ STYLE = st.fixed_dictionaries(
 def written(episodes, style):
     decimal, group = style["marks"]
     extras, start = style["extras"], style["start"]
+    note = "\a" if style["note"] == "ditto" else style["note"]
 
     def number(value):
         return f"{value:,}".translate({ord("."): decimal, ord(","): group})
@@ -61,10 +62,11 @@ def written(episodes, style):
             )
             flags = [style["flags"][is_last and terminates], style["flags"][is_last and not terminates]]
             after = number(0 if is_last else steps[t + 1][0])
-            timed.append(
-                (t, [f"Süd {index}", clock, number(observation), action, number(reward), *flags, after, style["note"]])
-            )
-    if style["rows"] == "interleaved" or (style["rows"] == "newest first" and style["clock"]):
+            timed.append((t, [f"Süd {index}", clock, number(observation), action, number(reward), *flags, after, note]))
+    # Upside down, a clock that starts again can look just like one that runs on.
+    if style["rows"] == "interleaved" or (
+        style["rows"] == "newest first" and style["clock"] not in (None, "DATE", "time")
+    ):
         timed.sort(key=lambda row: row[0], reverse=style["rows"] == "newest first")
     names = ["machine", style["clock"] or "shift", "obs", "action", "reward", "terminated", "truncated"]
     header = [*map(style["names"], [*names, "next_obs" if "next" in extras else "forecast", "note"])]
@@ -74,9 +76,7 @@ def written(episodes, style):
     lines = []
     for row in rows:
         line = io.StringIO()
-        cells = [
-            "\a" if "bare notes" in extras and row[at] is style["note"] != "" else row[at] for at in style["columns"]
-        ]
+        cells = [row[at] for at in style["columns"]]
         csv.writer(line, delimiter=style["separator"], quoting=style["quoting"], lineterminator="\n").writerow(cells)
         lines.append(line.getvalue().replace("\a", '"'))  # A ditto mark, typed by hand.
     lines[-1:-1] = ["# restarted, new sensor\n"] * ("comment" in extras) + ["\n"] * ("empty line" in extras)
@@ -103,7 +103,7 @@ def test_a_log_gives_its_steps_back_or_a_message(tmp_path_factory, episodes, sty
         "decimal=": style["marks"] != (".", "") or style["separator"] != ",",
         "order=[]": style["clock"] in ("DATE", "time") or (style["clock"] is None and style["rows"] == "interleaved"),
         "date_format": style["clock"] in ("date", "Date") and style["rows"] == "newest first",
-        "line": "bare notes" in style["extras"] and style["note"] != "",
+        "line": style["note"] == "ditto",
     }
     try:
         with warnings.catch_warnings():

@@ -58,6 +58,7 @@ def read_csv(
         layout, account = find_layout(names, columns, episode, order), Account(format={"separator": separator})
         if header:
             _skip_titles(lines[:start], separator, layout, account)
+            _check_quotes(lines, start, below, separator, layout)
         records, origin, width = _steps(lines, below, separator, layout, account)
         sample = split(records[:: len(records) * len(layout.values) // _SAMPLE_CELLS + 1], separator)
         decimal = decimal or decimal_mark(cells[at] for cells in sample for at in layout.values)
