@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sb3_axiom.data.fields import Origin
 
 _SHOWN = 5
@@ -55,7 +57,7 @@ class Account:
 
     def note(self, kind: str, what: str, where: Origin | None = None, advice: str | None = None) -> None:
         """Add a note, unless ``where`` has no rows. With ``advice`` on what settles it, it is a warning."""
-        rows = [] if where is None or where.rows is None else sorted(where.rows.tolist())
+        rows = [] if where is None or where.rows is None else np.sort(where.rows).tolist()
         if where is None or rows:
             if where is not None:
                 what += f" ({'line' if where.in_lines else 'row'}{'s' * (len(rows) > 1)} {listed(rows)})"

@@ -84,6 +84,7 @@ REFUSED = {
         {"columns": BY_POSITION},
         "the header is missing",
     ),
+    "positions with a header": ("a,b,c,d,e\n1,0,2,3,4\n", {"columns": BY_POSITION}, "no column 0; columns go by name"),
     "max_gap with no unit": (GAP, {"max_gap": "2"}, "max_gap must be a duration"),
     "max_gap with no clock": (table(PLAIN, "1,0,1,1"), {"max_gap": 2}, "max_gap needs one column"),
     "max_gap on unclear dates": (clock("date", "01/02/2024", "02/02/2024"), {"max_gap": "2D"}, "day or month first"),
@@ -234,6 +235,19 @@ def test_the_rewards_of_last_rows_are_kept(load, flag, options):
 def test_ends_reach_the_breaks_between_next_observations(load):
     log = load(table("obs,action,reward,next_obs", "0,0,1,1", "1,1,1,8", "0,0,1,1"), ends="terminated")
     assert log.terminations.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["TimeLimit.truncated", "info.TimeLimit.truncated", "is_truncated"])
+def test_a_time_limit_is_not_terminal(load, name):
+    log = load(table(f"{PLAIN},next_obs,{name}", "1,0,1,1,2,1", "3,0,1,1,4,0"))
+    assert (log.terminations.tolist(), log.truncations.tolist()) == ([0, 1], [1, 0])
+
+
+def test_what_a_frame_holds_beside_numbers():
+    frame = pd.DataFrame({"obs": [1, 2], "action": 0, "reward": 0, "done": 1}, index=[7, 3])
+    assert Transitions.load(frame).account.passed_over == ["(the index)"]
+    with pytest.raises(ValueError, match=r"'obs'\[0\] holds a dict"):
+        Transitions.load(frame.assign(obs=[{"a": 1}] * 2))
 
 
 def test_a_frames_named_index_counts_as_columns():

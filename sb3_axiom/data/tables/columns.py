@@ -126,8 +126,10 @@ def _with_masks(fields: dict[str, Columns]) -> dict[str, Columns]:
 
 
 def _is_flags(names: dict[int, Any]) -> dict[str, Columns]:
-    """Flags with names like ``is_terminal``."""
-    fields = {FIELDS.get(re.sub("^is_?", "", loose(name)), ""): at for at, name in names.items()}
+    """Flags with names like ``is_terminal`` and ``TimeLimit.truncated``."""
+    fields = {
+        FIELDS.get(re.sub("^(is|(infos?_)?time_?limit)_?", "", loose(name)), ""): at for at, name in names.items()
+    }
     return {field: at for field, at in fields.items() if field in FLAGS}
 
 
@@ -182,7 +184,8 @@ def _finder(header: list[Any]) -> Callable[[Any], Any]:
             return [positions(name) for name in given]
         matches = exact.get(str(given)) or near.get(loose(given))
         if not matches:
-            raise ValueError(f"there is no column {given!r}; {suggestion(given, exact):.400}")
+            hint = "columns go by name, unless a file is read with header=False; " * isinstance(given, int)
+            raise ValueError(f"there is no column {given!r}; {hint}{suggestion(given, exact):.400}")
         if len(matches) > 1:
             raise ValueError(f"{len(matches)} columns are named {given!r}; rename all but one")
         return matches[0]

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -136,20 +137,26 @@ def _steps(
 ) -> tuple[list[str], Origin, int]:
     """The text of each row that holds a step, its line, and the most cells that any has."""
     width, reward = len(layout.header), layout.reward
-    reader = split(lines[start:], separator)
-    starts, odd = [start], {}
-    for row, cells in enumerate(reader):
-        starts.append(start + reader.line_num)
-        is_plain = len(cells) == width and NUMERIC.match(cells[reward]) and not cells[0].startswith("#")
-        if not is_plain or starts[-1] + TAIL > len(lines):
+    rest, stop, tail = iter(lines[start:]), start, len(lines) - TAIL
+    starts, odd, spanning = [], {}, {}
+    for row, line in enumerate(rest):
+        first, stop = stop, stop + 1
+        starts.append(first)
+        if '"' in line or separator == " ":
+            reader = split(chain([line], rest), separator)
+            cells, stop = next(reader), first + reader.line_num
+            if stop > first + 1 or stop == len(lines):
+                _check_quotes(lines, first, stop, separator, layout)
+                spanning[row] = "\n".join(lines[first:stop])
+        else:
+            cells = line.split(separator)  # The same, and several times quicker.
+        if len(cells) != width or not NUMERIC.match(cells[reward]) or line[0] == "#" or stop > tail:
             odd[row] = cells
-        if starts[-1] - starts[-2] > 1 or (cells and cells[-1].endswith("\n")):
-            _check_quotes(lines, starts[-2], starts[-1], separator, layout)
-    origin = _lines(starts[:-1])
-    steps = find_steps(odd, len(starts) - 1, layout, origin, account)
-    ragged = {row: odd[row] for row in np.intersect1d(steps, list(odd)).astype(int) if len(odd[row]) != width}
+    origin = _lines(starts)
+    steps = find_steps(odd, len(starts), layout, origin, account)
+    ragged = {row: odd[row] for row in steps[np.isin(steps, list(odd))].tolist() if len(odd[row]) != width}
     _check_widths(ragged, len(steps), layout, origin, account)
-    records = ["\n".join(lines[starts[row] : starts[row + 1]]) for row in steps.tolist()]
+    records = [spanning.get(row) or lines[starts[row]] for row in steps.tolist()]
     return records, origin.take(steps), max([width, *map(len, ragged.values())])
 
 

@@ -37,5 +37,6 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
     failed = max(int(dates.isna().argmax()) for dates in readings)
     raise ValueError(
         f"{where(failed)}: {str(cells.iloc[failed])!r:.80} is neither a number nor a date in "
-        f"{repr(date_format) if date_format else 'the form of the first'}; give date_format, or change order="
+        f"{repr(date_format) if date_format else 'the form of the first'}; give date_format, or keep the table's "
+        "order with order=[]"
     )

@@ -22,6 +22,8 @@ def read_frame(
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
     layout, account = find_layout(list(frame.columns), columns, episode, order), Account()
+    if not levels and not frame.index.equals(pd.RangeIndex(len(frame))):
+        account.passed_over.append("(the index)")
 
     rewards = frame.iloc[:, layout.reward]
     is_odd = rewards.isna().to_numpy(bool, copy=True)

@@ -24,7 +24,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _n_known(cells: list[str], mapped: set[str]) -> int:
-    names = [cell for cell in cells if _LETTER.search(cell) or cell.strip() in mapped]
+    names = [cell for cell in cells if _LETTER.search(cell)]
     return sum(loose(name) in mapped or parse_name(name) is not None for name in names)
 
 

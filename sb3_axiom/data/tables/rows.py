@@ -67,7 +67,7 @@ def _note_columns(table: Table, account: Account) -> None:
     account.columns = {role: names for role, columns in roles.items() if (names := layout.names(columns))}
     others = sorted({*range(len(layout.header))} - {*layout.used})
     # A separator at the end of each line makes a column with no name and no cells.
-    account.passed_over = layout.names(
+    account.passed_over += layout.names(
         [at for at in others if str(layout.header[at]).strip() or table.frame.iloc[:, at].notna().any()]
     )
     if table.decimal:

@@ -12,15 +12,15 @@ from sb3_axiom.data.tables.columns import Layout
 #: How many of a table's last rows may be totals or a footer.
 TAIL = 10
 _TOTALS = ("total", "totals", "grand_total", "sum", "summe")
-_STEP, _EMPTY, _BLANK, _COMMENT, _HEADER, _TEXT, _TOTAL = _KINDS = (
-    "steps",
-    "empty lines",
-    "rows of blank cells",
-    "comments",
-    "repeated headers",
-    "units, or other text before or after the steps",
-    "a closing total",
-)
+_STEP, _EMPTY, _BLANK, _COMMENT, _HEADER, _TEXT, _TOTAL = range(7)
+_SKIPPED = {
+    _EMPTY: "empty lines",
+    _BLANK: "rows of blank cells",
+    _COMMENT: "comments",
+    _HEADER: "repeated headers",
+    _TEXT: "units, or other text before or after the steps",
+    _TOTAL: "a closing total",
+}
 
 
 def looks_like_step(cells: list[str], layout: Layout) -> bool:
@@ -34,7 +34,7 @@ def find_steps(
 
     :param odd: In order, the cells of each row that has no plain number for its reward, and of the last ``TAIL`` rows.
     """
-    kinds = np.full(n_rows, _STEP, object)
+    kinds = np.full(n_rows, _STEP)
     for row, cells in odd.items():
         kinds[row] = _kind(cells, layout, origin, row)
     # A machine may be named "Sum".
@@ -46,13 +46,13 @@ def find_steps(
     steps = np.flatnonzero(kinds == _STEP)
     if not len(steps):
         raise ValueError("the log is empty: it has no steps")
-    for kind in _KINDS[1:]:
+    for kind, name in _SKIPPED.items():
         rows = np.flatnonzero(kinds == kind)
         is_doubtful = (kind == _BLANK and ((rows > steps[0]) & (rows < steps[-1])).any()) or (
             kind == _COMMENT and any(looks_like_step(odd[row], layout) for row in rows.tolist())
         )
         advice = "if a step is missing there, flag the row before as truncated; if not, delete them"
-        account.note("skipped", f"skipped {kind}", origin.take(rows), advice if is_doubtful else None)
+        account.note("skipped", f"skipped {name}", origin.take(rows), advice if is_doubtful else None)
     return steps
 
 
@@ -60,7 +60,7 @@ def _values(cells: list[str], layout: Layout) -> list[str]:
     return [cells[at] for at in layout.values if at < len(cells) and cells[at].strip()]
 
 
-def _kind(cells: list[str], layout: Layout, origin: Origin, row: int) -> str:
+def _kind(cells: list[str], layout: Layout, origin: Origin, row: int) -> int:
     if not any(map(str.strip, cells)):
         return _BLANK if len(cells) > 1 else _EMPTY
     if _is_comment(cells, layout):

@@ -41,7 +41,7 @@ class Table:
 
     def __init__(self, frame: pd.DataFrame, layout: Layout, origin: Origin, decimal: str | None) -> None:
         self.frame, self.layout, self.origin = frame, layout, origin
-        is_text = [not is_numeric_dtype(dtype) for dtype in frame.dtypes]
+        self.is_text = is_text = [not is_numeric_dtype(dtype) for dtype in frame.dtypes]
         sample = frame.iloc[:: len(frame) // _SAMPLE + 1, [at for at in layout.values if is_text[at]]].to_numpy(object)
         self.decimal = decimal or decimal_mark(cell for cell in sample.ravel() if isinstance(cell, str))
 
@@ -56,6 +56,8 @@ class Table:
         def read(columns: Columns, is_action: bool) -> Any:
             if isinstance(columns, dict):
                 return {key: read(part, is_action) for key, part in columns.items()}
+            if isinstance(columns, list) and not (is_action or any(self.is_text[at] for at in flattened(columns))):
+                return self.frame.iloc[:, list(flattened(columns))].to_numpy(np.float64, na_value=np.nan)
             if isinstance(columns, list):
                 return np.column_stack([read(part, is_action) for part in columns])
             cells = self.frame.iloc[:, columns]
@@ -68,6 +70,10 @@ class Table:
 
     def _objects(self, cells: pd.Series, column: int, labels: dict[str, float] | None) -> Any:
         first = cells.iloc[cells.notna().to_numpy().argmax()]
+        if isinstance(first, Mapping):
+            raise ValueError(
+                f"{self.at(column, 0)} holds a dict; give each key a column, as pandas.json_normalize does"
+            )
         if isinstance(first, np.ndarray | list | tuple):
             rows = [cell if np.ndim(cell) else None for cell in cells]
             return as_field(f"column {self.layout.header[column]!r}", rows)
