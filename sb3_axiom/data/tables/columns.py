@@ -101,7 +101,8 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
         and (twins := _twins(fields.get("observations", []), header, free)) is not None
     ):
         fields["next_observations"] = twins
-    fields = {**_is_flags(free), **_by_name(free, skip=set(fields)), **fields}
+    fields = {**_by_name(free, skip=set(fields)), **fields}
+    fields |= {field: at for field, at in _is_flags(free).items() if field not in fields}
     fields = _with_masks({field: at for field, at in fields.items() if at not in ([], {})})
     for field in ("observations", "actions", "rewards"):
         if field not in fields:
