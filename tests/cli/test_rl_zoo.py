@@ -17,6 +17,7 @@ from sb3_axiom import AxiomDQN
 from sb3_axiom.zoo.plots.curves import curve
 from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.trained import load_trained
+from tests.manual import ROOT, commands
 from tests.zoo.helpers import Ticker, moments, tiny
 
 HYPERPARAMS = Path(importlib.util.find_spec("rl_zoo3").origin).with_name("hyperparams")
@@ -58,9 +59,11 @@ def rl_zoo(tmp_path_factory):
 
     small = ["-n", "100", "--eval-freq", "50", "-params", "learning_starts:50", "normalize:True", "gradient_steps:1"]
     search = ["-optimize", "--n-trials", "1", "--n-evaluations", "1", "--no-optim-plots", "-n", "10"]
+    manual = commands(ROOT / "docs" / "configs.md")
+    manual_train, manual_enjoy = (words[3:] for words in manual if "sb3_axiom.zoo.rl_zoo" in words)
     scripts = [
-        ["train", "--algo", "axiom_dqn", "--env", "CartPole-v1", *small],
-        ["enjoy", "--algo", "axiom_dqn", "--env", "CartPole-v1", "-f", "logs", "-n", "600", "--no-render"],
+        [*manual_train, *small],
+        [*manual_enjoy, "-n", "600", "--no-render"],
         train("axiom_dqn", "ZooTicker-v0"),
         train("a2c", "ZooTicker-v0", "-conf", "a2c.yml", "--env-kwargs", "offset:1000"),
         *(train("axiom_dqn", env) for env in ("ZooPicture-v0", "ZooWordy-v0")),
@@ -70,7 +73,7 @@ def rl_zoo(tmp_path_factory):
         train("axiom_ddpg", "Pendulum-v1", *search),
         train("axiom_hybrid", "ZooMixed-v0", *search),
     ]
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command, env = [sys.executable, "-c", SCRIPTS, json.dumps(scripts)], {**os.environ, "PYTHONPATH": paths}
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
