@@ -3,10 +3,11 @@ import signal
 
 import pytest
 import torch as th
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or importing ONNX Runtime reports to its makers.
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+_UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("quick", derandomize=True, max_examples=25, database=None, **_UNTIMED)
 settings.load_profile("quick")
 
 

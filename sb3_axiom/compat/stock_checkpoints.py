@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom.archive import open_archive
-from sb3_axiom.envs.normalization import restore_statistics, statistics_of
+from sb3_axiom.envs.normalization import frozen, restore_statistics, statistics_of
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 
 FORMAT_VERSION = 1
@@ -44,10 +44,15 @@ def load(cls: Any, path: PathLike, env: Any, device: str) -> Any:
         raise ValueError(f"{path} is not a checkpoint of {cls.__name__}; read a saved model with load()") from None
     check_format_version(path, "checkpoint", state["format_version"], FORMAT_VERSION)
     model = cls.load(Path(path), env, device=device)
+    if model.env is not None and model.seed is not None:
+        model.env.seed((model.seed + model.num_timesteps) % 2**31)  # The first seed would replay the first episodes.
     if state["statistics"]:
-        if model.get_vec_normalize_env() is None:
+        if (normalizer := model.get_vec_normalize_env()) is None:
             raise ValueError(f"{path} was trained under VecNormalize; wrap the env in a new one")
-        restore_statistics(model.get_vec_normalize_env(), state["statistics"])
+        restore_statistics(normalizer, state["statistics"])
+        with frozen(normalizer):  # Given an observation, learn() does not reset.
+            model._last_obs, model._last_original_obs = model.env.reset(), normalizer.get_original_obs()
+        model._last_episode_starts = np.ones(model.n_envs, bool)
     if (buffer := state["replay_buffer"]) is not None:
         model.replay_buffer, buffer.device = buffer, model.device
         if hasattr(buffer, "truncate_last_trajectory"):  # SB3's HER buffer.

@@ -1,5 +1,7 @@
 """``VecNormalize``'s statistics as plain values, which a saved model carries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,16 @@ def restore_statistics(env: VecNormalize, statistics: Statistics) -> None:
     pairs = [(moments[key], saved) for key, saved in statistics["observations"].items()]
     for running, saved in [*pairs, (env.ret_rms, statistics["returns"])]:
         running.mean, running.var, running.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
+
+
+@contextmanager
+def frozen(env: VecNormalize) -> Iterator[None]:
+    """For the reset after a checkpoint, whose statistics have already counted an observation for the coming step."""
+    training, env.training = env.training, False
+    try:
+        yield
+    finally:
+        env.training = training
 
 
 def is_unused(env: VecNormalize) -> bool:

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import random
 import shutil
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stable_baselines3 import DQN
+import torch as th
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_axiom import AxiomDQN
@@ -108,7 +110,27 @@ def test_the_callback_saves_and_then_lets_ctrl_c_through(tmp_path, cls):
     assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
     loaded = load_checkpoint(cls, tmp_path / "a.zip", make_env())
     assert loaded.num_timesteps == 42 and loaded.replay_buffer.size() == model.replay_buffer.size()
-    np.testing.assert_allclose(loaded.env.obs_rms.mean, model.env.obs_rms.mean, rtol=0.05)
+    np.testing.assert_array_equal(loaded.env.obs_rms.mean, model.env.obs_rms.mean)
+
+
+class Clock(Ticker):
+    def observe(self):
+        return np.array([self.time, self.time % 3], np.float32)
+
+
+@pytest.mark.parametrize("cls", [DQN, PPO])
+def test_going_on_from_the_end_of_an_episode_is_exact_under_vec_normalize(tmp_path, cls):
+    def make_env():
+        return VecNormalize(DummyVecEnv([Clock] * 2))
+
+    options = (
+        {"n_steps": 10, "n_epochs": 1} if cls is PPO else {"learning_starts": 10, "train_freq": 5, "buffer_size": 200}
+    )
+    whole = cls("MlpPolicy", make_env(), seed=0, batch_size=10, policy_kwargs={"net_arch": [8]}, **options)
+    whole.learn(100, CheckpointCallback(tmp_path / "a.zip", save_freq=60))
+    resumed = load_checkpoint(cls, tmp_path / "a.zip", make_env()).learn(40, reset_num_timesteps=False)
+    assert resumed.num_timesteps == 100 and resumed.env.obs_rms.count == whole.env.obs_rms.count
+    th.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=0)
 
 
 def test_a_second_ctrl_c_does_not_wait(tmp_path):

@@ -53,8 +53,6 @@ def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Se
             cleanup.callback(_close, eval_env)
         if checkpoint:
             model = load_checkpoint(experiment.cls, checkpoint, env, experiment.device)
-            # Otherwise each resumption would play the run's first episodes again.
-            env.seed((experiment.seed + model.num_timesteps) % 2**31)
         else:
             model = _new_model(experiment, env)
         callbacks = [cls(**kwargs) for cls, kwargs in hyperparameters.class_list(experiment.config, "callback")]
