@@ -23,7 +23,7 @@ from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.hyperparameters import class_list
 from sb3_axiom.zoo.config.names import import_names
 from sb3_axiom.zoo.config.registration import register_env
-from sb3_axiom.zoo.runs.episodes import InnerMonitor, VecEpisodeEnds
+from sb3_axiom.zoo.runs.monitors import InnerMonitor, VecEpisodeEnds
 
 
 def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.Env:
