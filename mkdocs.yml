@@ -17,6 +17,7 @@ plugins:
         python:
           options:
             docstring_style: sphinx
+            docstring_options: {warn_unknown_params: false, warnings: false}
             docstring_section_style: list
             show_root_heading: true
             show_root_full_path: false
@@ -35,4 +36,5 @@ nav:
       - plugins/fleet/README.md
       - plugins/extraction/README.md
       - plugins/munchausen/README.md
+      - plugins/iql/README.md
   - Reference: [api.md, benchmarks.md, architecture.md]

@@ -3,6 +3,7 @@ the same network, batch, number of updates and threads.
 
     python benchmarks/speed.py                      # every workload, one thread, one env
     python benchmarks/speed.py dqn-64 --threads 2 --envs 16
+    python benchmarks/speed.py --before FOLDER      # and beside another checkout of this package
 
 The contestants take turns, a slice each, so that a change in the machine's load falls on all of them; the figure is
 the median slice. Construction, compilation and the first updates are timed apart, as the warm-up.
@@ -12,10 +13,13 @@ import argparse
 import importlib.util
 import os
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 
 import gymnasium as gym
@@ -55,6 +59,8 @@ class Workload:
     policy: str = "MlpPolicy"
     #: Given to our model alone.
     ours: dict = field(default_factory=dict)
+    #: A class, as "module:name", that runs with its own defaults and no peer.
+    alone: str | None = None
 
 
 WORKLOADS = {
@@ -67,15 +73,33 @@ WORKLOADS = {
     "td3-256": Workload("TD3", [256, 256], 256, "Pendulum-v1"),
     "dqn-64-torch": Workload("DQN", [64, 64], 32, ours={"engine": "torch"}),
     "dqn-cnn": Workload("DQN", [], 32, Frames, "CnnPolicy"),
+    "dqn-default": Workload("DQN", [], 64, alone="sb3_axiom:AxiomDQN"),
+    "dqn-silu": Workload(
+        "DQN", [], 64, ours={"policy_kwargs": {"activation_fn": th.nn.SiLU}}, alone="sb3_axiom:AxiomDQN"
+    ),
+    "munchausen": Workload("DQN", [], 64, alone="axiom_munchausen:MunchausenDQN"),
+    "iql": Workload("TD3", [64, 64], 64, "Pendulum-v1", alone="axiom_iql:IQL"),
+    "qrdqn-default": Workload("QRDQN", [], 64, alone="sb3_axiom:AxiomQRDQN"),
+    "fleet": Workload(
+        "QRDQN",
+        [],
+        32,
+        "axiom_fleet:BridgeFleet-v0",
+        ours={"policy_kwargs": {"shared_components": True}},
+        alone="sb3_axiom:AxiomQRDQN",
+    ),
 }
 
 
 def libraries(workload):
     """A constructor for each library that has this workload."""
+    if workload.alone:
+        module, name = workload.alone.split(":")
+        return {"ours": partial(getattr(import_module(module), name), **workload.ours)}
     stock, ours = FAMILIES[workload.family]
     found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": stock}
     if importlib.util.find_spec("sbx") and workload.family != "QRDQN":
-        found["SBX"] = lambda *args, **kwargs: getattr(importlib.import_module("sbx"), workload.family)(*args, **kwargs)
+        found["SBX"] = lambda *args, **kwargs: getattr(import_module("sbx"), workload.family)(*args, **kwargs)
     return found
 
 
@@ -89,8 +113,10 @@ def build(constructor, workload, n_envs):
 
 def floor(workload):
     """Seconds for the matrix products of one plain update, with our kernel, which is the fastest we know for them."""
-    from sb3_axiom.engines.fused.graph import zeros
-    from sb3_axiom.engines.fused.matmul import NO_BIAS, NO_FLOOR, matmul
+    from sb3_axiom.engines.fused.kernels.matmul import matmul
+
+    def zeros(*shape):
+        return th.zeros(shape).numpy()  # torch starts an array on a cache line.
 
     def passes(n_inputs, n_outputs):
         """Seconds for the forward pass, the weights' gradients and the hidden layers' gradients."""
@@ -100,9 +126,7 @@ def floor(workload):
             for kind, (a, b, out) in enumerate(
                 [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
             ):
-                total[kind] += (
-                    min(timeit.repeat(partial(matmul, a, b, NO_BIAS, NO_FLOOR, out), number=20, repeat=5)) / 20
-                )
+                total[kind] += min(timeit.repeat(partial(matmul, a, b, zeros(0), out), number=20, repeat=5)) / 20
         return total
 
     if workload.family == "TD3":
@@ -117,17 +141,46 @@ def timed(model, steps):
     return (time.perf_counter() - start) / (model.num_timesteps - before)
 
 
-def race(workload, n_envs, rounds, slice_seconds):
-    """For each library: the seconds of warm-up, and the seconds for each step."""
-    models, warm_ups, steps = {}, {}, {}
-    for name, constructor in libraries(workload).items():
+class Elsewhere:
+    """Our model as another checkout has it, in a process that runs only when it is its turn."""
+
+    def __init__(self, folder, name, args):
+        command = [sys.executable, __file__, name, "--serve", f"--threads={args.threads}", f"--envs={args.envs}"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": folder}, **pipes)
+
+    def __call__(self, steps):
+        print(steps, file=self.process.stdin, flush=True)
+        return float(self.process.stdout.readline())
+
+
+def serve(workload, n_envs):
+    model = build(libraries(workload)["ours"], workload, n_envs)
+    for line in sys.stdin:
+        print(timed(model, int(line)), flush=True)
+
+
+def contestants(name, args):
+    """For each, what makes its ``f(steps) -> seconds a step``."""
+    workload = WORKLOADS[name]
+    found = {
+        library: lambda constructor=constructor: partial(timed, build(constructor, workload, args.envs))
+        for library, constructor in libraries(workload).items()
+    }
+    return found | ({"before": partial(Elsewhere, args.before, name, args)} if args.before and name != "iql" else {})
+
+
+def race(makers, args):
+    """For each contestant: the seconds of warm-up, and the seconds for each step."""
+    runners, warm_ups, steps = {}, {}, {}
+    for name, make in makers.items():
         start = time.perf_counter()
-        models[name] = build(constructor, workload, n_envs)
-        timed(models[name], 4 * n_envs)
+        runners[name] = make()
+        runners[name](8 * args.envs)
         warm_ups[name] = time.perf_counter() - start
-        steps[name] = max(16, int(slice_seconds / timed(models[name], 16)))
-    slices = [{name: timed(model, steps[name]) for name, model in models.items()} for _ in range(rounds)]
-    return {name: (warm_ups[name], statistics.median(times[name] for times in slices)) for name in models}
+        steps[name] = max(16, int(args.slice / runners[name](16)))
+    slices = [{name: run(steps[name]) for name, run in runners.items()} for _ in range(args.rounds)]
+    return {name: (warm_ups[name], statistics.median(times[name] for times in slices)) for name in runners}
 
 
 def main():
@@ -137,20 +190,29 @@ def main():
     parser.add_argument("--envs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--slice", type=float, default=0.3, help="seconds that a contestant runs in each round")
+    parser.add_argument("--together", action="store_true", help="let the workloads take turns too, to compare them")
+    parser.add_argument("--before", metavar="FOLDER", help="another checkout of this package, as one more contestant")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     th.set_num_threads(args.threads)
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads, so the process is held to as many cores.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
-    print("| workload | floor | ours | SB3 | SBX | against SB3 | against SBX | warm-up, s |\n" + "| --- " * 8 + "|")
-    for name in args.workloads:
-        workload = WORKLOADS[name]
-        results = race(workload, args.envs, args.rounds, args.slice)
-        steps = [floor(workload) if workload.widths and not workload.ours else None]
-        steps += [results[library][1] if library in results else None for library in ("ours", "SB3", "SBX")]
-        cells = [f"{seconds * 1e6:,.0f}" if seconds else "" for seconds in steps]
-        cells += [f"{seconds / steps[1]:.1f}×" if seconds else "" for seconds in steps[2:]]
-        warm_ups = ", ".join(f"{warm_up:.1f}" for warm_up, _ in results.values())
-        print(f"| {name} | {' | '.join(cells)} | {warm_ups} |", flush=True)
+    if args.serve:
+        return serve(WORKLOADS[args.workloads[0]], args.envs)
+    peers = ["SB3", "SBX", *["before"] * bool(args.before)]
+    titles = ["workload", "floor", "ours", *peers, *(f"against {peer}" for peer in peers), "warm-up, s"]
+    print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|")
+    groups = [args.workloads] if args.together else [[name] for name in args.workloads]
+    for group in groups:
+        everyone = race({(name, key): x for name in group for key, x in contestants(name, args).items()}, args)
+        for name in group:
+            workload, results = WORKLOADS[name], {key: x for (owner, key), x in everyone.items() if owner == name}
+            steps = [floor(workload) if workload.widths and not (workload.ours or workload.alone) else None]
+            steps += [results[library][1] if library in results else None for library in ("ours", *peers)]
+            cells = [f"{seconds * 1e6:,.0f}" if seconds else "" for seconds in steps]
+            cells += [f"{seconds / steps[1]:.2f}×" if seconds else "" for seconds in steps[2:]]
+            warm_ups = ", ".join(f"{warm_up:.1f}" for warm_up, _ in results.values())
+            print(f"| {name} | {' | '.join(cells)} | {warm_ups} |", flush=True)
 
 
 if __name__ == "__main__":

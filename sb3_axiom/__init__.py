@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_axiom import moved as moved
 
 if TYPE_CHECKING:
+    from sb3_axiom.algorithms.base import AxiomAlgorithm as AxiomAlgorithm
     from sb3_axiom.algorithms.ddpg import AxiomDDPG as AxiomDDPG
     from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN
     from sb3_axiom.algorithms.hybrid import AxiomHybrid as AxiomHybrid
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from sb3_axiom.export import load_safetensors as load_safetensors
     from sb3_axiom.export import save_safetensors as save_safetensors
     from sb3_axiom.hookspecs import hookimpl as hookimpl
+    from sb3_axiom.learner.config import argument as argument
+    from sb3_axiom.learner.phases import Loss as Loss
+    from sb3_axiom.learner.phases import Phase as Phase
+    from sb3_axiom.replay import Batch as Batch
     from sb3_axiom.replay.rules import PriorityRule as PriorityRule
 
 __version__ = "0.1.0"
@@ -39,6 +44,11 @@ _HOMES = {
     "save_safetensors": "export",
     "load_safetensors": "export",
     "hookimpl": "hookspecs",
+    "AxiomAlgorithm": "algorithms.base",
+    "argument": "learner.config",
+    "Phase": "learner.phases",
+    "Loss": "learner.phases",
+    "Batch": "replay",
 }
 __all__ = list(_HOMES)
 

@@ -2,12 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+#: ``f(name, value)``, which raises if the value will not do.
+Check = Callable[[str, Any], None]
 
 #: Our names for what Stable-Baselines 2 calls otherwise.
 _KNOWN_AS = {
@@ -76,3 +80,41 @@ def check_widths(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a list of layer widths, such as [256, 256], not {value!r}")
     for width in value:
         check_integer(f"each width in {name}", width, 1)
+
+
+def unless(allowed: Callable[[Any], bool], check: Check) -> Check:
+    """A check that lets some values through unseen."""
+    return lambda name, value: None if allowed(value) else check(name, value)
+
+
+def optional(check: Check) -> Check:
+    return unless(lambda value: value is None, check)
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def instance_of(kind: Any, wanted: str) -> Check:
+    def check(name: str, value: Any) -> None:
+        if not isinstance(value, kind):
+            raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+    return check
+
+
+def subclass_of(base: type) -> Check:
+    def check(name: str, value: Any) -> None:
+        if not (isinstance(value, type) and issubclass(value, base)):
+            raise ValueError(
+                f"{name} must be a subclass of {base.__name__} (the class, not an instance), not {value!r}"
+            )
+
+    return check
+
+
+#: Whole numbers, numbers up to 1, and numbers of any size: from 0, or above it.
+count, positive_count = partial(check_integer, low=0), partial(check_integer, low=1)
+share, positive_share = partial(check_number, high=1), partial(check_number, high=1, above=True)
+size, positive_size = partial(check_number, high=1e30), partial(check_number, high=1e30, above=True)
+mapping, listing = optional(instance_of(Mapping, "a dict")), optional(instance_of(list | tuple, "a list"))

@@ -13,14 +13,22 @@ _PREFIX = "sb3_axiom."
 
 #: Modules whose names have moved together.
 MODULES = {
+    "algorithms.arguments": "learner.config",
+    "algorithms.exploration": "learner.exploration",
+    "algorithms.persistence": "learner.files",
+    "algorithms.rollouts": "algorithms.base",
+    "algorithms.summary": "learner.summary",
+    "algorithms.training": "algorithms.base",
     "data.cells": "data.tables.cells",
     "data.columns": "data.tables.columns",
     "data.csv_file": "data.tables.csv_file",
     "data.dates": "data.tables.dates",
     "data.tables": "data.tables.rows",
+    "engines.interface": "learner.phases",
     "envs.stepper": "envs.checked",
     "export.interface": "export.contract",
     "replay.columns": "replay.pools",
+    "replay.store": "replay.sampler",
     "stock": "compat.plugin",
     "zoo.callbacks": "zoo.runs.callbacks",
     "zoo.cluster": "zoo.search.cluster",
@@ -50,11 +58,15 @@ MODULES = {
 }
 #: Names that went another way than the rest of their module, or were renamed.
 NAMES = {
+    "algorithms.rollouts.RolloutAlgorithm": "algorithms.base.AxiomAlgorithm",
+    "algorithms.training.TrainingAlgorithm": "algorithms.base.AxiomAlgorithm",
     "data.Steps": "data.steps.EncodedSteps",
     "data.steps.Steps": "data.steps.EncodedSteps",
+    "engines.Loss": "learner.phases.Loss",
     "envs.stepper.Stepper": "envs.checked.CheckedEnv",
     "export.graph.Graph": "export.graph.ActingGraph",
     "export.interface.Interface": "export.contract.Contract",
+    "replay.store.Store": "replay.sampler.Sampler",
     "zoo.callbacks.Record": "zoo.runs.callbacks.RunRecorder",
     "zoo.gif.Recording": "zoo.plots.gif.GifRecorder",
     "zoo.hyperparameters.is_axiom": "compat.views.is_axiom",

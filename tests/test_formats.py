@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sb3_axiom import AxiomDQN
-from sb3_axiom.algorithms import persistence
+from sb3_axiom.learner import files
 from sb3_axiom.replay import buffer as buffer_module
 from tests.envs import ALGORITHMS, Random, actions_of
 
@@ -39,7 +39,7 @@ def test_a_checkpoint_and_a_replay_buffer():
 
 @pytest.mark.parametrize(
     ("module", "constant", "kind"),
-    [(persistence, "CHECKPOINT_FORMAT", "checkpoint"), (buffer_module, "FORMAT_VERSION", "replay buffer")],
+    [(files, "CHECKPOINT_FORMAT", "checkpoint"), (buffer_module, "FORMAT_VERSION", "replay buffer")],
 )
 def test_a_newer_checkpoint_or_replay_buffer_is_refused(module, constant, kind, tmp_path, monkeypatch):
     model = AxiomDQN.load_checkpoint(FIXTURES / "checkpoint.zip")
@@ -49,7 +49,7 @@ def test_a_newer_checkpoint_or_replay_buffer_is_refused(module, constant, kind, 
         else (model.save_replay_buffer, model.load_replay_buffer)
     )
     with monkeypatch.context() as later_release:
-        later_release.setattr(module, constant, 2)
+        later_release.setattr(module, constant, 99)
         save(tmp_path / "newer.bin")
-    with pytest.raises(ValueError, match=f"{kind} format 2.*upgrade sb3-axiom"):
+    with pytest.raises(ValueError, match=f"{kind} format 99.*upgrade sb3-axiom"):
         load(tmp_path / "newer.bin")

@@ -1,1 +1,1 @@
-"""The algorithms. ``training`` holds the only ``train()``; each family holds its target and its losses, in torch."""
+"""One file for each algorithm: its signature and its maths. ``base`` has the public calls that all of them share."""

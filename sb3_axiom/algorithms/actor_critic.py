@@ -1,17 +1,21 @@
 """Deterministic policy gradients with twin critics: the update behind TD3, DDPG and the hybrid algorithm."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.noise import ActionNoise
 
-from sb3_axiom import losses
+from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.engines import Engine, Loss, Settings
+from sb3_axiom.learner.config import argument
+from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.policies import ActorCriticPolicy
 from sb3_axiom.replay import Batch
+
+_check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or None')
 
 
 class ActorCriticAlgorithm(AxiomAlgorithm):
@@ -20,10 +24,17 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
     :param bc_weight: The weight of behaviour cloning on the demonstrations (Fujimoto and Gu 2021).
     """
 
+    action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
+    policy_delay: int = argument(2, checks.positive_count)
+    target_policy_noise: float = argument(0.2, checks.size)
+    target_noise_clip: float = argument(0.5, checks.size)
+    per: bool = argument(False, checks.check_flag, changes="on load")
+    td_loss: str | None = argument(None, losses.check_td_loss)
+    bc_weight: float = argument(1.0, checks.size, needs="demos")
+
     policy: ActorCriticPolicy
     default_policy: ClassVar[type[ActorCriticPolicy]] = ActorCriticPolicy
     action_kind = "continuous"
-    loss_name = "critic_loss"
     sb3_defaults: ClassVar = AxiomAlgorithm.sb3_defaults | {
         "learning_rate": 1e-3,
         "buffer_size": 1_000_000,
@@ -37,22 +48,6 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
     preactivation_penalty = 0.0
     #: σ of ``action_noise="auto"``.
     parameter_noise = 0.1
-
-    def __init__(
-        self,
-        *,
-        action_noise: ActionNoise | str | None,
-        policy_delay: int,
-        target_policy_noise: float,
-        target_noise_clip: float,
-        per: bool = False,
-        td_loss: str | None = None,
-        bc_weight: float = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        self.policy_delay, self.td_loss, self.bc_weight = policy_delay, td_loss, bc_weight
-        self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
-        super().__init__(action_noise=action_noise, per=per, **kwargs)
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -70,16 +65,29 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
     def critic_target(self) -> Critic:
         return self.policy.critic_target
 
+    def phases(self) -> Sequence[Phase]:
+        policy, delay = self.policy, self.policy_delay
+        critic, actor = policy.critic, policy.actor
+        return [
+            Phase("critic", self.critic_phase, critic.optimizer, critic, policy.critic_target, target_every=delay),
+            Phase(
+                "actor", self.actor_loss, actor.optimizer, actor, policy.actor_target, every=delay, target_every=delay
+            ),
+        ]
+
+    def noise(self) -> dict[str, int]:
+        return {"smoothing": self.policy.action_codec.n_parameters}
+
     def compute_target(self, batch: Batch) -> th.Tensor:
         """``y = R + γ^k · (1 − terminated) · min_i Q_target,i(s', a')``, with ``a'`` the target actor's, smoothed."""
-        smoothing = self.policy.noise_layout.current.smoothing
-        parameters = (self.actor_target(batch.next_observations) + (0 if smoothing is None else smoothing)).clamp(-1, 1)
-        features = self.critic_target.features(batch.next_observations)
-        next_values = self.critic_target(features, self._next_choices(batch, parameters), parameters)
+        limit = self.target_noise_clip
+        smoothing = (batch.noise["smoothing"] * self.target_policy_noise).clamp(-limit, limit) if batch.noise else 0
+        parameters = (self.actor_target(batch.next_observations) + smoothing).clamp(-1, 1)
+        next_values = self.critic_target.of(batch.next_observations, self._next_choices(batch, parameters), parameters)
         return batch.bootstrap(next_values.min(dim=1, keepdim=True).values)
 
     def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
-        values = self.critic(self.critic.features(batch.observations), batch.choices, batch.parameters)
+        values = self.critic.of(batch.observations, batch.choices, batch.parameters)
         sample_losses = losses.td_loss(values, target.expand_as(values), self._td_loss_kind).sum(dim=1)
         td_errors = (values.detach() - target).abs().amax(dim=1)
         metrics = {"td_error": td_errors.mean(), "q_mean": values.detach()[:, 0].mean()}
@@ -121,27 +129,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
     def _td_loss_kind(self) -> str:
         return self.td_loss or ("huber" if self.per else "mse")
 
-    def settings(self) -> Settings:
-        return Settings(
-            self.max_grad_norm,
-            self.max_grad_value,
-            self._td_loss_kind,
-            imitates=self.imitates,
-            cloning_weight=self._cloning_weight,
-            preactivation_penalty=self.preactivation_penalty,
-        )
-
-    def _update(self, engine: Engine, batch: Batch) -> tuple[np.ndarray, dict[str, float]]:
-        smoothing = self._rng.standard_normal(batch.parameters.shape, np.float32)
-        smoothing *= self.target_policy_noise
-        _clip(smoothing, self.target_noise_clip)
-        is_due = (self._n_updates + 1) % self.policy_delay == 0
-        result = engine.update(batch, self.policy.noise_layout.for_update(self._rng, len(smoothing), smoothing), is_due)
-        if is_due:
-            engine.sync_targets(self.tau)
-        return result
-
-    def _perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
+    def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
         if action_noise is None:
             return
         parameters = rows[:, self.policy.action_codec.n_branches :]
@@ -151,11 +139,11 @@ class ActorCriticAlgorithm(AxiomAlgorithm):
                 f"action_noise gives shape {np.shape(noise)}, and an action has {parameters.shape[1]} parameters"
             )
         parameters += np.reshape(noise, (len(rows), -1))
-        _clip(parameters, 1)
+        np.minimum(np.maximum(parameters, -1, out=parameters), 1, out=parameters)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "actor.optimizer", "critic.optimizer"], []
-
-
-def _clip(values: np.ndarray, limit: float) -> None:
-    np.minimum(np.maximum(values, -limit, out=values), limit, out=values)
+        names, variables = super()._get_torch_save_params()  # Under SB3's names.
+        return [
+            x.removeprefix("policy.") if x in ("policy.actor.optimizer", "policy.critic.optimizer") else x
+            for x in names
+        ], variables

@@ -1,143 +1,108 @@
-"""The base of every algorithm: its arguments, its construction, and the public calls that all of them share."""
+"""The base of every algorithm: it builds the parts, and gives them SB3's calls."""
 
-import inspect
+import math
+import time
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Collection
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, configure_logger
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_axiom import registry
-from sb3_axiom.algorithms import arguments, construction, persistence, stock, summary
-from sb3_axiom.algorithms.exploration import randomize
-from sb3_axiom.algorithms.training import TrainingAlgorithm
-from sb3_axiom.checks import check_names, keyword_defaults
+from sb3_axiom.checks import check_integer, check_names, check_number, suggestion
+from sb3_axiom.compat.buffers import StockReplay
+from sb3_axiom.compat.defaults import policy_name, sb3_arguments
+from sb3_axiom.compat.files import StockFile
 from sb3_axiom.data import Transitions
-from sb3_axiom.engines import EngineChoice
-from sb3_axiom.envs.normalization import Statistics, reward_unit, statistics_of
-from sb3_axiom.files import PathLike
+from sb3_axiom.envs.checked import CheckedEnv
+from sb3_axiom.envs.normalization import reward_unit
+from sb3_axiom.envs.pipeline import describe_pipeline
+from sb3_axiom.envs.vec import as_vec_env
+from sb3_axiom.learner.collector import Collector
+from sb3_axiom.learner.config import differs
+from sb3_axiom.learner.exploration import randomize
+from sb3_axiom.learner.phases import Loss
+from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate, Progress
+from sb3_axiom.learner.saving import Saved
+from sb3_axiom.learner.updater import Updater
 from sb3_axiom.policies import AxiomPolicy
-from sb3_axiom.replay import AxiomReplayBuffer
-from sb3_axiom.spaces import MASK_KEY
-from sb3_axiom.spaces.description import flatten
+from sb3_axiom.policies.base import EXTRACTORS
+from sb3_axiom.replay import AxiomReplayBuffer, Batch
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from sb3_axiom.spaces.description import describe, flatten
 
 Self = TypeVar("Self", bound="AxiomAlgorithm")
 
+_CLASSES = {"discrete": "AxiomDQN or AxiomQRDQN", "continuous": "AxiomTD3 or AxiomDDPG", "hybrid": "AxiomHybrid"}
+_FOR_SB3 = (
+    *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq", "gradient_steps"),
+    *("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps", "stats_window_size"),
+    *("tensorboard_log", "policy_kwargs", "verbose", "seed", "device"),
+)
+_FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
 
-class AxiomAlgorithm(TrainingAlgorithm):
-    """What the algorithms share. Each takes these keywords, beside those of its SB3 counterpart.
 
-    :param per: Prioritised replay (Schaul et al. 2016).
-    :param per_alpha: The priority is ``(|δ| + per_eps + bonus) ** per_alpha``.
-    :param per_beta: The importance weights' first exponent, which rises to 1.
-    :param per_beta_steps: Over how many updates it rises; by default, over the run.
-    :param per_eps: Keeps every priority above 0.
-    :param demos: Demonstrations that are imitated and never overwritten: whatever ``Transitions.load`` takes.
-    :param demo_fraction: Their least share of each batch.
-    :param demo_priority_bonus: Added to their TD errors in the priority.
-    :param pretrain_steps: Updates on them before the first step in the env.
-    :param traps: What a trap step is: ``{"info": key}``, ``{"counters": keys}``, a plugin's rule, or
-        ``f(obs, action, reward, next_obs, info) -> bool``. The next two read ``info["is_trap"]`` if it is None.
-    :param trap_aware: Cap a trap's priority at the median of the ordinary ones.
-    :param trap_penalty: Subtracted from a trap step's reward for training, in the environment's units.
-    :param priority_rules: Further links in the chain of priorities, as ``PriorityRule`` objects or by name.
-    :param info_keys: Numeric ``info`` fields to store with each transition, for those rules.
-    :param normalize_obs: Standardise Box observations inside the model.
-    :param reward_scale: The factor on rewards for training, or "auto" to bring them to a size of about 1.
-    :param max_grad_norm: Clip the gradient to this norm.
-    :param max_grad_value: Then clip each of its entries to this size.
-    :param engine: "fused", "torch", or "auto" for the fused engine wherever it applies.
-    :param mixed_precision: Run the networks under autocast, on the torch engine.
-    """
+class AxiomAlgorithm(Saved):
+    """An algorithm names its ``default_policy`` and its ``action_kind``, declares its arguments, and lists its ``phases``."""
 
-    #: The family's policy, and the kind of action that it takes.
     default_policy: ClassVar[type[AxiomPolicy]]
-    action_kind: ClassVar[str]
+    #: "discrete", "continuous" or "hybrid", or several of these.
+    action_kind: ClassVar[str | tuple[str, ...]]
     #: What ``with_sb3_defaults`` fills in.
     sb3_defaults: ClassVar[dict[str, Any]] = {"per": False, "normalize_obs": False, "reward_scale": 1.0}
 
-    #: The statistics of the VecNormalize it was saved under; ``vec_normalize_statistics()`` gives those in force.
-    _saved_statistics: Statistics | None = None
-    _named: Collection[str] = ()
-
-    def __new__(cls: type[Self], *args: Any, **kwargs: Any) -> Self:
-        # Some defaults follow other arguments, unless the caller has named them.
-        model = super().__new__(cls)
-        model._named = [*inspect.getfullargspec(cls.__init__).args[1 : 1 + len(args)], *kwargs]
-        return model
+    _is_learning = False
+    _logger_options: Any = None
 
     def __init__(
         self,
         policy: str | type[AxiomPolicy],
         env: GymEnv | str | None,
         *,
-        per: bool = True,
-        per_alpha: float = 0.6,
-        per_beta: float = 0.4,
-        per_beta_steps: int | None = None,
-        per_eps: float = 1e-3,
-        demos: Any = None,
-        demo_fraction: float = 0.25,
-        demo_priority_bonus: float = 0.3,
-        pretrain_steps: int = 1000,
-        traps: Any = None,
-        trap_aware: bool = False,
-        trap_penalty: float = 0.0,
-        priority_rules: Sequence[Any] | None = None,
-        info_keys: Sequence[str] | None = None,
-        normalize_obs: bool = True,
-        reward_scale: float | str = "auto",
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        engine: str = "auto",
-        mixed_precision: bool = False,
         _init_setup_model: bool = True,
-        **common: Any,
+        **kwargs: Any,
     ) -> None:
-        defaults = self.defaults()
-        if misplaced := (common.keys() - defaults.keys()) & {"net_arch", *arguments.POLICY_CHECKS}:
-            raise TypeError(f"{type(self).__name__} takes no argument {min(misplaced)!r}; it is a key of policy_kwargs")
-        check_names(type(self).__name__, common, defaults)
-        self.policy_name, policy_class = construction.resolve_policy(policy, self.default_policy)
-        for name in ("policy_kwargs", "replay_buffer_kwargs"):
-            arguments.CHECKS[name](name, common[name])
-            common[name] = dict(common[name] or {})
-        super().__init__(policy_class, None, support_multi_env=True, sde_support=False, **common)  # type: ignore[arg-type]
-        self.per, self.per_alpha, self.per_eps = per, per_alpha, per_eps
-        self.per_beta, self.per_beta_steps = per_beta, per_beta_steps
-        self.demos, self.pretrain_steps = demos, pretrain_steps
-        self.demo_fraction, self.demo_priority_bonus = demo_fraction, demo_priority_bonus
-        self.traps, self.trap_aware, self.trap_penalty = traps, trap_aware, trap_penalty
-        self.priority_rules, self.info_keys = priority_rules, info_keys
-        self.normalize_obs, self.reward_scale = normalize_obs, reward_scale
-        self.max_grad_norm, self.max_grad_value = max_grad_norm, max_grad_value
-        self.engine, self.mixed_precision = engine, mixed_precision
-        self.stats_window_size, self._logger = self._stats_window_size, Logger(None, [])
+        name, defaults = type(self).__name__, self.defaults()
+        if misplaced := kwargs.keys() & self.default_policy.keywords().keys() - {
+            *defaults,
+            *AxiomPolicy.SET_BY_ALGORITHM,
+        }:
+            raise TypeError(f"{name} takes no argument {min(misplaced)!r}; it is a key of policy_kwargs")
+        check_names(name, kwargs, self.arguments.keys() | (defaults.keys() - vars(self).keys()))
+        values = {key: vars(self).get(key, defaults[key]) for key in self.arguments} | kwargs
+        for key in ("policy_kwargs", "replay_buffer_kwargs"):
+            self.arguments[key].check(key, values[key])  # type: ignore[misc]
+            values[key] = dict(values[key] or {})
+        self.policy_name, policy_class = self._resolve_policy(policy_name(policy))
+        for_sb3 = {key: values.pop(key) for key in _FOR_SB3}
+        super().__init__(policy_class, None, support_multi_env=True, sde_support=False, **for_sb3)  # type: ignore[arg-type]
+        vars(self).update(values, stats_window_size=self._stats_window_size)
+        self.progress, self._logger = Progress(), Logger(None, [])
 
-        changed = [name for name, value in defaults.items() if arguments.differs(vars(self).get(name, value), value)]
+        changed = [key for key, value in defaults.items() if differs(vars(self).get(key, value), value)]
         given = {*self._named, *changed}
-        vars(self).update({name: value for name, value in self._adapted_defaults(given).items() if name not in given})
+        vars(self).update({key: value for key, value in self._adapted_defaults(given).items() if key not in given})
         self._check_arguments(given)
         if env is not None:
-            self._attach(self._wrap_env(env, self.verbose))
-            assert self.env is not None
-            self.observation_space, self.action_space = self.env.observation_space, self.env.action_space
+            env = self._wrap_env(env, self.verbose)
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+            self._attach(env)
         if _init_setup_model:
             if env is None:
-                raise ValueError(f"{type(self).__name__} needs an env; for a model without one, use from_spaces")
+                raise ValueError(f"{name} needs an env; for a model without one, use from_spaces")
             self._setup_model()
 
-    # Construction
-
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        """Every optional argument of the constructor, with its default."""
-        return keyword_defaults(cls, last=AxiomAlgorithm)
+    # Other ways to make a model
 
     @classmethod
     def check_arguments(cls, policy: str | type[AxiomPolicy], **kwargs: Any) -> None:
@@ -147,7 +112,11 @@ class AxiomAlgorithm(TrainingAlgorithm):
     @classmethod
     def with_sb3_defaults(cls: type[Self], policy: str | type[AxiomPolicy], env: GymEnv | str, **kwargs: Any) -> Self:
         """A model with SB3's value for each argument that is not given, and our additions off unless they are named."""
-        return cls(policy, env, **stock.sb3_arguments(cls, policy, kwargs))
+        return cls(policy, env, **cls._sb3_arguments(policy, kwargs))
+
+    @classmethod
+    def _sb3_arguments(cls, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
+        return sb3_arguments(cls.sb3_defaults, cls.family(), cls.action_kind == "discrete", policy, given)
 
     @classmethod
     def from_spaces(
@@ -166,19 +135,72 @@ class AxiomAlgorithm(TrainingAlgorithm):
     @classmethod
     def from_sb3(cls: type[Self], path: Any, env: GymEnv | str | None = None, **overrides: Any) -> Self:
         """A model that SB3 or sb3-contrib saved, as our class: its weights, optimiser, settings and counters."""
-        return stock.from_sb3(cls, path, env, overrides)
+        check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults())
+        if structural := [name for name in cls._structural() if overrides.pop(name, None)]:
+            raise ValueError(f"{structural[0]} would change the network, and from_sb3 keeps the saved one")
+        file = StockFile(path, cls.family())
+        data, arguments = file.data, cls._sb3_arguments(file.policy_class, file.arguments(cls.defaults()) | overrides)
+        if env is None:
+            model = cls.from_spaces(file.policy_class, data["observation_space"], data["action_space"], **arguments)
+        else:
+            model = cls(file.policy_class, env, **arguments)
+            file.check_spaces(model.policy)
+        file.fill(model.phases())
+        model.num_timesteps = model.progress.lifetime_steps = data["num_timesteps"]
+        model._episode_num = model.progress.lifetime_episodes = data["_episode_num"]
+        model._n_updates, model.exploration_rate = data["_n_updates"], data.get("exploration_rate", 0.0)
+        model.take_up(overrides)
+        return model
+
+    # Building the parts
+
+    def _resolve_policy(self, policy: Any) -> tuple[str | None, type[AxiomPolicy]]:
+        """A policy's name and class. A class of the user's has no name."""
+        family = self.default_policy
+        if isinstance(policy, type) and issubclass(policy, family):
+            return None, policy
+        if not isinstance(policy, str):
+            raise ValueError(
+                f"policy must be one of {', '.join(EXTRACTORS)} or a subclass of sb3_axiom.policies.{family.__name__}, "
+                f"not {policy!r}; a network of your own goes in policy_kwargs['features_extractor_class']"
+            )
+        if policy not in EXTRACTORS:
+            raise ValueError(f"no policy is named {policy!r}; {suggestion(policy, EXTRACTORS)}")
+        return policy, family
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         """Defaults that depend on other arguments."""
         return {}
 
     def _check_arguments(self, given: Collection[str]) -> None:
-        defaults = self.defaults()
-        values = {name: getattr(self, name, default) for name, default in defaults.items()}
-        arguments.check_arguments(values, defaults, given)
-        assert issubclass(self.policy_class, AxiomPolicy)
-        arguments.check_policy_kwargs(self.policy_class, self.policy_kwargs, values.get("noisy", False))
-        self._make_rules()
+        super()._check_arguments(given)
+        self._check_buffer_arguments()
+        if not self._is_built:
+            assert issubclass(self.policy_class, AxiomPolicy)
+            self.policy_class.check_keywords(self.policy_kwargs, self._policy_arguments().get("noisy", False))
+            self._make_rules()
+
+    def _check_spaces(self) -> None:
+        observations = ObservationCodec(describe(self.observation_space))
+        actions = ActionCodec(describe(self.action_space, "action"))
+        kinds = [self.action_kind] if isinstance(self.action_kind, str) else self.action_kind
+        if actions.kind not in kinds:
+            raise ValueError(
+                f"{type(self).__name__} takes {' or '.join(kinds)} actions, and {self.action_space} is {actions.kind}; "
+                f"use {_CLASSES[actions.kind]}"
+            )
+        if not sum(leaf.size for leaf in observations.inputs):
+            raise ValueError(f"the observation space {self.observation_space} has nothing to learn from")
+        if self.policy_name in ("MlpPolicy", "CnnPolicy") and not observations.is_plain:
+            raise ValueError(f"a Dict or Tuple observation needs MultiInputPolicy, not {self.policy_name}")
+        if observations.mask is not None and observations.mask.size != actions.n_actions:
+            raise ValueError(
+                f"the observation's {MASK_KEY!r} has {observations.mask.size} entries, and {self.action_space} has "
+                f"{actions.n_actions} discrete actions"
+            )
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {"normalize_obs": self.normalize_obs}
 
     def _make_rules(self) -> dict[str, Any]:
         spec = {"info": "is_trap"} if self.traps is None and (self.trap_aware or self.trap_penalty) else self.traps
@@ -187,58 +209,274 @@ class AxiomAlgorithm(TrainingAlgorithm):
             "priority_rules": [registry.priority_rule(rule) for rule in self.priority_rules or ()],
         }
 
-    def _policy_arguments(self) -> dict[str, Any]:
-        return {"normalize_obs": self.normalize_obs}
+    def _make_buffer(self) -> ReplayBuffer:
+        cls, options = self.replay_buffer_class or AxiomReplayBuffer, dict(self.replay_buffer_kwargs)
+        if self._has_stock_buffer:
+            options |= StockReplay.options(cls, self.policy.action_codec, self.env)
+        else:
+            options |= {name: getattr(self, name) for name in (*_FOR_BUFFER, "trap_penalty")} | self._make_rules()
+            options["info_keys"] = list(dict.fromkeys([*(self.info_keys or ()), *self.extra_keys]))
+        options |= {"device": self.device, "n_envs": self.n_envs, "optimize_memory_usage": self.optimize_memory_usage}
+        return cls(self.buffer_size, self.observation_space, self.action_space, **options)
 
     def _setup_model(self) -> None:
-        construction.check_spaces(self)
+        self._is_built = False
+        self._check_spaces()
         self._setup_lr_schedule()
-        if isinstance(self.train_freq, list):
-            self.train_freq = tuple(self.train_freq)
         self._convert_train_freq()
         self._seed_generators(self.seed)
         self.set_random_seed(self.seed)
-        self.policy = construction.make_policy(self)
+        extractor = {"features_extractor_class": EXTRACTORS[self.policy_name]} if self.policy_name else {}
+        options = {**extractor, **self.policy_kwargs, **self._policy_arguments()}
+        policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
+        self.policy = policy.to(self.device).eval()
         if self.reward_scale != "auto":
             self.policy.reward_scale.factor = float(self.reward_scale)
+        self.collector, self.updater = Collector(self), Updater(self)
         if self.env is not None:
-            self._get_stepper()
-        self.replay_buffer = construction.make_buffer(self)
+            CheckedEnv(self.env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
+        self.replay_buffer = self._make_buffer()
+        if (
+            self.env is not None or not self.progress.lifetime_steps
+        ):  # One loaded to predict may be from a larger machine.
+            self.replay.check_memory()
         if self.demos is not None:
-            self._own_buffer("demos").set_demos(self._encoded(self.demos, "demos"))
-            self._had_demos = self._scaling_is_due = True
-        self._engines = EngineChoice(self)
-        self._built_with = {name: vars(self)[name] for name in arguments.BUILT_IN if name in vars(self)}
+            self.replay.own("demos").set_demos(self._encoded(self.demos, "demos"))
+            self.progress.had_demos = self.progress.scaling_is_due = True
+        self.updater.prepare()
+        self._is_built = True
+
+    def _setup_lr_schedule(self) -> None:
+        rate = self.learning_rate
+        self.lr_schedule = rate if isinstance(rate, FallingRate) else FloatSchedule(rate)
+
+    def _convert_train_freq(self) -> None:
+        if isinstance(self.train_freq, list):
+            self.train_freq = tuple(self.train_freq)
+        super()._convert_train_freq()
+
+    def _resize_statistics(self) -> None:
+        size = self._stats_window_size = self.stats_window_size
+        self.ep_info_buffer, self.ep_success_buffer = (
+            deque(x or (), size) for x in (self.ep_info_buffer, self.ep_success_buffer)
+        )
 
     def _seed_generators(self, seed: int | None) -> None:
-        # predict() has a generator of its own, so that calling it changes nothing in training.
         entropy = np.random.randint(2**31, size=4).tolist() if seed is None else seed
-        self._rng, self._predict_rng = np.random.default_rng(entropy).spawn(2)
+        self.rng, self._predict_rng = np.random.default_rng(entropy).spawn(2)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
             self._seed_generators(seed)
 
+    @staticmethod
+    def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return as_vec_env(env, verbose, monitor_wrapper)
+
+    def _attach(self, env: VecEnv) -> None:
+        self.env, self.n_envs = env, env.num_envs
+        self._vec_normalize_env, self.env_pipeline = unwrap_vec_normalize(env), describe_pipeline(env)
+
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
-        statistics = self.vec_normalize_statistics()
-        super().set_env(env, force_reset)
-        self._saved_statistics = statistics
-        persistence.restore_normalization(self)
+        env, statistics = self._wrap_env(env, self.verbose), self.vec_normalize_statistics()
+        check_for_correct_spaces(env, self.observation_space, self.action_space)
+        CheckedEnv(env, self.policy.observation_codec)
+        self.replay.follow(env)
+        if force_reset or env.num_envs != self.n_envs:
+            self._last_obs = None
+        self._attach(env)
+        self._take_statistics(statistics)
 
-    # Logged experience
+    @property
+    def _normalizer(self) -> VecNormalize | None:
+        """The ``VecNormalize`` whose work is redone when sampling."""
+        return None if self.env is None else self.collector.env.normalizer
+
+    # The maths that the algorithms have in common
+
+    def compute_target(self, batch: Batch) -> th.Tensor:
+        """``[batch, quantiles]``, or ``[batch, 1]``: what the values of the batch's actions are trained towards."""
+        raise NotImplementedError
+
+    def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
+        """The loss of the values against that target, with the TD errors."""
+        raise NotImplementedError
+
+    def actor_loss(self, batch: Batch) -> Loss:
+        """The loss of the actor, where there is one."""
+        raise NotImplementedError
+
+    def critic_phase(self, batch: Batch) -> Loss:
+        """A phase's loss: ``critic_loss``, against ``compute_target`` with no gradient and the networks in eval mode."""
+        self.policy.set_training_mode(False)
+        with th.no_grad():
+            target = self.compute_target(batch)
+        if target.shape != (shape := (len(batch.rewards), self.policy.n_quantiles)):
+            raise ValueError(f"compute_target must return a tensor of shape {shape}, not {tuple(target.shape)}")
+        self.policy.set_training_mode(True)
+        return self.critic_loss(batch, target)
+
+    def move_targets(self) -> None:
+        """Move the targets of the phases that have no ``target_every`` a share ``tau`` of the way."""
+        self.updater.move_targets()
+
+    # Learning
+
+    @property
+    def active_engine(self) -> str:
+        """Which engine runs the update: "fused" or "torch". Python that cannot be recorded shows only once it has run."""
+        self.updater.prepare()
+        self.updater.engine.review()
+        return "torch" if self.updater.engine.obstacle else self.updater.engine.name
+
+    def learn(
+        self: Self,
+        total_timesteps: int = DEFAULT_TIMESTEPS,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3, with 100,000 steps by default. After an error or Ctrl-C the model can be used, saved and trained."""
+        check_number("total_timesteps", total_timesteps, high=1e18)
+        self._review()
+        self._is_learning = True
+        try:
+            name = tb_log_name or type(self).__name__
+            super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
+        except BaseException:
+            self._last_obs = None  # The env may be in the middle of a step.
+            raise
+        finally:
+            self._is_learning = False
+        if total_timesteps and self.replay.has_trap_rule and not self.replay.own("traps").reader.n_traps:
+            warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=2)
+        if total_timesteps and self.gradient_steps and self._total_timesteps <= self.num_timesteps <= self._warmup_end:
+            warnings.warn(
+                f"learn() ended inside its warm-up of learning_starts={self.learning_starts} steps, and so made no update; "
+                "the warm-up starts again with each empty replay buffer, so to learn in rounds use save_checkpoint()",
+                stacklevel=2,
+            )
+        return self
+
+    def _review(self) -> None:
+        """Look at what may have been changed without our knowing, such as an argument that a subclass keeps itself."""
+        self._check_arguments(())
+        self.updater.prepare()
+        self.updater.engine.review()
+
+    @property
+    def _warmup_end(self) -> int:
+        return self.progress.warmup_start + self.learning_starts
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        progress, n_envs = self.progress, self.collector.env.env.num_envs
+        if n_envs > 1 and self.train_freq.unit == TrainFrequencyUnit.EPISODE:
+            raise ValueError(f"train_freq in episodes needs one env, and there are {n_envs}; count it in steps")
+        if reset_num_timesteps:
+            self.num_timesteps, self._episode_num, self.ep_info_buffer, self.ep_success_buffer = 0, 0, None, None
+            progress.reset()
+        self._resize_statistics()
+        if reset_num_timesteps or self._last_obs is None:
+            self.collector.reset()
+        if not self.replay_buffer.size():  # type: ignore[union-attr]
+            progress.warmup_start = self.num_timesteps
+        end = self.num_timesteps + total_timesteps
+        progress.plan(self.num_timesteps, end, isinstance(self.learning_rate, FallingRate))
+        self.collector.reset_noise()
+        # SB3 makes a folder, and for TensorBoard a file and a thread, for each logger.
+        options = (self.verbose, self.tensorboard_log, tb_log_name)
+        if not self._custom_logger and (
+            options != self._logger_options or (self.tensorboard_log and reset_num_timesteps)
+        ):
+            self._logger, self._logger_options = configure_logger(*options, reset_num_timesteps), options
+        self.start_time, self._num_timesteps_at_start, self._total_timesteps = time.time_ns(), self.num_timesteps, end
+        self._update_current_progress_remaining(self.num_timesteps, end)
+        callback = self._init_callback(callback, progress_bar)
+        if progress.had_demos and not self.imitates:
+            warnings.warn(
+                "this model was trained with demonstrations, which save() leaves out; to keep imitating them, give "
+                "demos to load(), or use load_replay_buffer() or a checkpoint",
+                stacklevel=4,
+            )
+        if self.imitates and not progress.is_pretrained:
+            self.pretrain(self.pretrain_steps)
+        return end, callback
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        self._current_progress_remaining = max(1 - num_timesteps / max(self.progress.rate_end, 1), 0.0)
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """As in SB3. A step on which a callback stops training is kept."""
+        return self.collector.collect(
+            env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
+        )
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self.collector.sample_action(learning_starts, action_noise, n_envs)
+
+    def _store_transition(
+        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        self.collector.store(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Make ``gradient_steps`` updates, each on a new batch from the replay buffer."""
+        if not (self._is_learning and self.num_timesteps <= self._warmup_end):
+            self.updater.run(gradient_steps, batch_size or self.batch_size, self._normalizer)
+
+    def pretrain(self: Self, n_updates: int) -> Self:
+        """Update from what the replay buffer holds, with no step in the env. The target's interval counts updates."""
+        check_integer("n_updates", n_updates, 0)
+        self._review()
+        if self.env is None:
+            self.progress.offline_end = self.progress.offline_end or self.progress.offline_updates + n_updates
+        self.updater.run(n_updates, self.batch_size, self._normalizer, self._on_offline_update)
+        self.progress.is_pretrained = True
+        return self
+
+    def _on_offline_update(self) -> None:
+        """Takes the place of ``_on_step`` after an update of ``pretrain``."""
+        self.progress.offline_updates += 1
+
+    def dump_logs(self) -> None:
+        for name, value in self.replay.logged().items():
+            self.logger.record(f"replay/{name}", value)
+        if self.per:
+            self.logger.record("replay/beta", self.beta)
+        super().dump_logs()
 
     def add_transitions(self, data: Any) -> None:
         """Put logged steps into the replay buffer as ordinary experience: learned from, not imitated, not protected.
 
         :param data: Whatever ``Transitions.load`` takes.
         """
-        self._own_buffer("add_transitions").add_steps(self._encoded(data, "add_transitions"))
-        self._scaling_is_due = True
+        self.replay.own("add_transitions").add_steps(self._encoded(data, "add_transitions"))
+        self.progress.scaling_is_due = True
 
     def _encoded(self, source: Any, name: str) -> Any:
-        if self._vec_normalize_env is not None and self._get_stepper().normalizer is None:
+        if self._vec_normalize_env is not None and self._normalizer is None:
             raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
         logs, codec = Transitions.load(source), self.policy.observation_codec
         if codec.mask is None and isinstance(logs.observations, dict) and MASK_KEY in logs.observations:
@@ -265,13 +503,13 @@ class AxiomAlgorithm(TrainingAlgorithm):
         :param deterministic: Act greedily and without noise. Otherwise a discrete choice explores as in training.
         :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
         """
-        policy, codec = self.policy, self.policy.action_codec
+        policy, codec, rng = self.policy, self.policy.action_codec, self._predict_rng
         if deterministic or not codec.n_branches:
             return policy.predict(observation, state, episode_start, True, action_masks)
         arrays, is_batch = policy.check_observation(observation, action_masks)
-        rows = policy.act(arrays, policy.noise_layout.for_acting(self._predict_rng))
-        randomize(rows, self.exploration_rate, codec, arrays.get(MASK_KEY), self._predict_rng)
-        self._perturb_parameters(rows, None, self._predict_rng)
+        rows = self.collector.act(arrays, rng, "torch")  # A program's buffers would not serve two threads.
+        randomize(rows, self.exploration_rate, codec, arrays.get(MASK_KEY), rng)
+        self.perturb_parameters(rows, None, rng)
         actions = codec.decode(rows)
         return actions if is_batch else codec.single(actions), state
 
@@ -283,71 +521,3 @@ class AxiomAlgorithm(TrainingAlgorithm):
             values = self.policy.outputs(self.policy.to_tensors(arrays), name == "quantiles")[name].cpu().numpy()
         values = values * np.float32(reward_unit(self.vec_normalize_statistics()))
         return values if is_batch else values[0]
-
-    def vec_normalize_statistics(self) -> Statistics | None:
-        """The statistics of the env's ``VecNormalize`` or, failing that, those that were saved with the model."""
-        return self._saved_statistics if self._vec_normalize_env is None else statistics_of(self._vec_normalize_env)
-
-    def info(self) -> dict[str, Any]:
-        """The algorithm, its switches and hyperparameters, spaces, parameter count, steps, episodes and versions."""
-        return summary.summarize(self)
-
-    # Files
-
-    def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """As in SB3, but atomic, and with the statistics of the env's ``VecNormalize``. Demonstrations are left out."""
-        persistence.save(self, path, lambda file: BaseAlgorithm.save(self, file, exclude, include))
-
-    @classmethod
-    def load(
-        cls: type[Self],
-        path: Any,
-        env: GymEnv | str | None = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **overrides: Any,
-    ) -> Self:
-        """As in SB3, with ``overrides`` checked as the constructor checks its arguments.
-
-        A following ``learn()`` fine-tunes: exploration stays at its final value unless an override sets its start, and
-        the warm-up acts from the policy. With ``reset_num_timesteps=False`` it goes on with the saved run's schedules.
-        """
-        return persistence.load(cls, path, env, device, custom_objects, print_system_info, force_reset, overrides)
-
-    def save_checkpoint(self, path: PathLike) -> None:
-        """Save the whole learner in one file, atomically: what ``save`` does, the replay buffer and the generators."""
-        persistence.save_checkpoint(self, path)
-
-    @classmethod
-    def load_checkpoint(
-        cls: type[Self], path: PathLike, env: GymEnv | str | None = None, device: th.device | str = "auto"
-    ) -> Self:
-        """The learner as ``save_checkpoint`` found it. Go on with ``learn(remaining, reset_num_timesteps=False)``."""
-        return persistence.load_checkpoint(cls, path, env, device)
-
-    def save_replay_buffer(self, path: Any) -> None:
-        """As in SB3, but atomic. Demonstrations and priorities are part of it."""
-        persistence.save_replay_buffer(self, path)
-
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Take over a saved buffer's contents, ours or SB3's. The settings stay this model's."""
-        if isinstance(self.replay_buffer, AxiomReplayBuffer):
-            persistence.load_replay_buffer(self, self.replay_buffer, path)
-        else:
-            super().load_replay_buffer(path, truncate_last_traj)
-        self._scaling_is_due = True
-
-    def _excluded_save_params(self) -> list[str]:
-        rebuilt = [
-            "_engines",
-            "_built_with",
-            "_stepper",
-            "_is_learning",
-            "_rng",
-            "_predict_rng",
-            "_named",
-            "lr_schedule",
-        ]
-        return [*super()._excluded_save_params(), *rebuilt, "demos", *(["policy_class"] if self.policy_name else [])]

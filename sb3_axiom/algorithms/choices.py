@@ -5,16 +5,35 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_axiom import losses
+from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.engines import Loss
+from sb3_axiom.learner.config import argument
+from sb3_axiom.learner.phases import Loss
 from sb3_axiom.policies import HybridPolicy, QPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
 
 _EXPLORATION = {"exploration_fraction", "exploration_initial_eps", "exploration_final_eps"}
+
+
+def _plan_exploration(model: "ChoiceAlgorithm") -> None:
+    start = model.exploration_initial_eps if model.exploration_fraction else model.exploration_final_eps
+    model.exploration_schedule = LinearSchedule(start, model.exploration_final_eps, model.exploration_fraction or 1)
+
+
+def _explore_again(model: "ChoiceAlgorithm") -> None:
+    """Where ε's fall is over, a new start or length would be lost on it. It begins again, from this step."""
+    progress, step = model.progress, model.num_timesteps
+    _plan_exploration(model)
+    progress.keeps_final_exploration = False
+    if progress.of_exploration(step) >= model.exploration_fraction:
+        progress.exploration_start, progress.exploration_end = (
+            step,
+            model._total_timesteps if model._is_learning else None,
+        )
 
 
 class ChoiceAlgorithm(AxiomAlgorithm):
@@ -27,6 +46,16 @@ class ChoiceAlgorithm(AxiomAlgorithm):
     :param margin_weight: The weight of that loss.
     """
 
+    exploration_fraction: float = argument(0.1, checks.share, then=_explore_again)
+    exploration_initial_eps: float = argument(1.0, checks.share, then=_explore_again)
+    exploration_final_eps: float = argument(0.05, checks.share, then=_plan_exploration)
+    double: bool = argument(True, checks.check_flag)
+    dueling: bool = argument(True, checks.check_flag, changes="never")
+    noisy: bool = argument(False, checks.check_flag, changes="never")
+    margin: float = argument(0.8, checks.size, needs="demos")
+    margin_weight: float = argument(1.0, checks.size, needs="demos")
+
+    exploration_schedule: Schedule
     policy: QPolicy | HybridPolicy
     sb3_defaults: ClassVar = AxiomAlgorithm.sb3_defaults | {
         "double": False,
@@ -34,25 +63,6 @@ class ChoiceAlgorithm(AxiomAlgorithm):
         "noisy": False,
         "n_steps": 1,
     }
-
-    def __init__(
-        self,
-        *,
-        exploration_fraction: float,
-        exploration_initial_eps: float,
-        exploration_final_eps: float,
-        double: bool = True,
-        dueling: bool = True,
-        noisy: bool = False,
-        margin: float = 0.8,
-        margin_weight: float = 1.0,
-        **kwargs: Any,
-    ) -> None:
-        self.exploration_fraction = exploration_fraction
-        self.exploration_initial_eps, self.exploration_final_eps = exploration_initial_eps, exploration_final_eps
-        self.double, self.dueling, self.noisy = double, dueling, noisy
-        self.margin, self.margin_weight = margin, margin_weight
-        super().__init__(**kwargs)
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         if self.noisy and _EXPLORATION.isdisjoint(given):
@@ -65,12 +75,11 @@ class ChoiceAlgorithm(AxiomAlgorithm):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        start = self.exploration_initial_eps if self.exploration_fraction else self.exploration_final_eps
-        self.exploration_schedule = LinearSchedule(start, self.exploration_final_eps, self.exploration_fraction or 1)
+        _plan_exploration(self)
 
-    def _update_schedules(self) -> None:
-        super()._update_schedules()
-        self.exploration_rate = self.exploration_schedule(1 - self._annealed if self._anneals_exploration else 0.0)
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        super()._update_current_progress_remaining(num_timesteps, total_timesteps)
+        self.exploration_rate = self.exploration_schedule(1 - self.progress.of_exploration(num_timesteps))
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _with_margin(self, loss: Loss, batch: Batch, scores: th.Tensor) -> Loss:

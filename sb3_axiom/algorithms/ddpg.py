@@ -8,13 +8,14 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
-from sb3_axiom.algorithms.arguments import passed_on
-from sb3_axiom.checks import check_names
+from sb3_axiom.learner.config import passed_on
 from sb3_axiom.policies import ActorCriticPolicy
 
 
 class AxiomDDPG(ActorCriticAlgorithm):
     """DDPG for Box actions: ``AxiomTD3`` with one critic, no delay and no target noise."""
+
+    policy_delay, target_policy_noise, target_noise_clip = 1, 0.0, 0.0
 
     def __init__(
         self,
@@ -43,8 +44,7 @@ class AxiomDDPG(ActorCriticAlgorithm):
         stats_window_size: int = 100,
         **kwargs: Any,
     ) -> None:
-        check_names(type(self).__name__, kwargs, self.defaults())
-        super().__init__(**passed_on(locals()), policy_delay=1, target_policy_noise=0.0, target_noise_clip=0.0)
+        super().__init__(**passed_on(locals()))
 
     def _policy_arguments(self) -> dict[str, Any]:
         return {**super()._policy_arguments(), "n_critics": self.policy_kwargs.get("n_critics", 1)}

@@ -7,23 +7,25 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
-from sb3_axiom.algorithms.arguments import passed_on
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm, falling_rate
-from sb3_axiom.engines import Settings
+from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.learner.config import argument, passed_on
+from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.policies import QPolicy
 
-FALLING_RATE = falling_rate(1e-3)
+FALLING_RATE = FallingRate(1e-3)
 
 
 class AxiomDQN(QLearningAlgorithm):
     """DQN for Discrete, MultiDiscrete and MultiBinary actions; double, dueling, prioritised and 3-step by default.
 
     It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm`` and
-    ``AxiomAlgorithm``.
+    ``AlgorithmSpec``.
 
     :param td_loss: "mse", or SB3's "huber". Huber's flat slope discounts the rare large errors, such as those of an
         episode's end, that a policy most needs to hear of.
     """
+
+    td_loss: str = argument("mse", losses.check_td_loss)
 
     default_policy = QPolicy
     sb3_defaults: ClassVar = QLearningAlgorithm.sb3_defaults | {
@@ -72,12 +74,8 @@ class AxiomDQN(QLearningAlgorithm):
         td_loss: str = "mse",
         **kwargs: Any,
     ) -> None:
-        self.td_loss = td_loss
-        super().__init__(**passed_on(locals(), keep=["td_loss"]))
+        super().__init__(**passed_on(locals()))
 
     def _td_loss(self, chosen: th.Tensor, target: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         chosen, target = chosen.view(-1), target.reshape(-1)
         return losses.td_loss(chosen, target, self.td_loss or "mse"), (chosen.detach() - target).abs_()
-
-    def settings(self) -> Settings:
-        return self._settings(self.td_loss or "mse")

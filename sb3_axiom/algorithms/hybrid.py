@@ -1,6 +1,5 @@
 """A discrete choice with continuous parameters (Xiong et al. 2018; Bester et al. 2019)."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,10 +8,11 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_axiom import checks
 from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
-from sb3_axiom.algorithms.arguments import passed_on
 from sb3_axiom.algorithms.choices import ChoiceAlgorithm
-from sb3_axiom.engines import Loss, Settings
+from sb3_axiom.learner.config import argument, passed_on
+from sb3_axiom.learner.phases import Loss
 from sb3_axiom.policies import HybridPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
@@ -29,6 +29,8 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
     :param action_noise: One of SB3's, for all parameters end to end, in place of that Gaussian.
     :param bc_weight: The weight of a demonstration's negative log-likelihood under that Gaussian.
     """
+
+    parameter_noise: float = argument(0.1, checks.positive_size)
 
     policy: HybridPolicy
     default_policy = HybridPolicy
@@ -73,11 +75,10 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
         bc_weight: float = 0.1,
         **kwargs: Any,
     ) -> None:
-        self.parameter_noise = parameter_noise
-        super().__init__(**passed_on(locals(), keep=["parameter_noise"]))
+        super().__init__(**passed_on(locals()))
 
-    def _check_arguments(self, given: Collection[str]) -> None:
-        super()._check_arguments(given)
+    def validate(self) -> None:
+        super().validate()
         if self.action_noise and self.demos is None and self.parameter_noise != self.defaults()["parameter_noise"]:
             raise ValueError("action_noise takes the place of parameter_noise; give one of them")
 
@@ -109,8 +110,5 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
     def _cloning_weight(self) -> float:
         return self.bc_weight / (2 * self.parameter_noise**2)
 
-    def settings(self) -> Settings:
-        return super().settings()._replace(double=self.double, margin=self.margin, margin_weight=self.margin_weight)
-
-    def _perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
-        super()._perturb_parameters(rows, action_noise or "auto", rng)
+    def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
+        super().perturb_parameters(rows, action_noise or "auto", rng)

@@ -1,35 +1,34 @@
 """Q-learning, on means or on quantiles, for one discrete action or many at once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import torch as th
-from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_axiom import checks
 from sb3_axiom.algorithms.choices import ChoiceAlgorithm
-from sb3_axiom.engines import Loss, Settings
+from sb3_axiom.learner.config import argument
+from sb3_axiom.learner.phases import Loss, Phase
+from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.networks.values import QNetwork
 from sb3_axiom.policies import QPolicy
-from sb3_axiom.replay import AxiomReplayBuffer, Batch
+from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
-
-
-def falling_rate(start: float) -> LinearSchedule:
-    """A default learning rate. It falls, so that the last model of a run is as good as its best, but not to 0, so that
-    updates after the run still count."""
-    return LinearSchedule(start, 5e-5, 1.0)
 
 
 class QLearningAlgorithm(ChoiceAlgorithm):
     """The base of ``AxiomDQN`` and ``AxiomQRDQN``, which differ in their loss alone."""
 
+    target_update_interval: int = argument(150, checks.positive_count)
+
     policy: QPolicy
+    loss_name = "loss"
     action_kind = "discrete"
     #: With ``shared_components``, one component's effect is faint beside the noise that all the others put into the
     #: reward. Longer windows, a longer horizon and priorities each add to that noise, and noise on the weights would move
     #: all components at once.
     component_defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": LinearSchedule(3e-3, 3e-5, 1.0),
+        "learning_rate": FallingRate(3e-3, 3e-5),
         "batch_size": 32,
         "gamma": 0.97,
         "n_steps": 1,
@@ -40,20 +39,12 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         "exploration_final_eps": 0.1,
     }
 
-    _steps_at_last_sync = 0
-    _n_offline_updates = 0
-
-    def __init__(self, *, target_update_interval: int, **kwargs: Any) -> None:
-        self.target_update_interval = target_update_interval
-        super().__init__(**kwargs)
-
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         if not self.policy_kwargs.get("shared_components"):
-            buffer_class = self.replay_buffer_class
-            is_foreign = isinstance(buffer_class, type) and not issubclass(buffer_class, AxiomReplayBuffer)
-            return super()._adapted_defaults(given) | ({"n_steps": 1} if is_foreign else {})
-        defaults = self.component_defaults
-        return defaults | ({} if self.demos is None else {"exploration_initial_eps": defaults["exploration_final_eps"]})
+            return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
+        # The other defaults follow these, as they would follow the same values from a caller.
+        vars(self).update({name: value for name, value in self.component_defaults.items() if name not in given})
+        return super()._adapted_defaults(given)
 
     @property
     def q_net(self) -> QNetwork:
@@ -62,6 +53,12 @@ class QLearningAlgorithm(ChoiceAlgorithm):
     @property
     def q_net_target(self) -> QNetwork:
         return self.policy.q_net_target
+
+    def phases(self) -> Sequence[Phase]:
+        policy = self.policy
+        return [
+            Phase("critic", self.critic_phase, policy.optimizer, policy.q_net, policy.q_net_target, target_every=None)
+        ]
 
     def compute_target(self, batch: Batch) -> th.Tensor:
         """``y = R + γ^k · (1 − terminated) · Q_target(s', a*)``, with ``a*`` the best legal action."""
@@ -82,25 +79,14 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         """Each sample's loss and absolute error."""
         raise NotImplementedError
 
-    def _settings(self, td_loss: str, kappa: float = 1.0) -> Settings:
-        return Settings(
-            self.max_grad_norm, self.max_grad_value, td_loss, self.double, kappa, self.policy.tail,
-            self.imitates, self.margin, self.margin_weight,
-        )  # fmt: skip
-
     def _on_step(self) -> None:
         # The interval counts steps over all envs, so it holds for any number of them, and across a reload.
-        if (
-            self._lifetime_steps // self.target_update_interval
-            > self._steps_at_last_sync // self.target_update_interval
-        ):
-            self._get_engine().sync_targets(self.tau)
-            self._steps_at_last_sync = self._lifetime_steps
+        progress, interval = self.progress, self.target_update_interval
+        if progress.lifetime_steps // interval > progress.last_target_move // interval:
+            self.move_targets()
+            progress.last_target_move = progress.lifetime_steps
 
     def _on_offline_update(self) -> None:
-        self._n_offline_updates += 1
-        if self._n_offline_updates % self.target_update_interval == 0:
-            self._get_engine().sync_targets(self.tau)
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer"], []
+        super()._on_offline_update()
+        if self.progress.offline_updates % self.target_update_interval == 0:
+            self.move_targets()

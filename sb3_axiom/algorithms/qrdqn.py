@@ -7,25 +7,29 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_axiom import losses
-from sb3_axiom.algorithms.arguments import CHECKS, passed_on
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm, falling_rate
-from sb3_axiom.engines import Settings
+from sb3_axiom import checks, losses
+from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.learner.config import argument, passed_on
+from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.policies import QuantilePolicy
 
-FALLING_RATE = falling_rate(5e-4)
+FALLING_RATE = FallingRate(5e-4)
 
 
 class AxiomQRDQN(QLearningAlgorithm):
     """Learns the distribution of returns; double, dueling, prioritised, noisy and with 3-step returns by default.
 
     It takes every argument of sb3-contrib's ``QRDQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm``
-    and ``AxiomAlgorithm``.
+    and ``AlgorithmSpec``.
 
     :param kappa: The Huber threshold, in scaled units. It narrows the learned distribution, so risk figures need it far
         below the spread of the returns.
-    :param risk: Act and bootstrap on the mean of this worst share of outcomes (CVaR); 1 is the plain mean.
+    :param risk: Act and bootstrap on the mean of this worst share of outcomes (CVaR); 1 is the plain mean. It may be
+        changed on a trained model.
     """
+
+    kappa: float = argument(1.0, checks.positive_size)
+    risk: float = argument(1.0, checks.positive_share, then=lambda model: setattr(model.policy, "risk", model.risk))
 
     default_policy = QuantilePolicy
     sb3_defaults: ClassVar = QLearningAlgorithm.sb3_defaults | {
@@ -76,20 +80,10 @@ class AxiomQRDQN(QLearningAlgorithm):
         risk: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        self.kappa, self.risk = kappa, risk
-        super().__init__(**passed_on(locals(), keep=["kappa", "risk"]))
+        super().__init__(**passed_on(locals()))
 
-    @property
-    def risk(self) -> float:
-        """The share of worst outcomes that the model acts on. It may be changed on a trained model."""
-        return vars(self)["risk"]
-
-    @risk.setter
-    def risk(self, value: float) -> None:
-        CHECKS["risk"]("risk", value)
-        vars(self)["risk"] = value
-        if hasattr(self, "policy"):
-            self.policy.risk = value
+    # sb3-contrib's names.
+    quantile_net, quantile_net_target = QLearningAlgorithm.q_net, QLearningAlgorithm.q_net_target
 
     @property
     def n_quantiles(self) -> int:
@@ -100,9 +94,6 @@ class AxiomQRDQN(QLearningAlgorithm):
 
     def _td_loss(self, chosen: th.Tensor, target: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return losses.quantile_huber_loss(chosen, target, self.kappa)
-
-    def settings(self) -> Settings:
-        return self._settings("quantile", self.kappa)
 
     def quantiles(self, observation: Any) -> np.ndarray:
         """``[..., actions, quantiles]``: each action's return at the levels ``(i + ½) / N``, in reward units.

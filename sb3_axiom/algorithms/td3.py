@@ -8,7 +8,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
-from sb3_axiom.algorithms.arguments import passed_on
+from sb3_axiom.learner.config import passed_on
 from sb3_axiom.policies import ActorCriticPolicy
 
 
@@ -16,7 +16,7 @@ class AxiomTD3(ActorCriticAlgorithm):
     """TD3 for Box actions.
 
     It takes every argument of SB3's ``TD3``, with the same meaning, and the keywords of ``ActorCriticAlgorithm`` and
-    ``AxiomAlgorithm``.
+    ``AlgorithmSpec``.
 
     :param action_noise: One of SB3's, None, or "auto" for Gaussian noise of 0.1 on actions scaled to [-1, 1].
     """

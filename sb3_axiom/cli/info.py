@@ -84,7 +84,7 @@ def _onnx(path: Path) -> dict[str, Any]:
 
 
 def _zip(path: Path) -> dict[str, Any]:
-    from sb3_axiom.algorithms.persistence import open_zip, read_header
+    from sb3_axiom.learner.files import open_zip, read_header
 
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

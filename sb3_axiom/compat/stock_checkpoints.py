@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.archive import open_archive
-from sb3_axiom.envs.normalization import frozen, restore_statistics, statistics_of
+from sb3_axiom.envs.normalization import frozen, hand_over, restore_statistics, statistics_of
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 
 FORMAT_VERSION = 1
@@ -75,3 +77,25 @@ def read_normalizer(path: Path) -> VecNormalize:
     if not isinstance(normalizer, VecNormalize):
         raise ValueError(f"{path} holds a {type(normalizer).__name__}, not a VecNormalize")
     return normalizer
+
+
+def restore(cls: Any, data: dict[str, Any], env: Any, device: th.device | str) -> Any:
+    """What ``BaseAlgorithm.load`` does between reading its zip and loading the weights."""
+    if env is not None:
+        env = cls._wrap_env(env)
+        check_for_correct_spaces(env, data["observation_space"], data["action_space"])
+        data["n_envs"] = env.num_envs
+    model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
+    vars(model).update(data)
+    if env is not None:
+        hand_over(data.get("_saved_statistics"), model.get_vec_normalize_env(), model._n_updates > 0)
+    if env is None and issubclass(data.get("replay_buffer_class") or object, HerReplayBuffer):
+        # SB3 cannot make this buffer without an env, and acting needs none.
+        vars(model).update(replay_buffer_class=None, replay_buffer_kwargs={})
+        model._setup_model()
+        vars(model).update(
+            {name: data[name] for name in ("replay_buffer_class", "replay_buffer_kwargs")}, replay_buffer=None
+        )
+    else:
+        model._setup_model()
+    return model

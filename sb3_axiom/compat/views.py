@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,14 +16,15 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.archive import open_archive
+from sb3_axiom.checks import keyword_defaults
 from sb3_axiom.compat import stock_arguments, stock_checkpoints, stock_policies
 from sb3_axiom.envs.lean import LeanVecEnv
 from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import Pipeline, describe_pipeline
 from sb3_axiom.envs.wrapper import wrap_env
 from sb3_axiom.files import PathLike
+from sb3_axiom.learner.summary import plain
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from sb3_axiom.spaces.description import describe
@@ -85,6 +87,14 @@ class ModelView:
     def load_checkpoint(self, path: PathLike, env: Any, device: str) -> Any:
         return self.cls.load_checkpoint(path, env, device=device)
 
+    def overridable(self) -> Collection[str]:
+        """What a caller may replace when loading."""
+        return self.cls.defaults()
+
+    def restore(self, data: dict[str, Any], state: Any, env: Any, device: Any, overrides: dict[str, Any]) -> Any:
+        """A model with new weights, from its attributes and its ``declared_state``, which version 1 of a format lacks."""
+        return self.cls.restore(data, state, env, device, overrides)
+
     # Of a model
 
     @property
@@ -104,6 +114,13 @@ class ModelView:
 
     def info(self) -> dict[str, Any]:
         return self.model.info()
+
+    def declared_state(self) -> dict[str, Any]:
+        return self.model.declared_state()
+
+    def take_up(self, overrides: Collection[str]) -> None:
+        """After ``restore``, once it has its weights."""
+        self.model.take_up(overrides)
 
     def save(self, file: BinaryIO) -> None:
         """Write a zip that keeps ``pipeline`` and ``statistics``."""
@@ -178,6 +195,13 @@ class StockView(ModelView):
     def load_checkpoint(self, path: PathLike, env: Any, device: str) -> Any:
         return stock_checkpoints.load(self.cls, path, env, device)
 
+    def overridable(self) -> Collection[str]:
+        return {*keyword_defaults(self.cls, last=BaseAlgorithm), "policy_class"}
+
+    def restore(self, data: dict[str, Any], state: Any, env: Any, device: Any, overrides: dict[str, Any]) -> Any:
+        kept = {"env_pipeline": state["env_pipeline"], "_saved_statistics": state["statistics"]} if state else {}
+        return stock_checkpoints.restore(self.cls, data | kept, env, device)
+
     @property
     def pipeline(self) -> Pipeline | None:
         model = self.model
@@ -194,6 +218,12 @@ class StockView(ModelView):
 
     def info(self) -> dict[str, Any]:
         return stock_arguments.info(self.model)
+
+    def declared_state(self) -> dict[str, Any]:
+        return {"env_pipeline": self.pipeline, "statistics": self.statistics}
+
+    def take_up(self, overrides: Collection[str]) -> None:
+        """They were all there when it was set up."""
 
     def save(self, file: BinaryIO) -> None:
         self.model.env_pipeline = self.pipeline

@@ -8,10 +8,10 @@ from typing import Any
 from stable_baselines3.common.save_util import json_to_data
 
 from sb3_axiom import registry
-from sb3_axiom.algorithms.persistence import read_header
-from sb3_axiom.algorithms.summary import plain
 from sb3_axiom.archive import TooLargeError, open_archive
 from sb3_axiom.compat.views import view_of
+from sb3_axiom.learner.files import read_header
+from sb3_axiom.learner.summary import plain
 
 
 def read_attributes(path: Path) -> dict[str, Any]:

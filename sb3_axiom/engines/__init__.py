@@ -1,6 +1,5 @@
-"""Two engines for one set of weights: torch's autograd, and compiled kernels for dense networks on a CPU."""
+"""Ways to run a function of tensors again and again: through torch, as native code on a CPU, or as a CUDA graph."""
 
-from sb3_axiom.engines.interface import Engine, Learner, Loss, Settings
-from sb3_axiom.engines.selection import EngineChoice
+from sb3_axiom import moved
 
-__all__ = ["Engine", "EngineChoice", "Learner", "Loss", "Settings"]
+__getattr__ = moved.getter(__name__)

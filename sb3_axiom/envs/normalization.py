@@ -1,5 +1,6 @@
 """``VecNormalize``'s statistics as plain values, which a saved model carries."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -70,3 +71,20 @@ def reward_unit(statistics: Statistics | None) -> float:
     if statistics is None or not statistics["norm_reward"]:
         return 1.0
     return float(np.sqrt(statistics["returns"]["var"] + statistics["epsilon"]))
+
+
+def hand_over(saved: Statistics | None, env: VecNormalize | None, is_trained: bool) -> None:
+    """Fill a new ``VecNormalize`` with a model's statistics, and warn of an env that is normalised differently."""
+    problem = None
+    if saved is None:
+        if env is not None and is_trained:
+            problem = "without VecNormalize, and the env has one, so its inputs or rewards will be in other units"
+    elif env is None:
+        problem = "under VecNormalize, and the env has none; wrap it in a new one, which gets the saved statistics"
+    else:
+        if is_unused(env):
+            restore_statistics(env, saved)
+        if env.training and env.norm_reward != saved["norm_reward"]:
+            problem = f"under VecNormalize(norm_reward={saved['norm_reward']}), and the env's has the opposite"
+    if problem:
+        warnings.warn(f"this model was trained {problem}", stacklevel=4)

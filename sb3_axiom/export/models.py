@@ -19,14 +19,6 @@ def check_model(caller: str, model: Any) -> None:
         )
 
 
-def pipeline_of(model: BaseAlgorithm) -> Any:
-    return view_of(model).pipeline
-
-
-def saved_statistics(model: BaseAlgorithm) -> Any:
-    return view_of(model).statistics
-
-
 def model_info(model: BaseAlgorithm) -> dict[str, Any]:
     """``model.info()`` with no path of this machine."""
     info = view_of(model).info()

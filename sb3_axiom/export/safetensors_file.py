@@ -12,22 +12,19 @@ import safetensors.torch
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
-from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.her import HerReplayBuffer
 
-from sb3_axiom.algorithms import persistence
-from sb3_axiom.algorithms.base import AxiomAlgorithm
-from sb3_axiom.checks import check_names, keyword_defaults
+from sb3_axiom.checks import check_names
+from sb3_axiom.compat.views import view_of
 from sb3_axiom.export.attributes import NeedsPickleError, decode, encode
-from sb3_axiom.export.models import LOCAL, check_model, model_info, pipeline_of, saved_statistics
+from sb3_axiom.export.models import LOCAL, check_model, model_info
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 from sb3_axiom.runtime.policy import METADATA_KEY
 
-SAFETENSORS_FORMAT = 1
-#: Attributes that belong to the episodes under way, or that setting the model up makes again.
+SAFETENSORS_FORMAT = 2
+#: Attributes that belong to the episodes under way, that setting the model up makes again, or that are in the state.
 _TRANSIENT = (
     *("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer", "start_time"),
-    *("lr_schedule", "exploration_schedule", "ent_coef_optimizer"),
+    *("lr_schedule", "exploration_schedule", "ent_coef_optimizer", "env_pipeline", "_saved_statistics"),
 )
 #: Without these there is no network to put the weights in.
 _ESSENTIAL = ("policy_class", "policy_kwargs")
@@ -47,7 +44,6 @@ def save_safetensors(model: BaseAlgorithm, path: PathLike) -> Path:
     skipped = {*model._excluded_save_params(), *(name.partition(".")[0] for name in state_dicts + variables)}
     values = {name: value for name, value in vars(model).items() if name not in {*skipped, *_TRANSIENT, *LOCAL}}
     values = {name: value for name, value in values.items() if "batch_norm_stats" not in name}  # Views of weights.
-    values |= {"env_pipeline": pipeline_of(model), "_saved_statistics": saved_statistics(model)}
     attributes, left_out = {}, []
     for name, value in values.items():
         try:
@@ -65,6 +61,7 @@ def save_safetensors(model: BaseAlgorithm, path: PathLike) -> Path:
     tensors, aliases = _unique(_tensors(model))
     header = {"format_version": SAFETENSORS_FORMAT, "class": encode(cls, "class"), "info": model_info(model)}
     header |= {"attributes": attributes, "left_out": left_out, "aliases": aliases}
+    header["state"] = encode(view_of(model).declared_state(), "state")
     content = safetensors.torch.save(tensors, {"format": "pt", METADATA_KEY: json.dumps(header)})
     with atomic_write(path) as file:
         file.write(content)
@@ -120,19 +117,15 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         tensors |= {name: tensors[owner] for name, owner in header["aliases"].items()}
         try:
-            cls = decode(header["class"], "class")
+            cls, state = decode(header["class"], "class"), decode(header.get("state"), "state")
             data = {name: decode(x, name) for name, x in header["attributes"].items() if name not in overrides}
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         missing = [name for name in header["left_out"] if name not in overrides]
         if not (isinstance(cls, type) and {"observation_space", "action_space"} <= data.keys()):
             raise LookupError("it lacks its class or its spaces")
-    known = {*keyword_defaults(cls, last=BaseAlgorithm), *header["left_out"], "policy_class"}
-    check_names(
-        "load_safetensors",
-        overrides,
-        cls.defaults().keys() | header["left_out"] if issubclass(cls, AxiomAlgorithm) else known,
-    )
+    view = view_of(cls)
+    check_names("load_safetensors", overrides, {*view.overridable(), *header["left_out"]})
     for name in set(missing) & set(_ESSENTIAL):
         raise ValueError(f"{path} could not hold the code in its {name}; give {name}=... to load_safetensors")
     if missing and env is not None:
@@ -143,11 +136,7 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
         )
     data = {name: value for name, value in data.items() if name not in LOCAL} | overrides
     weights = {name.removeprefix("policy."): x for name, x in tensors.items() if name.startswith("policy.")}
-    if issubclass(cls, AxiomAlgorithm):
-        # Given an empty state, restore leaves the loading, and the check that nothing is missing, to the lines below.
-        model = persistence.restore(cls, data, {"policy": {}}, env, device, overrides)
-    else:
-        model = _restore_stock(cls, data, env, device)
+    model = view.restore(data, state, env, device, overrides)
     try:
         model.policy.load_state_dict(weights)
         for name in _tensors(model).keys() - {f"policy.{name}" for name in weights}:
@@ -156,26 +145,5 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
         raise ValueError(
             f"the weights in {path} do not fit the network: {' '.join(str(error).split()):.300}"
         ) from error
-    return model
-
-
-def _restore_stock(cls: Any, data: dict[str, Any], env: Any, device: th.device | str) -> Any:
-    """What ``BaseAlgorithm.load`` does between reading its zip and loading the weights."""
-    if env is not None:
-        env = cls._wrap_env(env)
-        check_for_correct_spaces(env, data["observation_space"], data["action_space"])
-        data["n_envs"] = env.num_envs
-    model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
-    vars(model).update(data)
-    if env is not None:
-        persistence.restore_normalization(model)
-    if env is None and issubclass(data.get("replay_buffer_class") or object, HerReplayBuffer):
-        # SB3 cannot make this buffer without an env, and acting needs none.
-        vars(model).update(replay_buffer_class=None, replay_buffer_kwargs={})
-        model._setup_model()
-        vars(model).update(
-            {name: data[name] for name in ("replay_buffer_class", "replay_buffer_kwargs")}, replay_buffer=None
-        )
-    else:
-        model._setup_model()
+    view_of(model).take_up(overrides)
     return model

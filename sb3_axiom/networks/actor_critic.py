@@ -7,12 +7,12 @@ import torch as th
 from torch import nn
 
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head
+from sb3_axiom.networks.layers import Head, Network
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
 
 
-class Actor(nn.Module):
+class Actor(Network):
     """Raw observations to every parameter, in [-1, 1]."""
 
     optimizer: th.optim.Optimizer
@@ -28,7 +28,7 @@ class Actor(nn.Module):
         return self.preactivations(observations).tanh()
 
 
-class Critic(nn.Module):
+class Critic(Network):
     """Several Q-networks on one encoder, each of the features and the parameters.
 
     Where each choice has parameters of its own, it is scored in a pass that sees those alone (Bester et al. 2019).
@@ -41,7 +41,11 @@ class Critic(nn.Module):
     optimizer: th.optim.Optimizer
 
     def __init__(
-        self, encoder: Encoder, networks: Iterable[ValueNetwork], ownership: np.ndarray | None, trains_encoder: bool
+        self,
+        encoder: Encoder,
+        networks: Iterable[ValueNetwork],
+        ownership: np.ndarray | None = None,
+        trains_encoder: bool = True,
     ) -> None:
         super().__init__()
         self.encoder, self.networks, self.trains_encoder = encoder, nn.ModuleList(networks), trains_encoder
@@ -58,6 +62,10 @@ class Critic(nn.Module):
         inputs = th.cat([features, parameters], dim=1)
         passes = [network(inputs) for network in self.networks]
         return th.cat([values.chosen(choices) if choices.shape[1] else values.means() for values in passes], dim=1)
+
+    def of(self, observations: Tensors, choices: th.Tensor, parameters: th.Tensor) -> th.Tensor:
+        """As ``forward``, from raw observations."""
+        return self(self.features(observations), choices, parameters)
 
     def scores(self, features: th.Tensor, parameters: th.Tensor) -> th.Tensor:
         """``[batch, actions]``: the first network's value of every choice."""

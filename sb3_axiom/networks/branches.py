@@ -44,9 +44,12 @@ class Branches(nn.Module):
         )
 
     def centre(self, values: th.Tensor) -> th.Tensor:
-        """``[rows, actions]`` less the mean of each one's branch."""
+        """``[rows, actions]``, or ``[rows, actions, n]``, less the mean of each one's branch."""
         if self.n_branches == 1:
             return values - values.mean(dim=1, keepdim=True)
+        if values.dim() > 2:
+            sums = values.new_zeros(len(values), self.n_branches, values.shape[2]).index_add(1, self.owners, values)
+            return values - (sums / self.counts[:, None]).index_select(1, self.owners)
         return values - (self.split(values, 0).sum(dim=2) / self.counts).index_select(1, self.owners)
 
     def legal(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:

@@ -1,16 +1,42 @@
 """Dense layers, and the two whose randomness is handed to them: noisy layers and dropout.
 
-Neither draws its own random numbers or looks at the module's train or eval mode. That lets both engines run one update
+Neither draws its own random numbers or looks at the module's train or eval mode. That lets every engine run one update
 on the same draws, and keeps ``predict`` from switching exploration off.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import torch as th
 from torch import nn
 from torch.nn import functional as F
+
+#: Each layer's draws for the pass under way in this thread.
+LAYER_NOISE: ContextVar[Mapping[nn.Module, th.Tensor]] = ContextVar("layer_noise", default=MappingProxyType({}))
+
+#: The submodules of SB3's networks and policies.
+_SB3_NAMES = {"features_extractor", "q_net", "quantile_net", "quantile_net_target", "mu", "q_networks", "qf0", "qf1"}
+
+
+class Network(nn.Module):
+    """One of ours that stands where SB3 has one of its own, whose submodules have other names."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = name in _SB3_NAMES and isinstance(value, nn.Module | list) and name not in self._modules
+        if (
+            is_new
+            and type(self).__module__.startswith("sb3_axiom.")
+            and not (name == "q_net" and hasattr(self, "make_q_net"))
+        ):
+            raise AttributeError(
+                f"{type(self).__name__} has no {name!r}, and would ignore this one; its parts are {list(self._modules)}. "
+                "Give a network of your own as policy_kwargs['features_extractor_class']"
+            )
+        super().__setattr__(name, value)
 
 
 class Linear(nn.Linear):
@@ -23,11 +49,9 @@ class Linear(nn.Linear):
 class NoisyLinear(Linear):
     """A linear layer with learned, factorised Gaussian noise on its weights (Fortunato et al. 2018).
 
-    ``weight`` and ``bias`` are the means, and are used alone while ``noise`` is None.
+    ``weight`` and ``bias`` are the means, and are used alone unless it is handed ``in_features + out_features`` draws of
+    ``sign(x)·sqrt(|x|)``, with x standard normal.
     """
-
-    #: ``[in_features + out_features]`` draws of ``sign(x)·sqrt(|x|)``, with x standard normal.
-    noise: th.Tensor | None = None
 
     def __init__(self, in_features: int, out_features: int, sigma_init: float) -> None:
         super().__init__(in_features, out_features)  # torch's uniform ±1/sqrt(fan_in) is also the paper's.
@@ -36,9 +60,9 @@ class NoisyLinear(Linear):
         self.bias_sigma = nn.Parameter(th.full_like(self.bias, sigma))
 
     def effective(self) -> tuple[th.Tensor, th.Tensor]:
-        if self.noise is None:
+        if (noise := LAYER_NOISE.get().get(self)) is None:
             return self.weight, self.bias
-        noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
+        noise_in, noise_out = noise.split([self.in_features, self.out_features])
         weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
         return weight, th.addcmul(self.bias, self.bias_sigma, noise_out)
 
@@ -47,19 +71,19 @@ class NoisyLinear(Linear):
 
 
 class Dropout(nn.Module):
-    """Dropout in the passes that compute gradients; targets and acting go without."""
+    """Dropout in the passes that compute gradients; targets and acting go without.
 
-    #: ``[batch, width]``: 0 or ``1 / (1 - p)``. Where a sample has several rows, they share its mask.
-    keep: th.Tensor | None = None
+    It is handed a ``[batch, width]`` mask of 0 and ``1 / (1 - p)``. Where a sample has several rows, they share its mask.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        if self.keep is None or not th.is_grad_enabled():
+        if (keep := LAYER_NOISE.get().get(self)) is None or not th.is_grad_enabled():
             return inputs
-        return (inputs.view(len(self.keep), -1, self.width) * self.keep[:, None]).view_as(inputs)
+        return (inputs.view(len(keep), -1, self.width) * keep[:, None]).view_as(inputs)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.chosen import ChosenQuantiles
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head, LayerStyle, Linear
+from sb3_axiom.networks.layers import Head, LayerStyle, Linear, Network
 from sb3_axiom.networks.preprocessing import OneHot, Preprocessor, Tensors
 
 
@@ -98,13 +99,21 @@ class ActionValues:
             values = self.means()
             values = self.branches.pick(values.view(-1, n_actions) if self.n_components > 1 else values, choices)
             return values if values.numel() == batch else values.view(batch, -1).sum(dim=1, keepdim=True)
+        weight, bias = self._last_layer()
         selector = self.branches.one_hot(choices)
         if self.state_value is not None:
             selector = self.branches.centre(selector)
         selector = selector.view(batch, self.n_components, n_actions)
-        pooled = selector.transpose(1, 2) @ self.hidden.view(batch, self.n_components, -1)  # [batch, actions, hidden]
-        weight, bias = self._last_layer()
-        team = F.linear(pooled.flatten(1), weight.flatten(1)).float() + F.linear(selector.sum(dim=1), bias).float()
+        if self.n_components > 1:
+            pooled = selector.transpose(1, 2) @ self.hidden.view(
+                batch, self.n_components, -1
+            )  # [batch, actions, hidden]
+            team = F.linear(pooled.flatten(1), weight.flatten(1)).float()
+        else:
+            weight = weight if self.state_value is None else self.branches.centre(weight)
+            actions = choices + self.branches.offsets
+            team = ChosenQuantiles.apply(self.hidden.float(), weight.flatten(0, 1), actions, len(weight))
+        team = team + F.linear(selector.sum(dim=1), bias).float()
         return (
             team if self.state_value is None else team + self.state_value.view(batch, self.n_components, -1).sum(dim=1)
         )
@@ -154,7 +163,7 @@ class Components(nn.Module):
         return th.cat([own, self.embedding.repeat(own.shape[0], 1, 1)], dim=2).reshape(-1, self.features_dim)
 
 
-class QNetwork(nn.Module):
+class QNetwork(Network):
     """Raw observations to action values."""
 
     def __init__(self, encoder: Encoder, values: ValueNetwork, components: Components | None = None) -> None:

@@ -7,13 +7,14 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import get_actor_critic_arch
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_axiom.checks import check_widths
 from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
-from sb3_axiom.policies.base import AxiomPolicy, Trained
+from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 
 
@@ -44,18 +45,21 @@ class ActorCriticPolicy(AxiomPolicy):
         self.net_arch = arch if isinstance(arch, dict) else list(arch)
         self.actor, self.actor_target = self.make_actor(), self.make_actor()
         self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
+        for network, target in ((self.actor, self.actor_target), (self.critic, self.critic_target)):
+            target.eval().load_state_dict(network.state_dict())
         # As in SB3, each network carries its optimiser.
         self.actor.optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
         self.critic.optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
-        self._finish()
+        self.warn_of_idle_options()
 
-    @property
-    def trained(self) -> dict[str, Trained]:
-        critic, actor = self.critic, self.actor
-        return {
-            "critic": Trained(critic, self.critic_target, critic.optimizer),
-            "actor": Trained(actor, self.actor_target, actor.optimizer),
-        }
+    @classmethod
+    def check_net_arch(cls, net_arch: Any) -> None:
+        if not isinstance(net_arch, dict):
+            return super().check_net_arch(net_arch)
+        if set(net_arch) != {"pi", "qf"}:
+            raise ValueError(f"as a dict, net_arch must have the keys 'pi' and 'qf', not {list(net_arch)}")
+        for key, widths in net_arch.items():
+            check_widths(f"net_arch[{key!r}]", widths)
 
     def make_actor(self) -> Actor:
         encoder, (widths, _) = self.make_encoder(), get_actor_critic_arch(self.net_arch)

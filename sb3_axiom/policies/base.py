@@ -1,7 +1,10 @@
 """What the policies of every family share."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import copy
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
@@ -11,28 +14,38 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_axiom.checks import keyword_defaults
+from sb3_axiom import checks
+from sb3_axiom.arrays import as_tensor
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
-from sb3_axiom.networks.layers import LayerStyle
+from sb3_axiom.networks.layers import Dropout, LayerStyle, Network
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
 from sb3_axiom.networks.values import ValueNetwork
-from sb3_axiom.policies.noise import Noise, NoiseLayout
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
 
 EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInputPolicy": MultiInputExtractor}
 
 
-class Trained(NamedTuple):
-    """A network that one loss trains, with its target copy and its optimiser."""
+_CHECKS: dict[str, checks.Check] = {
+    **dict.fromkeys(
+        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor"], checks.check_flag
+    ),
+    **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
+    "n_critics": checks.positive_count,
+    "n_quantiles": checks.optional(checks.positive_count),
+    "head_arch": checks.optional(checks.check_widths),
+    "dropout": partial(checks.check_number, high=0.99),
+    "sigma_init": checks.size,
+    "activation_fn": checks.subclass_of(nn.Module),
+    "optimizer_class": checks.unless(callable, checks.subclass_of(th.optim.Optimizer)),
+    "features_extractor_class": checks.subclass_of(BaseFeaturesExtractor),
+    "scalar_keys": checks.unless(lambda value: isinstance(value, str), checks.listing),
+}
+Module = TypeVar("Module", bound=nn.Module)
 
-    online: nn.Module
-    target: nn.Module
-    optimizer: th.optim.Optimizer
 
-
-class AxiomPolicy(BasePolicy):
+class AxiomPolicy(Network, BasePolicy):
     """The base of our policies. Its arguments, up to ``scalar_keys``, are the keys of ``policy_kwargs``.
 
     :param net_arch: The widths of the trunk's layers.
@@ -103,6 +116,29 @@ class AxiomPolicy(BasePolicy):
         self.reward_scale = RewardScale()
         self.register_buffer("_anchor", th.zeros(0), persistent=False)
 
+    @classmethod
+    def keywords(cls) -> dict[str, Any]:
+        """The constructor's optional arguments, with their defaults."""
+        return checks.keyword_defaults(cls, last=AxiomPolicy)
+
+    @classmethod
+    def check_keywords(cls, policy_kwargs: Mapping[str, Any], noisy: bool) -> None:
+        if misplaced := policy_kwargs.keys() & set(cls.SET_BY_ALGORITHM):
+            raise TypeError(f"{misplaced.pop()} is an argument of the algorithm, not a key of policy_kwargs")
+        checks.check_names("policy_kwargs", policy_kwargs, cls.keywords().keys() - set(cls.SET_BY_ALGORITHM))
+        for name in policy_kwargs.keys() & _CHECKS.keys():
+            _CHECKS[name](f"policy_kwargs[{name!r}]", policy_kwargs[name])
+        if policy_kwargs.get("net_arch") is not None:
+            cls.check_net_arch(policy_kwargs["net_arch"])
+        if "sigma_init" in policy_kwargs and not noisy:
+            raise ValueError("policy_kwargs['sigma_init'] needs noisy layers; give noisy=True, or leave sigma_init out")
+        if "lr" in (policy_kwargs.get("optimizer_kwargs") or {}):
+            raise ValueError("optimizer_kwargs takes no 'lr'; give learning_rate to the algorithm")
+
+    @classmethod
+    def check_net_arch(cls, net_arch: Any) -> None:
+        checks.check_widths("net_arch", net_arch)
+
     def _standardizes(self, leaf: Leaf) -> bool:
         if not self.normalize_obs or leaf.kind != "box" or leaf.dtype == bool:
             return False
@@ -131,21 +167,25 @@ class AxiomPolicy(BasePolicy):
             options = {**options, "fused": True}
         return self.optimizer_class(parameters, lr=lr_schedule(1), **options)  # type: ignore[call-arg]
 
-    @property
-    def trained(self) -> dict[str, Trained]:
-        """By role: "critic" learns values and "actor", where there is one, parameters."""
-        raise NotImplementedError
+    def make_target(self, network: Module) -> Module:
+        """A copy, to follow the network as a phase's target. Give it a name that ends in ``_target``, as SB3 does."""
+        return copy.deepcopy(network, {id(self.preprocessor): self.preprocessor}).eval()
 
-    def _finish(self) -> None:
-        """The last step of a subclass's constructor."""
-        online_networks, targets, _ = zip(*self.trained.values(), strict=True)
-        for online, target in zip(online_networks, targets, strict=True):
-            target.load_state_dict(online.state_dict())
-        self.noise_layout = NoiseLayout(online_networks, targets, self.dropout)
-        # Our own layers have no modes, and switching a module takes as long as a small layer's pass.
-        is_ours = self.features_extractor_class in EXTRACTORS.values() and self.activation_fn in (nn.ReLU, nn.Tanh)
-        self._modules_with_modes: list[nn.Module] = [] if is_ours else list(online_networks)
-        self.eval()
+    def warn_of_idle_options(self) -> None:
+        """For the end of a constructor: ``layer_norm`` and ``dropout`` act on hidden layers, and there may be none."""
+        for name, kind in (("layer_norm", nn.LayerNorm), ("dropout", Dropout)):
+            if getattr(self, name) and not any(isinstance(module, kind) for module in self.modules()):
+                warnings.warn(
+                    f"policy_kwargs[{name!r}] does nothing here, as the network has no hidden layer after its features "
+                    "extractor; give net_arch some, such as [256]",
+                    stacklevel=2,
+                )
+
+    @cached_property
+    def _modules_with_modes(self) -> list[nn.Module]:
+        """Our own layers have no modes, and switching a module takes as long as a small layer's pass."""
+        online = [module for name, module in self.named_children() if not name.endswith("_target")]
+        return [network for network in online if not all(map(_has_no_modes, network.modules()))]
 
     @property
     def device(self) -> th.device:
@@ -190,15 +230,6 @@ class AxiomPolicy(BasePolicy):
         device = self.device
         return {key: as_tensor(values, device) for key, values in arrays.items()}
 
-    @th.no_grad()
-    def act(self, observations: Arrays, noise: Noise) -> np.ndarray:
-        """``greedy``, from arrays to an array, with noise on the weights."""
-        self.set_training_mode(False)
-        if noise.weights is None:
-            return self.greedy(self.to_tensors(observations)).cpu().numpy()
-        with self.noise_layout.applied(Noise(as_tensor(noise.weights, self.device))):
-            return self.greedy(self.to_tensors(observations)).cpu().numpy()
-
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         arrays, is_batch = self.observation_codec.batch(observation)
         return self.observation_codec.from_arrays(self.to_tensors(arrays)), is_batch
@@ -213,7 +244,9 @@ class AxiomPolicy(BasePolicy):
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
         """The greedy action. As in SB3, exploration belongs to the algorithm's ``predict``."""
         arrays, is_batch = self.check_observation(observation, action_masks)
-        actions = self.action_codec.decode(self.act(arrays, Noise()))
+        self.set_training_mode(False)
+        with th.no_grad():
+            actions = self.action_codec.decode(self.greedy(self.to_tensors(arrays)).cpu().numpy())
         return actions if is_batch else self.action_codec.single(actions), state
 
     @th.no_grad()
@@ -238,21 +271,20 @@ class AxiomPolicy(BasePolicy):
 
     @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
-        """As in SB3, but in place, since the fused engine shares the parameters' memory."""
+        """As in SB3, but in place, so that nothing has to be recorded again."""
         parameters = list(self.parameters())
         parts = th.as_tensor(vector).split([parameter.numel() for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.copy_(part.view_as(parameter))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = [name for name in keyword_defaults(type(self), last=AxiomPolicy) if hasattr(self, name)]
+        names = [name for name in self.keywords() if hasattr(self, name)]
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule, **own}
 
 
-def as_tensor(array: np.ndarray, device: th.device) -> th.Tensor:
-    """An array on a device. Doubles become float32, which every device has."""
-    if array.dtype == np.float64 or not array.flags.writeable:
-        array = array.astype(np.float32 if array.dtype == np.float64 else array.dtype)
-    tensor = th.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
+def _has_no_modes(module: nn.Module) -> bool:
+    home = type(module).__module__
+    kinds = ("container", "flatten", "linear", "conv", "normalization", "activation")
+    is_plain = home.startswith("sb3_axiom.") or home.removeprefix("torch.nn.modules.") in kinds
+    return is_plain and not isinstance(module, nn.RReLU | nn.MultiheadAttention)

@@ -1,6 +1,7 @@
 """Policies that act on the values of discrete actions."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,10 @@ from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import only_flattens
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
-from sb3_axiom.policies.base import AxiomPolicy, Trained
+from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
+
+MANY_BRANCHES, MANY_WEIGHTS = 10, 3_000_000
 
 
 class QPolicy(AxiomPolicy):
@@ -52,12 +55,16 @@ class QPolicy(AxiomPolicy):
                 self.layer_norm = kwargs.get("layer_norm", self.default_layer_norm)
                 self.style = replace(self.style, layer_norm=self.layer_norm)
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
+        self.q_net_target.eval().load_state_dict(self.q_net.state_dict())
         self.optimizer = self.make_optimizer(self.q_net.parameters(), lr_schedule)
-        self._finish()
-
-    @property
-    def trained(self) -> dict[str, Trained]:
-        return {"critic": Trained(self.q_net, self.q_net_target, self.optimizer)}
+        self.warn_of_idle_options()
+        n_weights = sum(parameter.numel() for parameter in self.q_net.parameters())
+        if n_weights > MANY_WEIGHTS and self.branches.n_branches >= MANY_BRANCHES and not shared_components:
+            warnings.warn(
+                f"with an output for each of {self.branches.n_branches} branches, the network has {n_weights:,} weights; if "
+                "they are like components, policy_kwargs=dict(shared_components=True) serves them all with one small network",
+                stacklevel=2,
+            )
 
     def _default_arch(self) -> tuple[list[int], list[int]]:
         if self.shared_components:

@@ -9,7 +9,7 @@ from sb3_axiom.spaces import Arrays
 
 
 class Batch(NamedTuple):
-    """The n-step transitions of one update: NumPy arrays from the buffer, tensors in ``compute_target``."""
+    """The n-step transitions of one update: NumPy arrays from the buffer, tensors in a loss."""
 
     #: By leaf name, as the model sees them from its env. A mask is the leaf ``"action_mask"``.
     observations: dict[str, Any]
@@ -29,6 +29,10 @@ class Batch(NamedTuple):
     weights: Any
     #: ``[batch]``: 1 for a demonstration.
     is_demo: Any
+    #: ``[batch]`` each: the stored ``info`` fields of the window's first step; see ``extra_keys``.
+    extras: dict[str, Any] = {}  # noqa: RUF012
+    #: ``[batch, n]`` each: standard normal draws, by the names that the algorithm's ``noise()`` gives.
+    noise: dict[str, Any] = {}  # noqa: RUF012
 
     def bootstrap(self, next_values: Any) -> Any:
         """``R + γ^k · (1 − terminated) · next_values``, as ``[batch, n]``, for ``[batch]`` or ``[batch, n]`` values."""

@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_axiom.data import EncodedSteps, Transitions
 from sb3_axiom.files import check_format_version
+from sb3_axiom.machine import usable_memory
+from sb3_axiom.replay import statistics
 from sb3_axiom.replay.batch import Batch, Rows
 from sb3_axiom.replay.experience import ExperienceReader
 from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap, apply_rule
+from sb3_axiom.replay.sampler import Sampler, demo_count
 from sb3_axiom.replay.storage import ROW, Storage
-from sb3_axiom.replay.store import Store
 from sb3_axiom.replay.traps import TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
@@ -73,29 +74,29 @@ class AxiomReplayBuffer(ReplayBuffer):
         self.td_priority = TdPriority(per_alpha, per_eps, demo_priority_bonus)
         self.trap_cap = TrapCap(trap_aware)
         self.own_rules = [rule if isinstance(rule, PriorityRule) else FunctionRule(rule) for rule in priority_rules]
-        self.experience = self._make_store(max(buffer_size, n_envs))
-        self.demos: Store | None = None
+        self.experience = self._make_sampler(max(buffer_size, n_envs))
+        self.demos: Sampler | None = None
         self.n_sampled = {"demo": 0, "trap": 0, "nontrap": 0}
         self._last_next_obs: Any = None
 
-    def _make_store(self, capacity: int) -> Store:
+    def _make_sampler(self, capacity: int) -> Sampler:
         leaves, width = self.observation_codec.leaves, self.action_codec.width
         try:
-            return Store(Storage(capacity, leaves, width, self.reader.info_keys), self.per)
+            return Sampler(Storage(capacity, leaves, width, self.reader.info_keys), self.per)
         except MemoryError:
             raise MemoryError(self._too_large(capacity)) from None
 
     def check_memory(self) -> None:
         """Refuse a size that could never be filled on this machine."""
         storage = self.experience.storage
-        if storage.expected_bytes + 64 * self.per * storage.capacity > psutil.virtual_memory().total:
+        if storage.expected_bytes + 64 * self.per * storage.capacity > usable_memory():
             raise MemoryError(self._too_large(storage.capacity))
 
     def _too_large(self, capacity: int) -> str:
         sample = Storage(10_000, self.observation_codec.leaves, self.action_codec.width, self.reader.info_keys)
-        each, total = sample.expected_bytes / sample.capacity + 64 * self.per, psutil.virtual_memory().total
+        each, total = sample.expected_bytes / sample.capacity + 64 * self.per, usable_memory()
         return (
-            f"buffer_size={capacity:,} needs {capacity * each / 1e9:,.1f} GB, and this machine has {total / 1e9:.1f} GB; "
+            f"buffer_size={capacity:,} needs {capacity * each / 1e9:,.1f} GB, and this job may use {total / 1e9:.1f} GB; "
             f"lower it to well under {int(total / each):,}"
         )
 
@@ -124,9 +125,21 @@ class AxiomReplayBuffer(ReplayBuffer):
     def full(self) -> bool:  # type: ignore[override]
         return self.n_transitions == self.experience.storage.capacity
 
+    @property
+    def has_trap_rule(self) -> bool:
+        return self.reader.traps is not None
+
+    def own(self, feature: str) -> "AxiomReplayBuffer":
+        """For a feature that needs this class, which what stands for one of SB3's refuses."""
+        return self
+
+    def follow(self, env: VecEnv) -> None:
+        """The steps come from another env from now on."""
+        self.n_envs = env.num_envs
+
     def reset(self) -> None:
         """Forget all but the demonstrations."""
-        self.experience = self._make_store(self.experience.storage.capacity)
+        self.experience = self._make_sampler(self.experience.storage.capacity)
 
     def add(
         self,
@@ -160,29 +173,29 @@ class AxiomReplayBuffer(ReplayBuffer):
 
     def set_demos(self, steps: EncodedSteps) -> None:
         """Hold these demonstrations, beside ``buffer_size`` other transitions."""
-        self.demos = self._make_store(len(steps.rewards))
+        self.demos = self._make_sampler(len(steps.rewards))
         never_traps = np.zeros(len(steps.rewards), np.bool_)
         self._admit(self.demos, self.demos.storage.add_episodes(steps, never_traps), never_traps)
 
-    def _admit(self, store: Store, slots: np.ndarray, is_trap: np.ndarray) -> None:
+    def _admit(self, sampler: Sampler, slots: np.ndarray, is_trap: np.ndarray) -> None:
         """Give new transitions the current maximum priority, as far as the rules let them have it."""
-        if store.tree is None:
+        if sampler.tree is None:
             return
         priorities = np.empty(len(slots))
-        priorities.fill(store.tree.max or 1)
+        priorities.fill(sampler.tree.max or 1)
         if self.trap_cap.active or self.own_rules:
-            rows = Rows(slots, np.full(len(slots), store is self.demos), is_trap, self._infos(store, slots))
+            rows = Rows(slots, np.full(len(slots), sampler is self.demos), is_trap, self._infos(sampler, slots))
             for rule in (self.trap_cap, *self.own_rules):
                 priorities = np.asarray(rule.on_insert(priorities, rows))
-        store.tree.set(slots, priorities)
+        sampler.prioritise(slots, priorities)
         if self.trap_cap.active and self.n_steps > 1 and is_trap.any():
             # The windows that begin just before a trap have become traps too.
-            earlier = np.unique(store.storage.predecessors(slots[is_trap], self.n_steps - 1))
+            earlier = np.unique(sampler.storage.predecessors(slots[is_trap], self.n_steps - 1))
             rows = Rows(earlier, np.zeros(len(earlier), np.bool_), np.ones(len(earlier), np.bool_), {})
-            store.tree.set(earlier, self.trap_cap.on_insert(store.tree.priorities[earlier], rows))
+            sampler.tree.set(earlier, self.trap_cap.on_insert(sampler.tree.priorities[earlier], rows))
 
-    def _infos(self, store: Store, slots: np.ndarray) -> Arrays:
-        return {key: store.storage.infos[slots, column] for column, key in enumerate(self.reader.info_keys)}
+    def _infos(self, sampler: Sampler, slots: np.ndarray) -> Arrays:
+        return {key: sampler.storage.infos[slots, column] for column, key in enumerate(self.reader.info_keys)}
 
     def draw(
         self,
@@ -195,7 +208,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         """Draw a batch, demonstrations first.
 
         Their share is ``demo_fraction``, or their share of all priority if that is larger. Importance weights are
-        normalised within each store: correcting for the quota would cancel it.
+        normalised within each of the two: correcting for the quota would cancel it.
 
         :param beta: The exponent of the importance weights.
         :param env: Normalises observations and rewards with its current statistics.
@@ -203,11 +216,9 @@ class AxiomReplayBuffer(ReplayBuffer):
         """
         if self.is_empty:
             raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
-        n_demo = 0
-        if self.demos:
-            share = self.demos.mass / (self.demos.mass + self.experience.mass)
-            n_demo = max(math.ceil(self.demo_fraction * batch_size - 1e-9), int(share * batch_size + rng.random()))
-            n_demo = min(n_demo, batch_size - bool(self.n_transitions and self.demo_fraction < 1 < batch_size))
+        n_demo = (
+            demo_count(batch_size, self.demo_fraction, self.demos, self.experience, rng.random()) if self.demos else 0
+        )
         if not n_demo:
             batch, rows = self._gather(self.experience, batch_size, rng, beta, env, reward_scale)
         elif self.demos and n_demo == batch_size:
@@ -223,23 +234,41 @@ class AxiomReplayBuffer(ReplayBuffer):
         return batch, rows
 
     def _gather(
-        self, store: Store, count: int, rng: np.random.Generator, beta: float, env: VecNormalize | None, factor: float
+        self,
+        sampler: Sampler,
+        count: int,
+        rng: np.random.Generator,
+        beta: float,
+        env: VecNormalize | None,
+        factor: float,
     ) -> tuple[Batch, Rows]:
-        slots, weights = store.draw(count, beta, rng)
+        slots, weights = sampler.draw(count, beta, rng)
         scale, limit = float(factor), math.inf
         if env is not None and env.norm_reward:
             scale, limit = scale / math.sqrt(env.ret_rms.var + env.epsilon), scale * float(env.clip_reward)
-        rows, numbers, is_trap = store.storage.windows(slots, self.n_steps, self.gamma, self.trap_penalty, scale, limit)
-        observations, next_observations = {}, {}
-        for key, values in self._normalized(store.storage.observations(rows), env).items():
-            observations[key], next_observations[key] = values[0], values[1]
-        actions, n_branches = store.storage.actions.take(slots, axis=0), self.action_codec.n_branches
-        is_demo = np.ones(count, np.bool_) if store is self.demos else np.zeros(count, np.bool_)
-        choices, parameters = actions[:, :n_branches].astype(np.int64), actions[:, n_branches:]
-        batch = Batch(
-            observations, choices, parameters, numbers[0], next_observations, numbers[1], numbers[2], weights, is_demo
+        rows, numbers, is_trap = sampler.storage.windows(
+            slots, self.n_steps, self.gamma, self.trap_penalty, scale, limit
         )
-        return batch, Rows(slots, is_demo, is_trap, self._infos(store, slots))
+        observations, next_observations = {}, {}
+        for key, values in self._normalized(sampler.storage.observations(rows), env).items():
+            observations[key], next_observations[key] = values[0], values[1]
+        actions, n_branches = sampler.storage.actions.take(slots, axis=0), self.action_codec.n_branches
+        is_demo = np.ones(count, np.bool_) if sampler is self.demos else np.zeros(count, np.bool_)
+        choices, parameters = actions[:, :n_branches].astype(np.int64), actions[:, n_branches:]
+        infos = self._infos(sampler, slots)
+        batch = Batch(
+            observations,
+            choices,
+            parameters,
+            numbers[0],
+            next_observations,
+            numbers[1],
+            numbers[2],
+            weights,
+            is_demo,
+            infos,
+        )
+        return batch, Rows(slots, is_demo, is_trap, infos)
 
     def _normalized(self, observations: Arrays, env: VecNormalize | None) -> Arrays:
         if env is None or not env.norm_obs:
@@ -277,10 +306,10 @@ class AxiomReplayBuffer(ReplayBuffer):
     def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
         """The observations and rewards that were added since the last call, or all of them, in chunks."""
         chunk = max(1, 2**22 // max(1, sum(leaf.size for leaf in self.observation_codec.leaves)))
-        for store in filter(None, (self.demos, self.experience)):
-            storage = store.storage
-            first = max(storage.n_added - storage.size, 0 if everything else store.n_measured)
-            store.n_measured = storage.n_added
+        for sampler in filter(None, (self.demos, self.experience)):
+            storage = sampler.storage
+            first = max(storage.n_added - storage.size, 0 if everything else sampler.n_measured)
+            sampler.n_measured = storage.n_added
             for start in range(first, storage.n_added, chunk):
                 slots = np.arange(start, min(start + chunk, storage.n_added)) % storage.capacity
                 observations = storage.observations(storage.links[slots, ROW])
@@ -288,31 +317,19 @@ class AxiomReplayBuffer(ReplayBuffer):
 
     def stats(self) -> dict[str, float]:
         """What has been replayed so far, and the priorities now; ``docs/traps.md`` defines each figure."""
-        store, sampled = self.experience, self.n_sampled
-        trap_priority, ordinary_priority = 0.0, store.mass / max(self.n_transitions, 1)
-        if self.reader.n_traps and self.n_transitions:
-            slots = np.arange(0, self.n_transitions, math.ceil(self.n_transitions / 100_000))
-            is_trap = store.storage.windows(slots, self.n_steps).is_trap
-            priorities = store.tree.priorities[slots] if store.tree else np.ones(len(slots))
-            trap_priority, ordinary_priority = (priorities[of].sum() / max(of.sum(), 1) for of in (is_trap, ~is_trap))
-        return {
-            "mean_trap_priority": float(trap_priority),
-            "mean_nontrap_priority": float(ordinary_priority),
-            "trap_replay_ratio": sampled["trap"] / max(sampled["trap"] + sampled["nontrap"], 1),
-            "n_capped_trap": self.trap_cap.n_capped,
-            "cap_median_value": self.trap_cap.median,
-            "trap_sampled": sampled["trap"],
-            "nontrap_sampled": sampled["nontrap"],
-            "n_demo": self.n_demo,
-            "demo_replay_ratio": sampled["demo"] / max(sum(sampled.values()), 1),
-        }
+        priorities = statistics.mean_priorities(self.experience, self.n_steps, self.reader.n_traps > 0)
+        return statistics.figures(priorities, self.n_sampled, self.trap_cap, self.n_demo)
+
+    def logged(self) -> dict[str, float]:
+        """``stats()``, unless all that they are about is off."""
+        return self.stats() if self.per or self.demos or self.has_trap_rule else {}
 
     def to_transitions(self, demos: bool = False) -> Transitions:
         """The agent's experience, or the demonstrations, in the environment's units."""
-        store = self.demos if demos else self.experience
-        if store is None or not store.storage.size:
+        sampler = self.demos if demos else self.experience
+        if sampler is None or not sampler.storage.size:
             raise ValueError(f"the replay buffer holds no {'demonstrations' if demos else 'experience'}")
-        return self.reader.to_transitions(store.storage.to_steps())
+        return self.reader.to_transitions(sampler.storage.to_steps())
 
     def state_dict(self) -> dict[str, Any]:
         """The contents, as arrays and plain values. The settings are the model's, and are left out."""
@@ -325,7 +342,7 @@ class AxiomReplayBuffer(ReplayBuffer):
             "demos": self.demos.state_dict() if self.demos else None,
             "n_sampled": self.n_sampled,
             "n_traps": self.reader.n_traps,
-            "has_trap_rule": self.reader.traps is not None,
+            "has_trap_rule": self.has_trap_rule,
             "trap_cap": self.trap_cap.state_dict(),
             "rules": [[type(rule).__name__, rule.state_dict()] for rule in self.own_rules],
         }
@@ -342,7 +359,7 @@ class AxiomReplayBuffer(ReplayBuffer):
             )
         for name in ("experience", "demos"):
             if state[name] is not None:
-                setattr(self, name, self._make_store(state[name]["storage"]["capacity"]))
+                setattr(self, name, self._make_sampler(state[name]["storage"]["capacity"]))
                 getattr(self, name).load_state_dict(state[name])
         self.n_sampled, self.reader.n_traps, self._last_next_obs = dict(state["n_sampled"]), state["n_traps"], None
         self.trap_cap.load_state_dict(state["trap_cap"])
@@ -350,10 +367,22 @@ class AxiomReplayBuffer(ReplayBuffer):
             if type(rule).__name__ == name:
                 rule.load_state_dict(rule_state)
 
+    def take_over(self, saved: "AxiomReplayBuffer") -> None:
+        """Take the contents of a buffer that was unpickled."""
+        self.load_state_dict(saved.state_dict() | saved.state_of_rules)
+
     # SB3 pickles buffers. The pickle holds only the state above, so that it outlives changes to these classes.
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {"n_steps": self.n_steps, "gamma": self.gamma, "per": self.per, "info_keys": self.reader.info_keys}
+        td = self.td_priority
+        settings |= {"per_alpha": td.alpha, "per_eps": td.eps, "demo_priority_bonus": td.demo_bonus}
+        settings |= {
+            "demo_fraction": self.demo_fraction,
+            "trap_aware": self.trap_cap.active,
+            "trap_penalty": self.trap_penalty,
+        }
+        settings["handle_timeout_termination"] = self.handle_timeout_termination
         return {**self.state_dict(), "settings": settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -363,7 +392,7 @@ class AxiomReplayBuffer(ReplayBuffer):
             self, 1, observation_space, action_space, "cpu", state["n_envs"], **state["settings"]
         )
         self.load_state_dict(state)
-        #: What a buffer without its model's rules cannot hold, for ``load_replay_buffer`` to pass on.
+        #: What a buffer without its model's rules cannot hold, for ``take_over``.
         self.state_of_rules = {name: state[name] for name in ("rules", "has_trap_rule")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "AxiomReplayBuffer":

@@ -6,7 +6,6 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3
-from sb3_axiom.algorithms.arguments import CHECKS
 from tests.envs import ALGORITHMS, Random, box, small
 
 
@@ -77,7 +76,13 @@ def test_with_an_env(policy, observations, options, message):
 
 @pytest.mark.parametrize("cls", ALGORITHMS)
 def test_every_argument_is_checked_and_kept(cls):
-    assert set(cls.defaults()) - set(CHECKS) == {"demos", "traps", "device", "tensorboard_log", "verbose"}
+    assert {name for name in cls.defaults() if not cls.arguments[name].check} == {
+        "demos",
+        "traps",
+        "device",
+        "tensorboard_log",
+        "verbose",
+    }
     assert set(cls.defaults()) <= set(vars(small(cls)))
     assert set(cls.sb3_defaults) <= set(cls.defaults())
 
@@ -130,9 +135,10 @@ def test_trap_rules_see_the_envs_own_steps():
 @pytest.mark.parametrize(("name", "value"), [("per_alpha", 0.1), ("trap_aware", True), ("trap_penalty", 1.0)])
 def test_an_assignment_that_could_have_no_effect_is_refused(name, value):
     model = small(AxiomDQN)
-    setattr(model, name, value)
+    before = model.info()
     with pytest.raises(ValueError, match=f"{name} cannot be set on this model now"):
-        model.learn(1)
+        setattr(model, name, value)
+    assert model.info() == before
 
 
 def test_a_buffer_that_was_filled_without_a_trap_rule_warns(tmp_path):

@@ -153,7 +153,7 @@ def test_schedules_go_on_unchanged_over_three_reloads(cls, tmp_path):
         def _on_step(self):
             model = self.model
             state = model.exploration_rate, model.beta, model.lr_schedule(model._current_progress_remaining)
-            self.seen.append((model.num_timesteps, *state, getattr(model, "_steps_at_last_sync", None)))
+            self.seen.append((model.num_timesteps, *state, model.progress.last_target_move))
             return True
 
     options = {"per": True, "learning_rate": lambda remaining: 1e-3 * remaining}

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from sb3_axiom.algorithms.exploration import randomize
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomTD3, wrap_env
-from sb3_axiom.algorithms.exploration import randomize
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
 from tests.envs import CHOOSERS, Masked, Random, actions_of, box, small

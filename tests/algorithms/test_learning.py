@@ -154,7 +154,7 @@ def test_when_rewards_outgrow_their_scale_values_are_kept():
     before = model.q_values([0.5])
     model.add_transitions(Transitions.from_arrays(np.zeros((9, 1)), [0] * 9, [100.0] * 9, np.zeros((9, 1)), [True] * 9))
     model.policy.preprocessor.standardized.clear()
-    model._update_scaling(None)
+    model.updater.update_scaling(None)
     assert model.policy.reward_scale.factor < 0.1
     np.testing.assert_allclose(model.q_values([0.5]), before, rtol=1e-4)
 

@@ -15,6 +15,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import polyak_update
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomTD3
+from sb3_axiom.learner.noise import NoiseLayout
 from tests.envs import Random, box, small, weights
 
 PAIRS = [(AxiomDQN, DQN), (AxiomQRDQN, QRDQN), (AxiomTD3, TD3), (AxiomDDPG, DDPG)]
@@ -72,9 +73,9 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
         for part in (samples.observations, samples.next_observations):
             part["b"] = part["b"][:, None]
     monkeypatch.setattr(reference.replay_buffer, "sample", lambda *args, **kwargs: samples)
-    update = model._get_engine().update
-    monkeypatch.setattr(model._get_engine(), "update", lambda *args: queue.append(args[1].smoothing) or update(*args))
-    monkeypatch.setattr(th.Tensor, "normal_", lambda *args: th.from_numpy(queue.pop()))
+    draw_noise = NoiseLayout.for_update
+    monkeypatch.setattr(NoiseLayout, "for_update", lambda *args: queue.append(draw_noise(*args)) or queue[-1])
+    monkeypatch.setattr(th.Tensor, "normal_", lambda _, mean, std: th.from_numpy(queue.pop()["smoothing"]) * std)
 
     before = weights(model)
     for _ in range(2):
@@ -86,13 +87,14 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
     assert np.abs(weights(model) - before).max() > 5e-4
     names = {"critic": {DQN: "q_net", QRDQN: "quantile_net"}.get(stock, "critic"), "actor": "actor"}
     if ours.action_kind == "discrete":
-        model._get_engine().sync_targets(0.3)
+        model.tau = 0.3
+        model.move_targets()
         networks = [getattr(reference, names["critic"] + suffix) for suffix in ("", "_target")]
         polyak_update(networks[0].parameters(), networks[1].parameters(), 0.3)
         polyak_update(reference.batch_norm_stats, reference.batch_norm_stats_target, 1.0)
-    for role, trained in model.policy.trained.items():
-        for network, suffix in ((trained.online, ""), (trained.target, "_target")):
-            expected = getattr(reference, names[role] + suffix).state_dict()
+    for phase in model.phases():
+        for network, suffix in ((phase.network, ""), (phase.target, "_target")):
+            expected = getattr(reference, names[phase.name] + suffix).state_dict()
             th.testing.assert_close(list(network.state_dict().values()), list(expected.values()), atol=2e-6, rtol=1e-5)
     return model
 
@@ -172,4 +174,4 @@ def test_another_buffer_class_refuses_what_it_cannot_do(option):
 def test_another_buffers_own_n_step_returns_are_used():
     options = {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}
     model = small(AxiomDQN, per=False, **options).learn(40)
-    assert set(model._draw_foreign(200, None).discounts.tolist()) == {0.5, 0.25, 0.125}
+    assert set(model.replay.draw(200, None)[0].discounts.tolist()) == {0.5, 0.25, 0.125}

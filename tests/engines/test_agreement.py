@@ -5,6 +5,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch as th
+from axiom_iql import IQL
+from axiom_munchausen import MunchausenDQN
 from gymnasium import spaces
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, record_demos
@@ -46,9 +48,14 @@ SWITCHES = {
     AxiomHybrid: EVERY_FAMILY
     | CHOICE
     | {"one_vector": {"actions": spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2), box(2)])}},
+    MunchausenDQN: {
+        name: x for name, x in (EVERY_FAMILY | CHOICE | Q_LEARNING).items() if name not in ("double", "n_steps")
+    },
+    IQL: EVERY_FAMILY | {"branches": Q_LEARNING["branches"], "masks": CHOICE["masks"]},
 }
 OTHERS = {
     "leaky": {"policy_kwargs": {"activation_fn": th.nn.LeakyReLU}},
+    "silu": {"policy_kwargs": {"activation_fn": th.nn.SiLU}},
     "l2": {"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.8, 0.9)}}},
     "wide": {"batch_size": 37, "policy_kwargs": {"net_arch": [300, 33]}},
     "no_trunk": {"policy_kwargs": {"net_arch": []}},
@@ -61,11 +68,14 @@ def cases():
         # Every pair of switches, in few runs: cut them into four groups, and turn on each two of those.
         groups = [names[start::4] for start in range(4)]
         sets = [[], *([name] for name in [*names, *OTHERS]), *(a + b for a, b in combinations(groups, 2)), names]
+        if not cls.__module__.startswith("sb3_axiom"):
+            sets = [[], *(a + b for a, b in combinations(groups, 2))]
         for chosen in [*sets, [name for name in names if name not in ("shared", "one_vector", "tanh")]]:
             yield pytest.param(cls, chosen, id=f"{cls.__name__}-{'+'.join(chosen) or 'plain'}")
         for pair in combinations(names, 2):
             yield pytest.param(cls, pair, id=f"{cls.__name__}-only-{'+'.join(pair)}", marks=pytest.mark.slow)
     yield pytest.param(AxiomDDPG, [], id="AxiomDDPG")
+    yield pytest.param(IQL, ["box", "per", "layer_norm"], id="IQL-continuous")
 
 
 def make(cls, names, engine):
@@ -74,10 +84,10 @@ def make(cls, names, engine):
     }
     options |= {"n_steps": 1, "policy_kwargs": {"net_arch": [12, 9]}}
     for name in sorted(names, key=lambda name: name == "shared"):
-        switch = (SWITCHES.get(cls, {}) | OTHERS)[name]
+        switch = (SWITCHES.get(cls, {}) | OTHERS | {"box": {"actions": box(2)}})[name]
         options |= switch | {"policy_kwargs": options["policy_kwargs"] | switch.get("policy_kwargs", {})}
     kind = Masked if options.pop("masks", False) else Random
-    env = kind(options.pop("observations", None), options.pop("actions", actions_of(cls)))
+    env = kind(options.pop("observations", None), options.pop("actions", actions_of(AxiomDQN if cls is IQL else cls)))
     if options.get("demos"):
         env.action_space.seed(0)
         expert = env.legal_action if kind is Masked else env.action_space.sample
@@ -104,20 +114,19 @@ def test_the_engines_make_the_same_update(cls, names):
         assert {key: fused.logger.name_to_value[key] for key in logged} == pytest.approx(logged, rel=2e-4, abs=1e-5)
     assert (fused.active_engine, reference.active_engine) == ("fused", "torch")
     for model in (fused, reference):
-        model._get_engine().sync_targets(model.tau)
+        model.move_targets()
 
-    for role, ours in fused.policy.trained.items():
-        theirs = reference.policy.trained[role]
+    for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
         # Adam's first moment is a running mean of the clipped gradients.
         moments = [
-            np.concatenate([trained.optimizer.state[p]["exp_avg"].numpy().ravel() for p in trained.online.parameters()])
-            for trained in (ours, theirs)
+            np.concatenate([x.optimizer.state[p]["exp_avg"].numpy().ravel() for p in x.network.parameters()])
+            for x in (ours, theirs)
         ]
         assert np.abs(moments[1]).max() > 0
         close(*moments, 2e-4)
         # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding.
         is_sound = np.abs(moments[1]) > 1e-4 * np.abs(moments[1]).max()
-        for network in ("online", "target"):
+        for network in ("network", "target")[: 1 + (ours.target is not None)]:
             vectors = [
                 th.cat([p.detach().ravel() for p in getattr(x, network).parameters()]).numpy() for x in (ours, theirs)
             ]
@@ -126,5 +135,4 @@ def test_the_engines_make_the_same_update(cls, names):
         close(fused.replay_buffer.experience.tree.priorities, reference.replay_buffer.experience.tree.priorities, 1e-3)
 
     observations = reference.replay_buffer.draw(9, np.random.default_rng(0))[0].observations
-    noise = reference.policy.noise_layout.for_acting(np.random.default_rng(1))
-    close(fused._get_engine().act(observations, noise), fused.policy.act(observations, noise), 1e-5)
+    close(*(fused.collector.act(observations, np.random.default_rng(1), x) for x in ("fused", "torch")), 1e-5)

@@ -31,9 +31,12 @@ def finish(process):
 
 def test_the_product_is_right_on_a_cpu_without_avx512(tmp_path):
     script = """
-from sb3_axiom.engines.fused.simd import LANES
+from sb3_axiom.engines.fused.kernels.simd import LANES
+import tests.conftest  # hypothesis's settings, with no deadline.
 from tests.engines.test_matmul import test_it_equals_numpy_and_writes_nowhere_else as check
+from tests.engines.test_replay import test_a_random_program_gives_what_torch_gives as replay
 check()
+replay.hypothesis.inner_test(0)
 print(LANES)
 """
     process = start(script, Path(__file__).parents[2], NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
@@ -62,3 +65,19 @@ def test_it_trains_where_no_cache_can_be_written(tmp_path):
     assert output.startswith(str(package))
     assert "compiling kernels" in errors
     assert list(tmp_path.rglob("*.nbi")) == []
+
+
+def test_a_damaged_or_outdated_cache_is_rebuilt(tmp_path):
+    (tmp_path / "inner.py").write_text("from sb3_axiom.jit import kernel\n@kernel\ndef number():\n    return 1\n")
+    (tmp_path / "outer.py").write_text("from inner import *\n@kernel\ndef call():\n    return number()\n")
+
+    def run():
+        script = "import outer; print(outer.call(), sum(outer.call.stats.cache_hits.values()))"
+        return finish(start(script, tmp_path, PYTHONDONTWRITEBYTECODE="1"))[0].split()
+
+    assert run() == ["1", "0"]
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(b"")
+    assert [run(), run()] == [["1", "0"], ["1", "1"]]
+    (tmp_path / "inner.py").write_text((tmp_path / "inner.py").read_text().replace("1", "22"))
+    assert run() == ["22", "0"]

@@ -1,5 +1,4 @@
 import logging
-import os
 import subprocess
 import sys
 
@@ -8,9 +7,12 @@ import pytest
 import torch as th
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch.nn import functional as F
 
 from sb3_axiom import AxiomDQN
-from tests.envs import ALGORITHMS, small, weights
+from sb3_axiom.engines.capturing import MAX_PROGRAMS
+from sb3_axiom.networks.extractors import GridExtractor
+from tests.envs import ALGORITHMS, Random, box, small, weights
 
 
 class Dense(BaseFeaturesExtractor):
@@ -22,13 +24,42 @@ class Dense(BaseFeaturesExtractor):
         return self.layer(observations)
 
 
+class Sorting(Dense):
+    def forward(self, observations):
+        return F.dropout(self.layer(observations).sort(dim=1).values, 0.3, self.training)
+
+
+class Normed(Dense):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        self.layer = th.nn.Sequential(th.nn.Linear(3, 4, bias=False), th.nn.BatchNorm1d(4))
+
+
+@pytest.mark.parametrize(
+    "policy_kwargs",
+    [
+        *({"features_extractor_class": cls} for cls in (Dense, Sorting, Normed)),
+        {"activation_fn": th.nn.GELU},
+        {"activation_fn": th.nn.PReLU},
+        {"optimizer_kwargs": {"amsgrad": True}},
+        {"features_extractor_class": GridExtractor},
+    ],
+)
+def test_other_networks_stay_on_the_fused_engine(policy_kwargs):
+    """What has no lowering, such as a sort, a draw or a convolution, runs through torch in its place."""
+    space = box(6, 5) if GridExtractor in policy_kwargs.values() else None
+    fused, reference = (
+        small(AxiomDQN, Random(space), engine=engine, dueling=False, policy_kwargs=policy_kwargs).learn(22)
+        for engine in ("fused", "torch")
+    )
+    th.testing.assert_close(fused.policy.state_dict(), reference.policy.state_dict(), atol=2e-5, rtol=0)
+    assert fused.active_engine == "fused"
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"policy_kwargs": {"features_extractor_class": Dense}}, "Dense does more than flatten"),
-        ({"policy_kwargs": {"activation_fn": th.nn.GELU}}, "no kernel for GELU"),
         ({"policy_kwargs": {"optimizer_class": th.optim.RMSprop}}, "RMSprop"),
-        ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
         ({"mixed_precision": True}, "mixed precision"),
     ],
 )
@@ -52,25 +83,39 @@ def test_a_subclass_that_overrides_the_maths_gets_its_maths():
         pass
 
     model = small(Constant, reward_scale=1.0, learning_rate=0.02).learn(200)
-    assert (model.active_engine, small(Renamed).active_engine) == ("torch", "fused")
+    assert (model.active_engine, small(Renamed).active_engine) == ("fused", "fused")
     assert model.q_values(np.zeros(3)) == pytest.approx(2, abs=0.3)
 
 
-def test_a_hook_moves_training_to_torch_and_its_removal_moves_it_back():
+def test_a_hook_that_keeps_notes_moves_training_to_torch_and_its_removal_moves_it_back():
     model, calls = small(AxiomDQN).learn(30), []
     handle = model.q_net.values.trunk.register_forward_hook(lambda *arguments: calls.append(1))
-    model.train(1)
-    assert calls and model.active_engine == "torch"
+    model.train(3)
+    assert len(calls) == 3 * 2 and model.active_engine == "torch"
     handle.remove()
     assert model.active_engine == "fused"
 
 
-def test_a_frozen_layer_stays_as_it_is():
-    model = small(AxiomDQN).learn(30)
-    layer = model.q_net.values.trunk[0].requires_grad_(False)
-    before = layer.weight.clone()
-    model.learn(30)
-    assert th.equal(layer.weight, before)
+def test_the_programs_that_are_kept_are_few():
+    model = small(AxiomDQN, engine="fused", dueling=False, policy_kwargs={"net_arch": []}).learn(17)
+    for size in range(1, MAX_PROGRAMS + 3):
+        model.train(1, size)
+    assert len(model.updater.engine._programs) == MAX_PROGRAMS
+
+
+def test_an_index_out_of_range_in_a_users_gather_raises():
+    class Careless(AxiomDQN):
+        shift = th.zeros((), dtype=th.int64)
+
+        def compute_target(self, batch):
+            return self.q_net_target(batch.next_observations).gather(1, batch.choices + self.shift)
+
+    model = small(Careless, engine="fused").learn(20)
+    before = weights(model)
+    model.shift.add_(3)
+    with pytest.raises(IndexError, match="out of range"):
+        model.train(1)
+    np.testing.assert_array_equal(weights(model), before)
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS)
@@ -106,13 +151,28 @@ def test_changes_in_the_middle_of_a_run_reach_the_fused_engine():
     np.testing.assert_allclose(run("fused"), run("torch"), atol=1e-5)
 
 
-def test_without_numba_the_torch_engine_trains(tmp_path):
-    (tmp_path / "numba.py").write_text("raise ImportError('broken on purpose')")
+@pytest.mark.parametrize(
+    ("breakage", "reason"),
+    [
+        ("sys.modules['numba'] = None", "numba does not import"),
+        ("os.environ['NUMBA_DISABLE_JIT'] = '1'", "NUMBA_DISABLE_JIT is set"),
+    ],
+)
+def test_without_numba_the_torch_engine_trains(breakage, reason):
     script = (
+        f"import os, sys; {breakage}\n"
         "from sb3_axiom import AxiomDQN\n"
         "model = AxiomDQN('MlpPolicy', 'CartPole-v1', n_steps=3, batch_size=4).learn(110)\n"
-        "print(model.active_engine, model._n_updates, model._engines.obstacle)"
+        "print(model.active_engine, model._n_updates, model.updater.engine.obstacle)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    output = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
-    assert output.stdout.strip() == "torch 10 numba does not import (broken on purpose)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert output.stdout.startswith(f"torch 10 {reason}")
+
+
+@pytest.mark.parametrize("name", ["record.storage_key", "fused.lower.Lowering._view"])
+def test_where_torchs_private_names_fail_the_torch_engine_trains(name, monkeypatch):
+    expected = weights(small(AxiomDQN, engine="torch").learn(20))
+    monkeypatch.setattr(f"sb3_axiom.engines.{name}", lambda *arguments: th.no_such_name)
+    model = small(AxiomDQN).learn(20)
+    assert model.active_engine == "torch" and "no_such_name" in model.updater.engine.obstacle
+    np.testing.assert_array_equal(weights(model), expected)

@@ -148,7 +148,7 @@ def test_a_name_must_be_a_class_of_the_right_kind(path, key, name, message):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.write_bytes(FIXTURE.read_bytes()[:-10]), "damaged"),
         (lambda path: safetensors.numpy.save_file({"weight": np.zeros(1)}, path), "did not write"),
-        (lambda path: rewrite(path, lambda header: header.update(format_version=2)), "upgrade"),
+        (lambda path: rewrite(path, lambda header: header.update(format_version=99)), "upgrade"),
         (lambda path: rewrite(path, lambda header: header.pop("attributes")), "damaged"),
         (lambda path: rewrite(path, lambda header: header["attributes"].pop("action_space")), "damaged"),
         (lambda path: rewrite(path, lambda header: header["class"].update(value="builtins:dict")), "BaseAlgorithm"),

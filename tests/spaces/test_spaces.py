@@ -81,7 +81,7 @@ def test_the_features_by_hand():
 
 def test_normalize_obs_follows_everything_stored():
     model = small(AxiomDQN, Random(spaces.Box(np.float32([1000, 7]), np.float32([5000, 7])))).learn(400)
-    model._update_scaling(None)
+    model.updater.update_scaling(None)
     stored = model.replay_buffer.to_transitions().observations
     features = model.q_net.encoder(th.from_numpy(stored)).numpy()
     np.testing.assert_allclose([features.mean(axis=0), features.std(axis=0)], [[0, 0], [1, 0]], atol=1e-4)

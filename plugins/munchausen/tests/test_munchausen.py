@@ -18,7 +18,7 @@ def test_the_target_is_the_papers_equation_2():
     soft_value = (next_policy * (next_q - 0.5 * np.log(next_policy))).sum(axis=1)
     expected = batch.rewards + 0.9 * np.maximum(0.5 * np.log(taken), -0.35) + 0.9 * (1 - batch.terminated) * soft_value
     np.testing.assert_allclose(target[:, 0], expected, rtol=1e-5)
-    assert model.active_engine == "torch"
+    assert model.active_engine == "fused"
 
 
 def test_it_trains_from_the_command_line_and_its_arguments_are_saved(tmp_path):

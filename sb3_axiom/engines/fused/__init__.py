@@ -1,9 +1,28 @@
-"""The fused engine: the torch engine's update as a fixed list of compiled kernels, for dense networks on a CPU.
+"""The fused engine: a recording of torch's calls, replayed as native code on a CPU.
 
-``kernels`` and ``matmul`` do the arithmetic. ``ops`` pairs each forward kernel with its backward one on a ``Graph``,
-``networks`` follows the torch modules with those, and ``updates`` writes out each family's update once.
+``lower`` turns the calls into ``loops``, ``fuse`` merges those, ``codegen`` writes them as vector code, and ``program``
+gives them their memory and runs them. The matrix products are in ``kernels``.
 """
 
-from sb3_axiom.engines.fused.engine import FusedEngine
+import torch as th
 
-__all__ = ["FusedEngine"]
+from sb3_axiom.engines.capturing import CapturingEngine, Replay, StaticInputs
+from sb3_axiom.engines.eager import to_arrays
+from sb3_axiom.engines.fused.fuse import optimized
+from sb3_axiom.engines.fused.lower import Lowering
+from sb3_axiom.engines.fused.program import Program
+from sb3_axiom.engines.record import Recording
+from sb3_axiom.spaces import Arrays
+
+
+class FusedEngine(CapturingEngine):
+    name = "fused"
+
+    def compile(self, recording: Recording, inputs: StaticInputs, results: dict[str, th.Tensor]) -> Replay:
+        program, arrays = Program(optimized(Lowering(recording, results.values()).steps)), to_arrays(results)
+
+        def replay() -> Arrays:
+            program()
+            return arrays
+
+        return replay

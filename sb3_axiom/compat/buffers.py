@@ -1,0 +1,109 @@
+"""One of SB3's replay buffers, such as HER's, behind the calls that the learner makes of our own."""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.her import HerReplayBuffer
+
+from sb3_axiom.replay import Batch
+from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
+
+#: How many transitions stand for the new ones when the scaling is measured.
+N_MEASURED = 256
+
+
+class StockReplay:
+    """It holds no state of its own. Its batches are evenly weighted, with no demonstrations."""
+
+    has_trap_rule = False
+    n_steps, trap_penalty = 1, 0.0
+
+    def __init__(
+        self, buffer: ReplayBuffer, observations: ObservationCodec, actions: ActionCodec, gamma: float
+    ) -> None:
+        self.buffer, self.observation_codec, self.action_codec, self.gamma = buffer, observations, actions, gamma
+
+    @staticmethod
+    def options(cls: type[ReplayBuffer], actions: ActionCodec, env: VecEnv | None) -> dict[str, Any]:
+        """What a class of SB3's needs, beside the arguments that all buffers take."""
+        if actions.is_nested:
+            raise ValueError(f"{cls.__name__} cannot store Tuple or Dict actions; leave replay_buffer_class out")
+        return {"env": env} if issubclass(cls, HerReplayBuffer) else {}
+
+    def own(self, feature: str) -> Any:
+        raise ValueError(f"{feature} needs our own replay buffer; leave replay_buffer_class out")
+
+    def check_memory(self) -> None:
+        """SB3's constructor has warned, if need be."""
+
+    def follow(self, env: VecEnv) -> None:
+        buffer = self.buffer
+        if env.num_envs != buffer.n_envs:
+            raise ValueError(f"{type(buffer).__name__} was made for {buffer.n_envs} envs, and this has {env.num_envs}")
+        if isinstance(buffer, HerReplayBuffer):
+            buffer.env = env
+
+    def add(self, obs: Any, next_obs: Any, *rest: Any) -> None:
+        if isinstance(obs, dict):  # SB3's Dict buffer reshapes the entries that it is given.
+            obs, next_obs = dict(obs), dict(next_obs)
+        self.buffer.add(obs, next_obs, *rest)
+
+    def cut(self) -> None:
+        buffer = self.buffer
+        if isinstance(buffer, HerReplayBuffer):
+            buffer.truncate_last_trajectory()
+        elif buffer.size():  # As a time limit, which is how SB3's buffers know a cut.
+            buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]
+            buffer.dones[buffer.pos - 1] = 1
+
+    def draw(
+        self, batch_size: int, rng: Any, beta: float = 1.0, env: VecNormalize | None = None, reward_scale: float = 1.0
+    ) -> tuple[Batch, Any]:
+        samples, observations, n_branches = (
+            self.buffer.sample(batch_size, env=env),
+            self.observation_codec,
+            self.action_codec.n_branches,
+        )
+
+        def flat(tensor: Any) -> np.ndarray:
+            return tensor.cpu().numpy().astype(np.float32).ravel()
+
+        def leaves(tensors: Any) -> Arrays:
+            tensors = observations.to_arrays(tensors)
+            return {x.name: tensors[x.name].cpu().numpy().reshape(batch_size, *x.shape) for x in observations.leaves}
+
+        rows = flat(samples.actions).reshape(batch_size, self.action_codec.width)
+        batch = Batch(
+            leaves(samples.observations),
+            rows[:, :n_branches].astype(np.int64),
+            rows[:, n_branches:],
+            flat(samples.rewards) * np.float32(reward_scale),
+            leaves(samples.next_observations),
+            flat(samples.dones),
+            np.full(batch_size, self.gamma, np.float32) if samples.discounts is None else flat(samples.discounts),
+            np.ones(batch_size, np.float32),
+            np.zeros(batch_size, np.bool_),
+        )
+        return batch, None
+
+    def update_priorities(self, rows: Any, td_errors: np.ndarray) -> None:
+        """It has none."""
+
+    def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
+        batch, _ = self.draw(N_MEASURED, None, env=env)
+        yield batch.observations, batch.rewards
+
+    def logged(self) -> dict[str, float]:
+        return {}
+
+    def state_dict(self) -> np.ndarray:
+        """SB3 offers a buffer only as its pickle."""
+        return np.frombuffer(pickle.dumps(self.buffer), np.uint8)
+
+    def load_state_dict(self, state: Any) -> None:
+        kept = {name: value for name, value in vars(self.buffer).items() if name in ("device", "env")}
+        vars(self.buffer).update(vars(pickle.loads(state.tobytes())) | kept)

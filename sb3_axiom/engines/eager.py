@@ -1,0 +1,52 @@
+"""The torch engine: it calls the function, and so defines what the other engines must give."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_axiom.arrays import as_tensor
+from sb3_axiom.spaces import Arrays
+
+#: Tensors in, and named tensors out. An argument is a tensor, a dict of tensors, or anything hashable.
+Function = Callable[..., dict[str, th.Tensor]]
+
+
+def map_arrays(function: Callable[[np.ndarray], Any], arguments: tuple[Any, ...]) -> list[Any]:
+    return [
+        function(argument)
+        if isinstance(argument, np.ndarray)
+        else {key: function(array) for key, array in argument.items()}
+        if isinstance(argument, dict)
+        else argument
+        for argument in arguments
+    ]
+
+
+def to_arrays(results: dict[str, th.Tensor]) -> Arrays:
+    """Results on the host, at the cost of one wait for a device."""
+    if all(tensor.is_cpu for tensor in results.values()):
+        return {name: tensor.numpy() for name, tensor in results.items()}
+    joined = th.cat([tensor.flatten().float() for tensor in results.values()]).cpu()
+    parts = joined.split([tensor.numel() for tensor in results.values()])
+    return {name: part.view_as(x).to(x.dtype).numpy() for (name, x), part in zip(results.items(), parts, strict=True)}
+
+
+class TorchEngine:
+    """Runs one function, again and again, on arrays."""
+
+    name = "torch"
+    #: Why it runs through torch, for an engine that would rather not.
+    obstacle: str | None = None
+
+    def __init__(self, function: Function, device: th.device) -> None:
+        self.function, self.device = function, device
+
+    def __call__(self, *arguments: Any) -> Arrays:
+        """The function's results, which the next call may overwrite."""
+        device = self.device
+        return to_arrays(self.function(*map_arrays(lambda array: as_tensor(array, device), arguments)))
+
+    def review(self) -> None:
+        """Look at whether the ``obstacle`` may have gone."""

@@ -1,0 +1,119 @@
+"""Operations that are lowered as several simpler ones. Each function takes the operation's arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch as th
+
+#: For these, torch's own decomposition is used.
+FROM_TORCH = {
+    *("silu", "silu_backward", "gelu", "gelu_backward", "elu", "elu_backward", "mish", "mish_backward"),
+    *("leaky_relu", "leaky_relu_backward", "softplus", "softplus_backward", "hardtanh", "hardtanh_backward"),
+    *(
+        "tanh_backward",
+        "sigmoid_backward",
+        "mse_loss",
+        "mse_loss_backward",
+        "smooth_l1_loss",
+        "smooth_l1_loss_backward",
+    ),
+    *("huber_loss", "huber_loss_backward", "_softmax", "_softmax_backward_data", "_log_softmax"),
+    *("_log_softmax_backward_data", "native_dropout_backward"),
+}
+
+
+def _mean(x: th.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> th.Tensor:
+    total = x.sum(dim, keepdim=keepdim, dtype=dtype)
+    return total / (x.numel() // max(total.numel(), 1))
+
+
+def _norm(x: th.Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    return (x * x).sum(dim, keepdim=keepdim).sqrt() if order == 2 and dtype is None else NotImplemented
+
+
+def _extreme(reduce: Callable[..., th.Tensor], x: th.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """``max`` or ``min``. Along an axis: the value and its first place, NaN being the most extreme."""
+    if isinstance(dim, th.Tensor) or not x.dim():
+        return NotImplemented
+    if dim is None:
+        return reduce(x)
+    best, size = reduce(x, dim, keepdim=True), x.shape[dim]
+    places = th.arange(size, dtype=th.int32).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
+    first = th.where((x == best) | (x != x), places, size).amin(dim, keepdim=keepdim)
+    return best.view_as(first), first.long()
+
+
+def _place_of(reduce: Callable[..., th.Tensor], x: th.Tensor, dim: Any, keepdim: bool) -> Any:
+    return NotImplemented if dim is None or not x.dim() else _extreme(reduce, x, dim, keepdim)[1]
+
+
+def _logsumexp(x: th.Tensor, dim: list[int], keepdim: bool) -> th.Tensor:
+    shift = x.amax(dim, keepdim=True)
+    shift = shift.masked_fill(shift.abs() == math.inf, 0)
+    total = (x - shift).exp().sum(dim, keepdim=keepdim)
+    return total.log() + shift.view_as(total)
+
+
+def _cat(tensors: Sequence[th.Tensor], dim: int = 0) -> Any:
+    if len({(tensor.dtype, tensor.dim()) for tensor in tensors}) > 1:
+        return NotImplemented
+    shape, sizes = list(tensors[0].shape), [tensor.shape[dim] for tensor in tensors]
+    shape[dim] = sum(sizes)
+    joined = tensors[0].new_empty(shape)
+    for part, tensor in zip(joined.split(sizes, dim), tensors, strict=True):
+        part.copy_(tensor)
+    return joined
+
+
+def _repeat(x: th.Tensor, repeats: Sequence[int]) -> th.Tensor:
+    sizes = [1] * (len(repeats) - x.dim()) + list(x.shape)
+    pairs = list(zip(repeats, sizes, strict=True))
+    copies = x.new_empty([n for pair in pairs for n in pair]).copy_(x.view([n for size in sizes for n in (1, size)]))
+    return copies.view([count * size for count, size in pairs])
+
+
+def _into_zeros(view: Callable[..., th.Tensor], gradient: th.Tensor, sizes: Sequence[int], *where: Any) -> th.Tensor:
+    """The backward pass of a view."""
+    zeros = gradient.new_zeros(sizes)
+    view(zeros, *where).copy_(gradient)
+    return zeros
+
+
+def _layer_norm(x: th.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    axes = list(range(-len(shape), 0))
+    mean = x.mean(axes, keepdim=True)
+    scale = ((x - mean).square().mean(axes, keepdim=True) + eps).rsqrt()
+    y = (x - mean) * scale
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias, mean, scale
+
+
+def _layer_norm_backward(
+    dy: th.Tensor, x: th.Tensor, shape: Sequence[int], mean: th.Tensor, scale: th.Tensor, weight: Any, *_: Any
+) -> Any:
+    axes, normed = list(range(-len(shape), 0)), (x - mean) * scale
+    pulled = dy if weight is None else dy * weight
+    dx = (pulled - pulled.mean(axes, keepdim=True) - normed * (pulled * normed).mean(axes, keepdim=True)) * scale
+    return dx, (dy * normed).reshape(-1, *shape).sum(0), dy.reshape(-1, *shape).sum(0)
+
+
+#: One that gives ``NotImplemented`` leaves the operation to torch.
+OURS: dict[str, Callable[..., Any]] = {
+    "mean": _mean,
+    "linalg_vector_norm": _norm,
+    "_foreach_norm": lambda tensors, order, dtype: [th.linalg.vector_norm(x, order, dtype=dtype) for x in tensors],
+    "max": partial(_extreme, th.amax),
+    "min": partial(_extreme, th.amin),
+    "argmax": partial(_place_of, th.amax),
+    "argmin": partial(_place_of, th.amin),
+    "logsumexp": _logsumexp,
+    "cat": _cat,
+    "stack": lambda tensors, dim: th.cat([tensor.unsqueeze(dim) for tensor in tensors], dim),
+    "repeat": _repeat,
+    "slice_backward": partial(_into_zeros, th.ops.aten.slice),
+    "select_backward": partial(_into_zeros, th.select),
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
+}

@@ -1,0 +1,88 @@
+"""``networks.chosen``, as one product for each action, on the rows that took it.
+
+Row ``i * actions + a`` of ``weight`` is quantile i of action a.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from sb3_axiom.engines.fused.kernels.matmul import matmul
+from sb3_axiom.jit import vector_kernel
+
+Array = np.ndarray
+
+
+@vector_kernel
+def _rows_that_chose(actions: Array, action: int, rows: Array) -> Array:
+    count = 0
+    for i in range(len(actions)):
+        for k in range(actions.shape[1]):
+            if actions[i, k] == action:
+                rows[count] = i
+                count += 1
+    return rows[:count]
+
+
+@vector_kernel
+def _gather(x: Array, rows: Array, out: Array) -> Array:
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(x.shape[1]):
+            out[i, j] = x[row, j]
+    return out[: len(rows)]
+
+
+@vector_kernel
+def _scatter_add(x: Array, rows: Array, out: Array) -> None:
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(x.shape[1]):
+            out[row, j] += x[i, j]
+
+
+@vector_kernel
+def _dense(addresses: Any, table: Any, number: int) -> Array:
+    return numba.carray(addresses[5 * number], (table[5 * number + 1], table[5 * number + 2]), np.float32)
+
+
+def call_chosen(addresses: Any, table: Any) -> int:
+    hidden, weight, out = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
+    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
+    n_actions, spare = len(weight) // out.shape[1], np.empty(actions.size, np.int64)
+    inputs, outputs = (
+        np.empty((actions.size, hidden.shape[1]), np.float32),
+        np.empty((actions.size, out.shape[1]), np.float32),
+    )
+    out[:] = 0
+    n_found = 0
+    for a in range(n_actions):
+        rows = _rows_that_chose(actions, a, spare)
+        if len(rows):
+            matmul(_gather(hidden, rows, inputs), weight[a::n_actions].T, np.empty(0, np.float32), outputs)
+            _scatter_add(outputs, rows, out)
+            n_found += len(rows)
+    return n_found < actions.size
+
+
+def call_chosen_backward(addresses: Any, table: Any) -> int:
+    hidden, weight, dy = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
+    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
+    dhidden, dweight = _dense(addresses, table, 4), _dense(addresses, table, 5)
+    n_actions, spare = len(weight) // dy.shape[1], np.empty(actions.size, np.int64)
+    inputs, outputs = (
+        np.empty((actions.size, hidden.shape[1]), np.float32),
+        np.empty((actions.size, dy.shape[1]), np.float32),
+    )
+    dhidden[:] = 0
+    for a in range(n_actions):
+        rows = _rows_that_chose(actions, a, spare)
+        if len(rows):
+            own = _gather(dy, rows, outputs)
+            matmul(own.T, _gather(hidden, rows, inputs), np.empty(0, np.float32), dweight[a::n_actions])
+            matmul(own, weight[a::n_actions], np.empty(0, np.float32), inputs)
+            _scatter_add(inputs, rows, dhidden)
+        else:
+            dweight[a::n_actions] = 0
+    return 0

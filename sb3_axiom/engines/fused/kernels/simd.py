@@ -1,0 +1,120 @@
+"""The two inner loops of a matrix product, written as LLVM vector code, which compiles for whatever CPU this is.
+
+numba's own vectoriser cannot keep a tile of results in registers. Arguments are raw addresses and strides, in bytes.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import extending, types
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
+
+# numba's settings are there where the user has it compile for another CPU than this.
+_NAME, _FEATURES = getattr(config, "CPU_NAME", None), getattr(config, "CPU_FEATURES", None)
+CPU_NAME = binding.get_host_cpu_name() if _NAME is None else _NAME
+CPU_FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
+#: Floats in a vector, and rows in a tile two vectors wide: as many as the registers hold.
+LANES, TILE_ROWS = (16, 8) if "+avx512f" in CPU_FEATURES else (8, 6)
+PANEL_WIDTH = 2 * LANES
+
+# An intrinsic is called without its first parameter, which type checkers cannot know.
+intrinsic: Any = extending.intrinsic
+
+_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
+
+
+def _at(builder: ir.IRBuilder, address: Any, index: Any, stride: Any) -> Any:
+    index, stride = (_INT64(x) if isinstance(x, int) else x for x in (index, stride))
+    return builder.add(address, builder.mul(index, stride))
+
+
+def _load(builder: ir.IRBuilder, address: Any, kind: ir.Type = _VECTOR) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=4, typ=kind)
+
+
+def _store(builder: ir.IRBuilder, value: Any, address: Any) -> None:
+    builder.store(value, builder.inttoptr(address, _VECTOR.as_pointer()), align=4)
+
+
+def _shuffle(builder: ir.IRBuilder, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, LANES), order))
+
+
+def _splat(builder: ir.IRBuilder, value: Any) -> Any:
+    vector = builder.insert_element(_VECTOR(ir.Undefined), value, _INT32(0))
+    return _shuffle(builder, vector, vector, [0] * LANES)
+
+
+def _tile(n_vectors: int) -> Any:
+    @intrinsic
+    def tile(
+        context: Any, a: Any, a_rows: Any, a_columns: Any, n_rows: Any, panel: Any, depth: Any,
+        start: Any, start_rows: Any, out: Any, out_rows: Any,
+    ) -> Any:  # fmt: skip
+        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows and ``n_vectors * LANES`` columns."""
+
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            a, a_rows, a_columns, n_rows, panel, depth, start, start_rows, out, out_rows = arguments
+            # A short tile computes its last row several times over.
+            last = builder.sub(n_rows, _INT64(1))
+            rows = [
+                builder.select(builder.icmp_signed("<", _INT64(r), last), _INT64(r), last) for r in range(TILE_ROWS)
+            ]
+            cells = [(r, v) for r in range(TILE_ROWS) for v in range(n_vectors)]
+
+            def cell(base: Any, stride: Any, r: int, v: int) -> Any:
+                return _at(builder, _at(builder, base, rows[r], stride), v, 4 * LANES)
+
+            sums = {
+                at: cgutils.alloca_once_value(builder, _load(builder, cell(start, start_rows, *at))) for at in cells
+            }
+            a_starts = [_at(builder, a, row, a_rows) for row in rows]
+            with cgutils.for_range(builder, depth) as loop:
+                panel_row = _at(builder, panel, loop.index, 4 * PANEL_WIDTH)
+                right = [_load(builder, _at(builder, panel_row, v, 4 * LANES)) for v in range(n_vectors)]
+                for r in range(TILE_ROWS):
+                    left = _splat(builder, _load(builder, _at(builder, a_starts[r], loop.index, a_columns), _FLOAT))
+                    for v in range(n_vectors):
+                        product = builder.fmul(left, right[v], flags=["contract"])
+                        builder.store(builder.fadd(builder.load(sums[r, v]), product, flags=["contract"]), sums[r, v])
+            for at in cells:
+                _store(builder, builder.load(sums[at]), cell(out, out_rows, *at))
+            return context.get_dummy_value()
+
+        return types.void(*[types.int64] * 10), generate
+
+    return tile
+
+
+narrow_tile, wide_tile = _tile(1), _tile(2)
+
+
+@intrinsic
+def copy_vector(context: Any, source: Any, out: Any) -> Any:
+    """Copy ``LANES`` floats."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        _store(builder, _load(builder, arguments[0]), arguments[1])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def transpose_block(context: Any, source: Any, source_rows: Any, panel: Any) -> Any:
+    """Write the transpose of a ``LANES × LANES`` block into a panel."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        source, source_rows, panel = arguments
+        rows, half = [_load(builder, _at(builder, source, r, source_rows)) for r in range(LANES)], LANES // 2
+        # Interleaving the first half of the rows with the second, log2(LANES) times over, transposes them.
+        orders = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [_shuffle(builder, rows[r], rows[r + half], order) for r in range(half) for order in orders]
+        for r, row in enumerate(rows):
+            _store(builder, row, _at(builder, panel, r, 4 * PANEL_WIDTH))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), generate

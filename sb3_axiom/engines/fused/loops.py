@@ -1,0 +1,201 @@
+"""What a recording is lowered to: loop nests with constant shapes, calls of kernels, and calls that stay with torch."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch as th
+
+
+class NoLoweringError(Exception):
+    """The operation is left to torch."""
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A piece of memory. Without a ``storage`` it is the program's own, and lives from its first use to its last."""
+
+    n_bytes: int
+    storage: th.UntypedStorage | None = None
+
+
+class Access(NamedTuple):
+    """Where each point of a loop lies in a buffer, counted in elements. With no buffer, that count is itself the value."""
+
+    buffer: Buffer | None
+    offset: int
+    strides: tuple[int, ...]
+    #: A stride and a bound for each index that comes from data.
+    lookups: tuple[tuple[int, int], ...] = ()
+
+
+class Expr:
+    """A value at each point of a loop. A "load" has an ``Access`` as its data, and its indices as its arguments."""
+
+    def __init__(self, op: str, dtype: th.dtype, args: tuple["Expr", ...] = (), data: Any = None) -> None:
+        self.op, self.dtype, self.args, self.data = op, dtype, args, data
+
+    def to(self, dtype: th.dtype) -> "Expr":
+        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+
+    def apply(self, op: str, *others: Any) -> "Expr":
+        """An operation on values of this one's dtype. Arithmetic on booleans is done on bytes."""
+        if self.dtype == th.bool and op not in ("and", "or", "xor"):
+            return self.to(th.uint8).apply(op, *others)
+        dtype = th.bool if op in ("<", "<=", ">", ">=", "==", "!=") else self.dtype
+        return Expr(op, dtype, (self, *(value_of(other, self.dtype) for other in others)))
+
+    def __add__(self, other: Any) -> "Expr":
+        return self.apply("add", other)
+
+    def __sub__(self, other: Any) -> "Expr":
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: Any) -> "Expr":
+        return value_of(other, self.dtype) - self
+
+    def __mul__(self, other: Any) -> "Expr":
+        return self if isinstance(other, int | float) and other == 1 else self.apply("mul", other)
+
+    def __truediv__(self, other: Any) -> "Expr":
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: Any) -> "Expr":
+        return value_of(other, self.dtype) / self
+
+    def __neg__(self) -> "Expr":
+        return self.apply("neg") if self.dtype.is_floating_point else 0 - self
+
+    def __abs__(self) -> "Expr":
+        return self.apply("fabs") if self.dtype.is_floating_point else where(self < 0, -self, self)
+
+    def __lt__(self, other: Any) -> "Expr":
+        return self.apply("<", other)
+
+    def __gt__(self, other: Any) -> "Expr":
+        return self.apply(">", other)
+
+    def __or__(self, other: Any) -> "Expr":
+        return self.apply("or", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def nodes(self, seen: set["Expr"]) -> Iterator["Expr"]:
+        """Each part that is not in ``seen``, once, after its own parts."""
+        if self not in seen:
+            seen.add(self)
+            for argument in self.args:
+                yield from argument.nodes(seen)
+            yield self
+
+    def rewritten(self, change: Callable[["Expr"], "Expr"], done: dict["Expr", "Expr"]) -> "Expr":
+        """With ``change`` applied to each load."""
+        if self not in done:
+            copy = Expr(self.op, self.dtype, tuple(each.rewritten(change, done) for each in self.args), self.data)
+            done[self] = change(copy) if self.op == "load" else copy
+        return done[self]
+
+
+def value_of(value: Any, dtype: th.dtype) -> Expr:
+    if isinstance(value, Expr):
+        return value.to(dtype)
+    return Expr(
+        "constant", dtype, data=(float if dtype.is_floating_point else bool if dtype == th.bool else int)(value)
+    )
+
+
+def where(condition: Expr, yes: Any, no: Any) -> Expr:
+    dtype = (yes if isinstance(yes, Expr) else no).dtype
+    return Expr("select", dtype, (condition.to(th.bool), value_of(yes, dtype), value_of(no, dtype)))
+
+
+class View(NamedTuple):
+    """A tensor, as a place in a buffer."""
+
+    buffer: Buffer
+    dtype: th.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def load(self, shape: tuple[int, ...] | None = None) -> Expr:
+        """Broadcast to a loop's shape."""
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        padding = () if shape is None else (0,) * (len(shape) - len(strides))
+        return Expr("load", self.dtype, data=Access(self.buffer, self.offset, padding + strides))
+
+
+class Store(NamedTuple):
+    #: A load, of the place to write.
+    place: Expr
+    value: Expr
+    #: "add" adds to what is there. The last three reduce over the axes on which the place does not move.
+    mode: Literal["set", "add", "sum", "max", "min"] = "set"
+
+
+class Loop(NamedTuple):
+    shape: tuple[int, ...]
+    stores: tuple[Store, ...]
+
+    def nodes(self) -> Iterator[Expr]:
+        """All that the stores are computed from."""
+        seen: set[Expr] = set()
+        for store in self.stores:
+            for part in (*store.place.args, store.value):
+                yield from part.nodes(seen)
+
+    def loads(self) -> list[Expr]:
+        return [node for node in self.nodes() if node.op == "load"]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {load.data.buffer for load in self.loads()} - {None}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {store.place.data.buffer for store in self.stores}
+
+    def rewritten(self, change: Callable[[Expr], Expr], shape: tuple[int, ...] | None = None) -> "Loop":
+        done: dict[Expr, Expr] = {}
+        stores = [Store(x.place.rewritten(change, done), x.value.rewritten(change, done), x.mode) for x in self.stores]
+        return Loop(self.shape if shape is None else shape, tuple(stores))
+
+    def simplified(self) -> "Loop":
+        """With the fewest axes, in the order in which the first store lies in memory."""
+        accesses = [node.data for node in (*(store.place for store in self.stores), *self.loads())]
+        steps = {axis: [access.strides[axis] for access in accesses] for axis, n in enumerate(self.shape) if n > 1}
+        groups: list[list[int]] = []
+        for axis in sorted(steps, key=steps.__getitem__, reverse=True):
+            if groups and steps[groups[-1][-1]] == [step * self.shape[axis] for step in steps[axis]]:
+                groups[-1].append(axis)
+            else:
+                groups.append([axis])
+
+        def merged(load: Expr) -> Expr:
+            strides = tuple(load.data.strides[group[-1]] for group in groups)
+            return Expr("load", load.dtype, load.args, load.data._replace(strides=strides))
+
+        return self.rewritten(merged, tuple(math.prod(self.shape[axis] for axis in group) for group in groups))
+
+
+class Routine(NamedTuple):
+    """A call on whole tensors: of a compiled kernel, or of torch."""
+
+    #: The kernel's address, or what makes the call of torch from the tensors.
+    function: Any
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    #: It draws random numbers, and so runs even if nothing reads its outputs.
+    is_random: bool = False
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {view.buffer for view in self.inputs}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {view.buffer for view in self.outputs}
+
+
+Step = Loop | Routine

@@ -1,0 +1,153 @@
+"""A quick check that many places in Python's memory still hold what they held."""
+
+import ctypes
+import gc
+from collections.abc import Callable, Collection, Iterator, Sized
+from operator import getitem, is_
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_axiom import jit
+from sb3_axiom.jit import call_address
+
+_NUMBERS = (bool, int, float, str, np.generic)
+_SIZE, _DICT_ITEM, _LIST_ITEM = (
+    ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+    for name in ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
+)
+
+
+class Place(NamedTuple):
+    #: ``read(owner, key)``, which must give the same object; or ``read(owner)``, which must give an equal one.
+    read: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    value: Any
+    #: What to call it in a message.
+    label: str
+
+    def as_c_call(self) -> tuple[Any, int, int, int] | None:
+        """A function of CPython's stable interface, its two arguments, and the word that it must give."""
+        owner, key = self.arguments[0], self.arguments[-1]
+        if isinstance(owner, MappingProxyType):  # A class's.
+            (owner,) = gc.get_referents(owner)
+        if jit.NUMBA_FAILURE or not isinstance(owner, dict | list):
+            return None
+        if self.read is len:
+            return _SIZE, id(owner), 0, self.value
+        if self.read is not getitem:
+            return None
+        return (
+            (_DICT_ITEM, id(owner), id(key), id(self.value))
+            if isinstance(owner, dict)
+            else (_LIST_ITEM, id(owner), key, id(self.value))
+        )
+
+
+class Places:
+    """An update reads some hundreds, which are checked without the interpreter as far as that can be done."""
+
+    def __init__(self) -> None:
+        self._places: dict[Any, Place] = {}
+        #: For a namespace, the keys that it had and those whose arrival matters.
+        self._namespaces: dict[int, tuple[set[str], Collection[str]]] = {}
+        self._columns: Any = None
+
+    def _add(self, read: Callable[..., Any], label: str, owner: Any, *key: Any) -> Any:
+        identity = (read, id(owner), *key)
+        if identity not in self._places:
+            self._places[identity], self._columns = Place(read, (owner, *key), read(owner, *key), label), None
+        return self._places[identity].value
+
+    def item(self, container: Any, key: Any, label: str) -> Any:
+        return self._add(getitem, label, container, key)
+
+    def attribute(self, owner: Any, name: str, label: str) -> Any:
+        return self._add(getattr, label, owner, name)
+
+    def size(self, container: Sized, label: str) -> None:
+        """For a list, this must come before its items."""
+        self._add(len, label, container)
+
+    def namespace(self, namespace: Any, names: Collection[str], label: str) -> None:
+        """Notice when one of ``names``, which may yet grow, arrives in a ``__dict__``."""
+        self._namespaces.setdefault(id(namespace), (set(namespace), names))
+        self.size(namespace, label)
+
+    def contents(self, container: np.ndarray | set[Any], label: str) -> None:
+        self._add(np.ndarray.tobytes if isinstance(container, np.ndarray) else frozenset, label, container)
+
+    def address(self, tensor: th.Tensor, label: str) -> None:
+        self._add(th.Tensor.data_ptr, label, tensor)
+
+    def change(self) -> str | None:
+        """The label of a place that has changed, if one has."""
+        calls, by_identity, by_value = self._columns or self._arrange()
+        try:
+            is_same = _all_give(calls)
+            for read, owners, keys, values in by_identity:
+                is_same = is_same and all(map(is_, map(read, owners, keys), values))
+            for read, owners, values in by_value:
+                is_same = is_same and list(map(read, owners)) == values
+        except (LookupError, AttributeError, ValueError):
+            is_same = False
+        return None if is_same else next((place.label for place in self._changes()), None)
+
+    def forget(self, is_idle: Callable[[Any], bool]) -> None:
+        """Stop watching some objects."""
+        self._places = {identity: x for identity, x in self._places.items() if not is_idle(x.arguments[0])}
+        self._columns = None
+
+    def forget_changes(self) -> None:
+        """Stop watching the places that have changed and, where that is a list, all of its items."""
+        changed = {id(place): place.arguments[0] for place in self._changes()}
+        lists = {id(owner) for owner in changed.values() if isinstance(owner, list)}
+        self._places = {identity: x for identity, x in self._places.items() if id(x) not in changed}
+        self.forget(lambda owner: id(owner) in lists)
+
+    def _changes(self) -> Iterator[Place]:
+        """Takes up, on the way, what is different and yet no change: an equal number, or an attribute nobody reads."""
+        for identity, place in self._places.items():
+            try:
+                now = place.read(*place.arguments)
+            except (LookupError, AttributeError, ValueError):
+                yield place
+                continue
+            is_by_value = len(place.arguments) == 1
+            if now is place.value or (is_by_value and now == place.value):
+                continue
+            if place.read is len and id(place.arguments[0]) in self._namespaces:
+                before, names = self._namespaces[id(place.arguments[0])]
+                if arrivals := [name for name in place.arguments[0] if name in names and name not in before]:
+                    self._places[identity] = place._replace(label=f"{place.label.partition('.')[0]}.{arrivals[0]}")
+                    yield self._places[identity]
+                    continue
+            elif is_by_value or not (
+                type(now) is type(place.value) and isinstance(now, _NUMBERS) and now == place.value
+            ):
+                yield place
+                continue
+            self._places[identity], self._columns = place._replace(value=now), None
+
+    def _arrange(self) -> Any:
+        calls, groups = [], {}  # type: ignore[var-annotated]
+        for place in self._places.values():
+            if call := place.as_c_call():
+                calls.append(call)
+            else:
+                groups.setdefault(place.read, []).append((*place.arguments, place.value))
+        columns = [(read, *map(list, zip(*rows, strict=True))) for read, rows in groups.items()]
+        table = np.array(calls, np.int64).reshape(-1, 4)
+        self._columns = table, [x for x in columns if len(x) == 4], [x for x in columns if len(x) == 3]
+        return self._columns
+
+
+@jit.kernel
+def _all_give(calls: np.ndarray) -> bool:
+    """It holds the GIL, and the places hold every object whose address is here."""
+    for i in range(len(calls)):  # noqa: SIM110
+        if call_address(calls[i, 0], calls[i, 1], calls[i, 2]) != calls[i, 3]:
+            return False
+    return True

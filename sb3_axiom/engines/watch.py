@@ -1,0 +1,306 @@
+"""Finding the Python state that a function reads, which a recording of its tensor operations would freeze.
+
+While the function runs, each piece of code that it enters gives the names that it mentions. Those names are followed from
+the function's object, globals and closures, before that code has run, and every place on the way is watched. Following
+every name on every object finds too much, and never too little. What cannot be watched is a doubt.
+"""
+
+import builtins
+import cProfile
+import dis
+import enum
+import functools
+import gc
+import sys
+import sysconfig
+import types
+from abc import ABC
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+import numpy.random  # NumPy would import it only at its first use, too late to be followed.
+import stable_baselines3
+import torch as th
+
+from sb3_axiom.engines.places import Place, Places
+
+#: A LIBRARY holds no state of the user's, and is not looked into. KNOWN code is, and is trusted to use nothing but tensors
+#: and plain values. OUTSIDE code is not.
+LIBRARY, KNOWN, OUTSIDE = range(3)
+
+_TORCH = Path(th.__file__).parent
+_FOLDERS = {
+    Path(__file__).parent: LIBRARY,
+    Path(__file__).parent.parent: KNOWN,
+    Path(stable_baselines3.__file__).parent: KNOWN,
+    _TORCH / "nn" / "modules": KNOWN,
+    _TORCH: LIBRARY,
+    Path(np.__file__).parent: LIBRARY,
+}
+_CONSTANTS = (
+    *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), enum.Enum),
+    *(np.generic, np.dtype, np.ufunc, th.dtype, th.device, th.memory_format, th.layout, th.finfo),
+    *(types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.MemberDescriptorType, type(Place.label)),  # The fields of slots and of named tuples.
+)
+#: Modules whose functions give the same for the same arguments, or draw from torch's own generator.
+_PURE = (
+    *("torch", "numpy", "math", "builtins", "operator", "_operator", "functools", "_functools", "itertools"),
+    *("typing", "collections", "contextlib", "dataclasses", "copy", "abc"),
+)
+_IMPURE = ("numpy.random", "numpy.lib._npyio_impl", "torch.random", "torch.serialization", "operator.attrgetter")
+_IMPURE_BUILTINS = {"getattr", "setattr", "vars", "globals", "eval", "exec", "print", "input", "open", "breakpoint"}
+#: A tensor's methods that hand its values to Python without an ATen call.
+_LEAKS = {"numpy", "tolist", "data_ptr", "_to_dlpack", "apply_", "map_"}
+#: Library classes that add no state of their own to a subclass.
+_BASES = (object, ABC, Generic, dict, list, tuple)
+#: What torch's modules read on each call, and never bind anew.
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_hooks")
+_HEAP_TYPE = 1 << 9
+_MAX_ITEMS, _MAX_ARRAY_BYTES = 2000, 2**16
+
+
+@functools.cache
+def _origin(filename: str) -> int:
+    path = Path(filename)
+    for folder, origin in _FOLDERS.items():
+        if path.is_relative_to(folder):
+            return origin
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+    return LIBRARY if is_standard or filename.startswith("<frozen ") else OUTSIDE
+
+
+def _module_origin(name: str) -> int:
+    filename = getattr(sys.modules.get(name), "__file__", None)
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return LIBRARY
+    return OUTSIDE if filename is None else _origin(filename)
+
+
+def _class_origin(cls: type) -> int:
+    """A class that was made by a call, and not written out, bears the name of the module that made it."""
+    is_at_home = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls or not cls.__flags__ & _HEAP_TYPE
+    return _module_origin(cls.__module__) if is_at_home else OUTSIDE
+
+
+@functools.lru_cache(1024)
+def _mentions(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
+    """The attributes, the globals and the modules that some code names."""
+    attributes, global_names, modules = {code.co_name}, set(), set()
+    for each in dis.get_instructions(code):
+        if each.opname.endswith("_GLOBAL"):
+            global_names.add(each.argval)
+        elif each.opname == "IMPORT_NAME":
+            modules |= {each.argval, each.argval.partition(".")[0]}
+        elif each.opcode in dis.hasname or (each.opname == "LOAD_CONST" and isinstance(each.argval, str)):
+            attributes.add(each.argval)
+    return attributes, global_names, modules
+
+
+class _Reached(NamedTuple):
+    """The ``__dict__`` of an object, a class or a module."""
+
+    namespace: Any
+    label: str
+    #: Whether outside code may have it in hand. It mentions ``rewards``, say, but never gets to the replay buffer's.
+    is_outside: bool
+
+
+class Watch(Places):
+    """Use it in a ``with`` block around one call of ``function``. From then on, ``change()`` names what has changed."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        #: Why the function cannot be watched, if it cannot.
+        self.doubt: str | None = None
+        self._codes: dict[types.CodeType, int] = {}
+        #: All the names that were mentioned, and those that outside code mentioned.
+        self._names: set[str] = set()
+        self._outside_names: set[str] = set()
+        self._reached: dict[int, _Reached] = {}
+        self._visited: dict[tuple[int, bool], Any] = {}
+        #: The functions that have not run yet.
+        self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
+        self._visit(function, "the function", False)
+
+    def __enter__(self) -> "Watch":
+        self._profiler: Any = sys.getprofile()
+        self._collects = gc.isenabled()
+        gc.disable()  # It would run other people's finalisers, as if the function had called them.
+        sys.setprofile(self._on_event)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        sys.setprofile(None)
+        if self._collects:
+            gc.enable()
+        if isinstance(self._profiler, cProfile.Profile):
+            self._profiler.enable()
+        else:
+            sys.setprofile(self._profiler)
+        del self._profiler, self._reached, self._visited, self._codes, self._functions
+
+    def _on_event(self, frame: types.FrameType, event: str, callee: Any) -> None:
+        if event == "call" and frame.f_code not in self._codes:
+            origin = self._codes[frame.f_code] = _origin(frame.f_code.co_filename)
+            # Dataclasses and named tuples make their methods from text.
+            if origin != LIBRARY and frame.f_code.co_name not in ("__new__", "__hash__"):
+                self._enter(frame, origin == OUTSIDE)
+        elif event == "c_call":
+            name, owner = callee.__name__, callee.__self__
+            if name in _LEAKS and isinstance(owner, th.Tensor):
+                self._suspect(f"Python reads a tensor's values, through {name}()")
+            elif name in _IMPURE_BUILTINS and owner is builtins and self._codes.get(frame.f_code) == OUTSIDE:
+                self._suspect(f"{frame.f_code.co_name} calls {name}()")
+
+    def _suspect(self, reason: str) -> None:
+        self.doubt = self.doubt or reason
+
+    def _enter(self, frame: types.FrameType, is_outside: bool) -> None:
+        attributes, global_names, modules = _mentions(frame.f_code)
+        new = attributes - (self._outside_names if is_outside else self._names)
+        self._names |= new
+        self._outside_names |= new if is_outside else set()
+        for reached in list(self._reached.values()):
+            self._follow(reached, new)
+        if not is_outside:
+            for name in global_names & frame.f_globals.keys():
+                if name.startswith("_global_"):  # torch's hooks for all modules.
+                    self._visit(frame.f_globals[name], name, False)
+            return
+        if "__dict__" in attributes:
+            self._suspect(f"{frame.f_code.co_name} reads __dict__")
+        for name, argument in frame.f_locals.items():
+            if (id(argument), False) in self._visited:
+                self._visit(argument, name, True)
+        for name in global_names & frame.f_globals.keys():
+            self._visit(self.item(frame.f_globals, name, name), name, True)
+        for name in modules & sys.modules.keys():
+            self._visit(sys.modules[name], name, True)
+        for function in self._functions.pop(frame.f_code, ()):
+            self._visit_closure(function)
+
+    def _follow(self, reached: _Reached, names: set[str]) -> None:
+        namespace = reached.namespace
+        is_library = "__spec__" in namespace and _module_origin(namespace["__name__"]) != OUTSIDE
+        for name in names & namespace.keys():
+            label, is_outside = f"{reached.label}.{name}", reached.is_outside and name in self._outside_names
+            if is_library:
+                if is_outside:
+                    self._visit(namespace[name], label, True)
+            elif name.endswith(_MODULE_TABLES) and "_modules" in namespace:
+                self._visit(namespace[name], label, is_outside)
+            elif name.startswith("_forward_hooks_"):  # How to call the hooks, of which there is a table above.
+                continue
+            elif not name.startswith("__") or isinstance(namespace[name], types.FunctionType):
+                self._visit(self.item(namespace, name, label), label, is_outside)
+
+    def _reach(self, owner: Any, label: str, is_outside: bool, may_grow: bool = True) -> None:
+        """Follow the names, those mentioned so far and those to come, on an object."""
+        if id(owner) not in self._reached or is_outside > self._reached[id(owner)].is_outside:
+            reached = self._reached[id(owner)] = _Reached(vars(owner), label, is_outside)
+            if may_grow:
+                self.namespace(reached.namespace, self._names, label)
+            self._follow(reached, self._names.copy())
+
+    def _visit(self, value: Any, label: str, is_outside: bool) -> None:
+        if isinstance(value, _CONSTANTS) or (id(value), is_outside) in self._visited:
+            return
+        self._visited[id(value), is_outside] = value
+        if isinstance(value, th.Tensor):
+            self.address(value, label)
+            if isinstance(value, th.nn.Parameter):
+                self.attribute(value, "requires_grad", f"{label}.requires_grad")
+                self._visit(self.attribute(value, "_backward_hooks", f"a hook on {label}"), label, is_outside)
+        elif isinstance(value, list | tuple | dict | deque | set | frozenset | np.ndarray):
+            self._visit_container(value, label, is_outside)
+        elif not self._visit_code(value, label, is_outside):
+            self._visit_object(value, label, is_outside)
+
+    def _visit_container(self, container: Any, label: str, is_outside: bool) -> None:
+        is_array = isinstance(container, np.ndarray)
+        if is_array and not is_outside:
+            return
+        if container.nbytes > _MAX_ARRAY_BYTES if is_array else len(container) > _MAX_ITEMS:
+            self._suspect(f"{label} is too large to watch; keep it in a tensor")
+        elif is_array or isinstance(container, set):
+            self.contents(container, label)
+        elif isinstance(container, tuple | frozenset):
+            for item in container:
+                self._visit(item, label, is_outside)
+        else:
+            self.size(container, label)
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                named = f"{label}[{key!r}]" if isinstance(key, str | int) else label
+                self._visit(self.item(container, key, named), named, is_outside)
+        if not is_array and _class_origin(type(container)) == OUTSIDE:  # A subclass may hold more.
+            self._visit_object(container, label, is_outside and hasattr(container, "__dict__"))
+
+    def _visit_code(self, value: Any, label: str, is_outside: bool) -> bool:
+        """Returns whether it is a module, a class, or a function of any kind."""
+        parts: list[Any] = []
+        if isinstance(value, types.ModuleType):
+            self._reach(value, label, is_outside, may_grow=_module_origin(value.__name__) == OUTSIDE)
+        elif isinstance(value, types.MethodType):
+            parts = [value.__self__, value.__func__]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, value.args, value.keywords]
+        elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
+            parts = [getattr(value, name, None) for name in ("fget", "func", "__func__")]
+        elif isinstance(value, type) and _class_origin(value) != LIBRARY:
+            self._reach(value, value.__name__, True)
+            parts = [base for base in value.__bases__ if _class_origin(base) != LIBRARY]
+        elif isinstance(value, types.FunctionType) and _origin(value.__code__.co_filename) != LIBRARY:
+            self._functions.setdefault(value.__code__, []).append(value)
+            if self._codes.get(value.__code__) == OUTSIDE:
+                self._visit_closure(value)
+        elif callable(value) and hasattr(value, "__name__") and not isinstance(value, th.nn.Module):
+            if is_outside and not _is_pure(value):
+                self._suspect(f"{label} may give something else each time")
+            parts = [getattr(value, "__wrapped__", None)]
+        else:
+            return False
+        for part in parts:
+            self._visit(part, label, is_outside)
+        return True
+
+    def _visit_closure(self, function: types.FunctionType) -> None:
+        label = function.__name__
+        self._reach(function, label, True)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._visit(defaults, f"a default of {label}", True)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                self._visit(self.attribute(cell, "cell_contents", name), name, True)
+            except ValueError:
+                self._suspect(f"{name} has no value yet")
+
+    def _visit_object(self, value: Any, label: str, is_outside: bool) -> None:
+        cls = type(value)
+        is_plain = isinstance(value, th.nn.Module | th.optim.Optimizer | types.SimpleNamespace | Namespace)
+        is_plain |= all(_class_origin(base) != LIBRARY or base in _BASES for base in cls.__mro__)
+        has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+        if hasattr(value, "__dict__") and is_plain and not has_slots:
+            self._reach(
+                value, cls.__name__, is_outside or isinstance(value, th.nn.Module) or _class_origin(cls) == OUTSIDE
+            )
+            self._visit(cls, label, False)
+        elif is_outside:
+            self._suspect(f"{label} is a {cls.__name__}, whose state cannot be watched")
+
+
+def _is_pure(function: Any) -> bool:
+    """For a library's function, class, or method of an object."""
+    owner = getattr(function, "__self__", None)
+    if not isinstance(owner, type | types.ModuleType | None):
+        return False
+    module = getattr(function, "__module__", None) or getattr(owner, "__module__", None) or ""
+    # A wrapper, such as th.no_grad()'s, takes the module of what it wraps.
+    if isinstance(function, types.FunctionType) and hasattr(function, "__wrapped__"):
+        return True
+    if f"{module}.{function.__name__}".startswith(_IMPURE):
+        return False
+    return module.partition(".")[0] in _PURE

@@ -1,0 +1,161 @@
+"""The collector: it acts, steps the env and stores. This is SB3's rollout, without its overhead."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_axiom.engines.eager import TorchEngine
+from sb3_axiom.engines.selection import make_engine
+from sb3_axiom.envs.checked import CheckedEnv
+from sb3_axiom.learner.exploration import randomize
+from sb3_axiom.learner.noise import NoiseLayout
+from sb3_axiom.learner.spec import AlgorithmSpec
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.spaces import MASK_KEY, Arrays
+
+
+class Acting:
+    """The policy's greedy actions under noise on its weights, as a function for an engine."""
+
+    def __init__(self, model: AlgorithmSpec) -> None:
+        self.policy = model.policy
+        self.noise_layout = NoiseLayout(model.phases(), 0.0)
+
+    def run(self, observations: Tensors, noise: Tensors) -> Tensors:
+        with th.no_grad(), self.noise_layout.applied(noise):
+            return {"rows": self.policy.greedy(observations)}
+
+
+class Collector:
+    """It keeps the model's ``_last_obs`` and counters as SB3 does, and goes through the hooks that SB3's subclasses use."""
+
+    def __init__(self, model: AlgorithmSpec) -> None:
+        self.model = model
+        self._checked: CheckedEnv | None = None
+        self._engines: dict[str, tuple[Acting, TorchEngine]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engines": {}}  # An engine holds addresses.
+
+    @property
+    def env(self) -> CheckedEnv:
+        env = self.model.env
+        if self._checked is None or self._checked.env is not env:
+            if env is None:
+                raise ValueError(
+                    "the model has no env: give one to load() or set_env(), or learn from logs with pretrain()"
+                )
+            self._checked = CheckedEnv(env, self.model.policy.observation_codec)
+        return self._checked
+
+    def reset(self) -> None:
+        """Reset the env, so that no n-step window joins the episodes under way to the next ones."""
+        model, env = self.model, self.env
+        model.replay.cut()
+        model._last_obs = env.reset(model.num_timesteps)
+        model._last_original_obs = model._last_obs if env.normalizer is None else env.normalizer.old_obs
+        model._last_episode_starts = np.ones(model.n_envs, bool)
+
+    def reset_noise(self) -> None:
+        model, noise = self.model, self.model.action_noise
+        if isinstance(noise, VectorizedActionNoise) and noise.n_envs != model.n_envs:
+            noise = noise.base_noise
+        if isinstance(noise, ActionNoise):
+            if model.n_envs > 1 and not isinstance(noise, VectorizedActionNoise):
+                noise = VectorizedActionNoise(noise, model.n_envs)
+            noise.reset()
+            model.action_noise = noise
+
+    def act(self, observations: Arrays, rng: np.random.Generator, engine_name: str) -> np.ndarray:
+        """The greedy legal actions, encoded, under a new draw of the noise on the weights."""
+        model = self.model
+        if engine_name not in self._engines or self._engines[engine_name][0].policy is not model.policy:
+            actor = Acting(model)
+            self._engines[engine_name] = actor, make_engine(actor.run, model.policy.device, engine_name, model.verbose)
+        actor, engine = self._engines[engine_name]
+        actor.policy.set_training_mode(False)
+        return engine(observations, actor.noise_layout.for_acting(rng))["rows"].copy()
+
+    def sample_action(self, learning_starts: int, action_noise: Any, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for the env, and the same encoded for the buffer."""
+        model, progress, epsilon = self.model, self.model.progress, self.model.exploration_rate
+        codec, observations = model.policy.action_codec, model.policy.observation_codec.to_arrays(model._last_obs)
+        is_warming_up = model.num_timesteps < progress.warmup_start + learning_starts
+        if is_warming_up and not (progress.is_fine_tuning or progress.is_pretrained or model.imitates):
+            rows, epsilon = np.zeros((n_envs, codec.width), np.float32), 1.0
+        else:
+            rows = self.act(observations, model.rng, model.engine)
+        if epsilon or MASK_KEY in observations:
+            randomize(rows, epsilon, codec, observations.get(MASK_KEY), model.rng)
+        model.perturb_parameters(rows, action_noise, model.rng)
+        return codec.decode(rows), rows
+
+    def store(
+        self, buffer: ReplayBuffer, rows: np.ndarray, new_obs: Any, reward: np.ndarray, dones: np.ndarray, infos: Any
+    ) -> None:
+        model, env, original = self.model, self.env, new_obs
+        if env.normalizer is None:
+            model._last_original_obs = model._last_obs
+        else:
+            original, reward = env.normalizer.old_obs, env.normalizer.old_reward
+        next_obs = env.next_observations(original, dones, infos)
+        replay: Any = model.replay if buffer is model.replay_buffer else buffer
+        replay.add(model._last_original_obs, next_obs, rows, reward, dones, infos)
+        model._last_obs, model._last_original_obs = new_obs, original
+
+    def collect(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: Any,
+        learning_starts: int,
+        log_interval: int | None,
+    ) -> RolloutReturn:
+        """A step on which a callback stops training is kept."""
+        model, checked, n_envs, n_steps, n_episodes = self.model, self.env, env.num_envs, 0, 0
+        in_steps, goes_on = train_freq.unit is TrainFrequencyUnit.STEP, True
+        callback.on_rollout_start()
+        while goes_on and (n_steps if in_steps else n_episodes) < train_freq.frequency:
+            actions, rows = model._sample_action(learning_starts, action_noise, n_envs)
+            new_obs, rewards, dones, infos = checked.step(actions, model.num_timesteps + n_envs)
+            model.num_timesteps += n_envs
+            model.progress.lifetime_steps += n_envs
+            n_steps += 1
+            # The local variables of SB3's collect_rollouts, which is what callbacks expect.
+            callback.update_locals({
+                "self": model, "env": env, "callback": callback, "train_freq": train_freq, "replay_buffer": replay_buffer,
+                "action_noise": action_noise, "learning_starts": learning_starts, "log_interval": log_interval,
+                "num_collected_steps": n_steps, "num_collected_episodes": n_episodes, "continue_training": True,
+                "actions": actions, "buffer_actions": rows, "new_obs": new_obs, "rewards": rewards, "dones": dones,
+                "infos": infos,
+            })  # fmt: skip
+            goes_on = bool(callback.on_step())
+
+            model._store_transition(replay_buffer, rows, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
+            model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+            model._on_step()
+            if any(dones.tolist()):
+                n_episodes += self._end_episodes(dones, infos, action_noise, log_interval)
+        if goes_on:
+            callback.on_rollout_end()
+        return RolloutReturn(n_steps * n_envs, n_episodes, goes_on)
+
+    def _end_episodes(self, dones: np.ndarray, infos: Any, action_noise: Any, log_interval: int | None) -> int:
+        model, ended = self.model, np.flatnonzero(dones).tolist()
+        model._update_info_buffer(infos, dones)
+        for index in ended:
+            model._episode_num += 1
+            model.progress.lifetime_episodes += 1
+            if isinstance(action_noise, ActionNoise):
+                action_noise.reset(**({"indices": [index]} if isinstance(action_noise, VectorizedActionNoise) else {}))
+            if log_interval is not None and model._episode_num % log_interval == 0:
+                model.dump_logs()
+        return len(ended)

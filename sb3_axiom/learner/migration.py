@@ -1,0 +1,38 @@
+"""Version 1 of the model, checkpoint and safetensors formats, which stored private attributes in place of a state."""
+
+from typing import Any
+
+_PROGRESS = {
+    "_lifetime_steps": "lifetime_steps",
+    "_lifetime_episodes": "lifetime_episodes",
+    "_schedule_steps": "rate_end",
+    "_anneal_steps": "beta_end",
+    "_warmup_start": "warmup_start",
+    "_steps_at_last_sync": "last_target_move",
+    "_n_offline_updates": "offline_updates",
+    "_is_fine_tuning": "is_fine_tuning",
+    "_keeps_final_exploration": "keeps_final_exploration",
+    "_is_pretrained": "is_pretrained",
+    "_had_demos": "had_demos",
+    "_scaling_is_due": "scaling_is_due",
+}
+
+
+def progress_of(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Take out those that are fields of ``Progress`` now."""
+    return {new: attributes.pop(old) for old, new in _PROGRESS.items() if old in attributes}
+
+
+def take_state(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Take the state of version 2 out of the attributes of version 1, in which one that was never set is missing."""
+    progress = progress_of(attributes)
+    anneals = attributes.pop("_anneals_exploration", True)
+    if end := progress.get("beta_end"):
+        progress["exploration_end"] = end if anneals else 0
+    return {
+        "progress": progress,
+        "falling_rate": None,
+        "policy_name": attributes.pop("policy_name"),
+        "env_pipeline": attributes.pop("env_pipeline", None),
+        "statistics": attributes.pop("_saved_statistics", None),
+    }

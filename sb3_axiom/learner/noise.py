@@ -1,0 +1,59 @@
+"""The random numbers of an update or an act. They are drawn outside the engines, so that each sees the same."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_axiom.learner.phases import Phase
+from sb3_axiom.networks.layers import LAYER_NOISE, Dropout, NoisyLinear
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.spaces import Arrays
+
+#: Every noisy layer's draws end to end, the online networks' first; and every dropout layer's, side by side.
+WEIGHTS, DROPOUT = "noisy layers", "dropout layers"
+
+
+class NoiseLayout:
+    """Which of the draws belong to which layer."""
+
+    def __init__(self, phases: Sequence[Phase], dropout: float) -> None:
+        online = list(nn.ModuleList(phase.network for phase in phases if phase.network is not None).modules())
+        targets = list(nn.ModuleList(phase.target for phase in phases if phase.target is not None).modules())
+        noisy = [layer for layer in dict.fromkeys(online + targets) if isinstance(layer, NoisyLinear)]
+        self.dropout = dropout
+        self.noisy = {layer: layer.in_features + layer.out_features for layer in noisy}
+        self.dropped = {layer: layer.width for layer in online if isinstance(layer, Dropout)}
+        self.n_online = sum(self.noisy.get(layer, 0) for layer in online)  # type: ignore[call-overload]
+        self.n_weights, self.n_dropout = sum(self.noisy.values()), sum(self.dropped.values())
+
+    def for_acting(self, rng: np.random.Generator) -> Arrays:
+        return {WEIGHTS: rng.standard_normal(self.n_online, np.float32)} if self.n_online else {}
+
+    def for_update(self, rng: np.random.Generator, batch_size: int, declared: Mapping[str, int]) -> Arrays:
+        noise = {name: rng.standard_normal((batch_size, width), np.float32) for name, width in declared.items()}
+        if self.n_dropout:
+            noise[DROPOUT] = rng.random((batch_size, self.n_dropout), np.float32)
+        if self.n_weights:
+            noise[WEIGHTS] = rng.standard_normal(self.n_weights, np.float32)
+        return noise
+
+    @contextmanager
+    def applied(self, noise: Tensors) -> Iterator[None]:
+        """Hand the draws to the layers, in this thread and for the length of the block."""
+        shares: dict[nn.Module, th.Tensor] = {}
+        if (normal := noise.get(WEIGHTS)) is not None:
+            factors, start = normal.sign() * normal.abs().sqrt(), 0
+            for layer, size in self.noisy.items():
+                if (start := start + size) <= len(factors):
+                    shares[layer] = factors[start - size : start]
+        if (uniform := noise.get(DROPOUT)) is not None:
+            keep = (uniform >= self.dropout) * (1 / (1 - self.dropout))
+            shares |= zip(self.dropped, keep.split(list(self.dropped.values()), dim=1), strict=True)
+        token = LAYER_NOISE.set(shares)
+        try:
+            yield
+        finally:
+            LAYER_NOISE.reset(token)

@@ -1,0 +1,98 @@
+"""One update, from tensors to tensors. This is the function that the engines run, and so the only copy of it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+import torch as th
+
+from sb3_axiom.learner.descent import Descent
+from sb3_axiom.learner.noise import NoiseLayout
+from sb3_axiom.learner.phases import Loss, Phase
+from sb3_axiom.learner.spec import AlgorithmSpec
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.replay import Batch
+
+#: Results that are not logged. A phase's own two follow its name.
+TD_ERRORS, FAILED, TOTAL, NORM = "TD errors", "has failed", " loss", " norm"
+
+
+class Update:
+    """Runs the phases. It is made anew when their networks or optimisers change."""
+
+    def __init__(self, model: AlgorithmSpec, phases: Sequence[Phase]) -> None:
+        if len({phase.name for phase in phases}) != len(phases) or not phases:
+            raise ValueError(f"phases() must give phases with different names, not {[x.name for x in phases]}")
+        self.model = model
+        self.descents = [Descent(phase.optimizer, model.mixed_precision) for phase in phases]
+        self.noise_layout = NoiseLayout(phases, model.policy.dropout)
+
+    def run(self, due: tuple[bool, ...], moved: tuple[bool, ...], numbers: th.Tensor, *fields: Any) -> Tensors:
+        """Once a loss or a gradient is not finite, nothing more is changed.
+
+        :param due: Which phases run.
+        :param moved: Which phases' targets move afterwards.
+        :param numbers: ``tau``, and the learning rate of each group of parameters.
+        """
+        model, batch, failed = self.model, Batch(*fields), None
+        results: Tensors = {}
+        phases, values = model.phases(), iter(numbers.unbind())
+        tau = next(values)
+        try:
+            with self.noise_layout.applied(batch.noise), th.enable_grad():
+                for phase, descent, is_due in zip(phases, self.descents, due, strict=True):
+                    rates = list(islice(values, len(descent.groups)))
+                    if is_due:
+                        loss = self._loss(phase, batch)
+                        norm, failed = descent.step(
+                            loss.total, rates, model.max_grad_norm, model.max_grad_value, failed
+                        )
+                        results |= {**loss.metrics, phase.name + TOTAL: loss.total, phase.name + NORM: norm}
+                        if loss.td_errors is not None:
+                            results.setdefault(TD_ERRORS, loss.td_errors)
+        finally:
+            model.policy.set_training_mode(False)
+        if failed is not None:
+            results[FAILED] = failed
+        if any(moved):
+            _move(
+                [x for x, moves in zip(phases, moved, strict=True) if moves],
+                tau if failed is None else tau - tau * failed,
+            )
+        return {
+            name: x.detach().float() if x.requires_grad or x.dtype != th.float32 else x for name, x in results.items()
+        }
+
+    def _loss(self, phase: Phase, batch: Batch) -> Loss:
+        model = self.model
+        model.policy.set_training_mode(True)
+        # Without the cache, a cast made for a target, under no_grad, is never reused where a gradient is needed.
+        with th.autocast(model.policy.device.type, cache_enabled=False) if model.mixed_precision else nullcontext():
+            loss = phase.loss(batch)
+        if not isinstance(loss, Loss):
+            raise TypeError(f"the loss of phase {phase.name!r} must return a Loss, not a {type(loss).__name__}")
+        for name, value in (("total", loss.total), *loss.metrics.items()):
+            if not isinstance(value, th.Tensor) or value.numel() != 1:
+                raise ValueError(f"in the Loss of phase {phase.name!r}, {name} must be a tensor with one number")
+        if loss.td_errors is not None and model.per and loss.td_errors.shape != batch.rewards.shape:
+            shapes = f"{tuple(batch.rewards.shape)}, not {tuple(loss.td_errors.shape)}"
+            raise ValueError(f"in the Loss of phase {phase.name!r}, td_errors must have the shape {shapes}")
+        return loss._replace(total=loss.total.view(())) if loss.total.dim() else loss
+
+    def move_targets(self, tau: th.Tensor) -> Tensors:
+        _move([phase for phase in self.model.phases() if phase.target_every is None], tau)
+        return {}
+
+
+@th.no_grad()
+def _move(phases: Sequence[Phase], tau: th.Tensor) -> None:
+    for phase in phases:
+        if phase.network is None or phase.target is None:
+            continue
+        online, target = list(phase.network.parameters()), list(phase.target.parameters())
+        th._foreach_lerp_(target, online, [tau] * len(online))  # type: ignore[list-item]
+        # Batch norm's running statistics, which a target takes over whole.
+        for (name, own), other in zip(phase.target.named_buffers(), phase.network.buffers(), strict=True):
+            if "running_" in name:
+                own.copy_(other)

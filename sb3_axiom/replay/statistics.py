@@ -1,0 +1,38 @@
+"""What has been replayed so far, and the priorities now. ``docs/traps.md`` defines each figure."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from sb3_axiom.replay.rules import TrapCap
+from sb3_axiom.replay.sampler import Sampler
+
+#: The mean priorities are taken over at most this many transitions, evenly spaced.
+MAX_SLOTS = 100_000
+
+
+def mean_priorities(experience: Sampler, n_steps: int, has_traps: bool) -> tuple[float, float]:
+    """Of the traps, and of the other transitions."""
+    size = experience.storage.size
+    if not (has_traps and size):
+        return 0.0, experience.mass / max(size, 1)
+    slots = np.arange(0, size, math.ceil(size / MAX_SLOTS))
+    is_trap = experience.storage.windows(slots, n_steps).is_trap
+    priorities = experience.tree.priorities[slots] if experience.tree else np.ones(len(slots))
+    trap, ordinary = (float(priorities[of].sum() / max(of.sum(), 1)) for of in (is_trap, ~is_trap))
+    return trap, ordinary
+
+
+def figures(priorities: tuple[float, float], sampled: Mapping[str, int], cap: TrapCap, n_demo: int) -> dict[str, float]:
+    return {
+        "mean_trap_priority": priorities[0],
+        "mean_nontrap_priority": float(priorities[1]),
+        "trap_replay_ratio": sampled["trap"] / max(sampled["trap"] + sampled["nontrap"], 1),
+        "n_capped_trap": cap.n_capped,
+        "cap_median_value": cap.median,
+        "trap_sampled": sampled["trap"],
+        "nontrap_sampled": sampled["nontrap"],
+        "n_demo": n_demo,
+        "demo_replay_ratio": sampled["demo"] / max(sum(sampled.values()), 1),
+    }

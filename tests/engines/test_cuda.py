@@ -1,0 +1,97 @@
+"""The CUDA graph's engine. Without a GPU, a stand-in for the graph tests all but the capture itself."""
+
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_axiom import AxiomDQN
+from sb3_axiom.engines.cuda import GraphEngine
+from sb3_axiom.engines.record import Recording, tensors_in
+from sb3_axiom.learner.descent import Descent
+from tests.envs import ALGORITHMS, small, weights
+
+
+class Graph:
+    """As a CUDA graph: capturing changes nothing, and a replay runs the same kernels on the same memory."""
+
+    @contextmanager
+    def capture(self, stream):
+        with Recording() as self.recording:
+            yield
+        self.recording.swap()
+
+    @th.no_grad()
+    def replay(self):
+        for call in self.recording.calls:
+            for out, result in zip(tensors_in(call.result), tensors_in(call.apply(call.op)), strict=True):
+                out.copy_(result)
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    made_current = []
+    fakes = {"device": nullcontext, "CUDAGraph": Graph, "graph": Graph.capture, "Stream": object}
+    for name, fake in (fakes | {"current_stream": lambda: "first", "set_stream": made_current.append}).items():
+        monkeypatch.setattr(th.cuda, name, fake)
+    monkeypatch.setattr("sb3_axiom.engines.fused.FusedEngine", GraphEngine)
+    return made_current
+
+
+def trained(cls, **options):
+    options |= {"per": True, "learning_rate": lambda remaining: 1e-3 * remaining, "max_grad_norm": 0.5}
+    options |= {"policy_kwargs": {"dropout": 0.1}} | ({"dueling": False} if "dueling" in cls.defaults() else {})
+    return small(cls, **options).learn(40)
+
+
+@pytest.mark.parametrize("cls", ALGORITHMS)
+def test_a_graph_changes_nothing(cls, streams):
+    model = trained(cls)
+    assert type(model.updater.engine) is GraphEngine and model.updater.engine.obstacle is None
+    np.testing.assert_allclose(weights(model), weights(trained(cls, engine="torch")), atol=1e-6)
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("cls", ALGORITHMS)
+def test_nor_does_it_on_a_gpu(cls):
+    model = trained(cls, device="cuda")
+    assert model.updater.engine.obstacle is None
+    np.testing.assert_allclose(weights(model), weights(trained(cls, device="cpu", engine="torch")), atol=1e-3)
+
+
+def test_after_a_failed_capture_the_stream_is_put_back_and_torch_trains(streams, monkeypatch):
+    def fail(graph, stream):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(th.cuda, "graph", fail)
+    model = trained(AxiomDQN)
+    assert "not permitted" in model.updater.engine.obstacle and set(streams) == {"first"}
+    np.testing.assert_array_equal(weights(model), weights(trained(AxiomDQN, engine="torch")))
+
+
+def test_a_layer_with_state_in_python_is_not_frozen_into_a_graph(streams):
+    class Counting(th.nn.ReLU):
+        n_calls = 0
+
+        def forward(self, inputs):
+            self.n_calls += 1
+            return super().forward(inputs)
+
+    graphed, plain = (
+        small(AxiomDQN, engine=x, policy_kwargs={"activation_fn": Counting}).learn(30) for x in ("auto", "torch")
+    )
+    assert graphed.q_net.values.trunk[1].n_calls == plain.q_net.values.trunk[1].n_calls > 14
+
+
+def test_an_overflow_in_the_very_first_scaled_step_reads_no_value_and_changes_no_weight():
+    weight = th.nn.Parameter(th.ones(3))
+    descent = Descent(th.optim.Adam([weight]), mixed_precision=True)
+    with Recording() as recording:
+        norm, failed = descent.step(weight.sum() * 1e36, [th.tensor(0.1)], None, None, None)
+    assert (recording.doubt, norm, failed, weight.tolist()) == (None, np.inf, 0, [1, 1, 1])
+
+
+def test_on_a_device_whose_kernel_may_not_skip_the_step_is_skipped_in_python():
+    weight = th.nn.Parameter(th.ones(3, device="meta"))
+    assert "no fused Adam" in Descent(th.optim.Adam([weight]), mixed_precision=False).obstacle

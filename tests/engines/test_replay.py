@@ -1,0 +1,218 @@
+"""A recording, replayed as native code on other inputs, gives what torch gives."""
+
+import random
+
+import numpy as np
+import pytest
+import torch as th
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from sb3_axiom.engines.fused.fuse import optimized
+from sb3_axiom.engines.fused.lower import Lowering
+from sb3_axiom.engines.fused.program import Program, plan_memory
+from sb3_axiom.engines.record import Recording
+
+SPECIAL = th.tensor([np.nan, np.inf, -np.inf, 0.0, 1.0, -1.0])
+
+
+def captured(function, inputs):
+    with Recording() as recording:
+        results = function(*inputs)
+    assert recording.doubt is None
+    return Program(optimized(Lowering(recording, results).steps)), results
+
+
+def check(function, inputs, fresh, **tolerance):
+    """The inputs are compared too, since a function may change them."""
+    program, results = captured(function, inputs)
+    with th.no_grad():
+        for tensor, values in zip(inputs, fresh, strict=True):
+            tensor.copy_(values)
+    program()
+    expected = function(*fresh)
+    th.testing.assert_close([*results, *inputs], [*expected, *fresh], equal_nan=True, **tolerance)
+    return program
+
+
+def axis(rng, x):
+    return rng.randrange(-x.dim(), x.dim())
+
+
+def indices(rng, size, *shape):
+    return th.tensor([rng.randrange(size) for _ in range(int(np.prod(shape)))]).view(shape)
+
+
+def like(rng, x, y):
+    """``y``, brought to a shape that broadcasts to ``x``'s."""
+    shape = [size if rng.random() < 0.7 else 1 for size in x.shape][rng.randrange(x.dim()) :]
+    count = int(np.prod(shape))
+    return y.flatten().repeat(-(-count // y.numel()))[:count].view(shape)
+
+
+def sliced(rng, x):
+    dim = axis(rng, x)
+    return th.ops.aten.slice(x, dim, rng.randrange(x.shape[dim]), None, rng.choice([1, 1, 2, 3]))
+
+
+def along(rng, x, name, *more):
+    dim = axis(rng, x)
+    return getattr(x, name)(dim, indices(rng, x.shape[dim], *x.shape), *more)
+
+
+def in_place(rng, x, y):
+    target = x if 0 not in x.stride() and rng.random() < 0.7 else x.clone()
+    name = rng.choice(["add_", "mul_", "copy_", "sub_"])
+    part = sliced(rng, target)
+    getattr(part, name)(like(rng, part, y).clone())
+    return target
+
+
+# Whole numbers and halves keep every sum and product exact, so that no rounding can tip a comparison.
+OPERATIONS = [
+    lambda rng, x, y: x.transpose(axis(rng, x), axis(rng, x)),
+    lambda rng, x, y: sliced(rng, x),
+    lambda rng, x, y: x.flatten(),
+    lambda rng, x, y: x.contiguous(),
+    lambda rng, x, y: x.unsqueeze(0).expand(rng.choice([1, 2, 5]), *x.shape) if x.dim() < 3 else x[-1],
+    lambda rng, x, y: x.reshape(-1, rng.choice([n for n in range(1, 9) if x.numel() % n == 0])),
+    lambda rng, x, y: rng.choice([th.add, th.sub, th.maximum, th.minimum])(x, like(rng, x, y)),
+    lambda rng, x, y: x.clamp(-3, 3) * like(rng, x, y).sign(),
+    lambda rng, x, y: rng.choice([th.neg, th.abs, th.relu, th.floor, th.ceil])(x),
+    lambda rng, x, y: x.nan_to_num(2, 3, -4) / 2 + rng.randrange(3),
+    lambda rng, x, y: th.where(rng.choice([th.lt, th.ge, th.eq, th.ne])(x, like(rng, x, y)), x, -1.0),
+    lambda rng, x, y: x.masked_fill(~(like(rng, x, y) > 0) | x.isnan(), -np.inf),
+    lambda rng, x, y: (
+        x.nan_to_num(0, 0, 0).clamp(0, 99).to(rng.choice([th.int64, th.int32, th.uint8, th.bool])).float()
+    ),
+    lambda rng, x, y: (x.double() + (x > 0).long() * 2).float(),
+    lambda rng, x, y: rng.choice([th.sum, th.amax, th.amin])(
+        x, axis(rng, x), keepdim=x.dim() == 1 or rng.random() < 0.5
+    ),
+    lambda rng, x, y: rng.choice([th.sum, th.max, th.min])(x).view(1) + x,
+    lambda rng, x, y: rng.choice([th.argmax, th.argmin])(x, axis(rng, x), keepdim=True).float(),
+    lambda rng, x, y: sum(x.max(axis(rng, x), keepdim=True)),
+    lambda rng, x, y: th.cat([x, like(rng, x, y).expand_as(x)], axis(rng, x)),
+    lambda rng, x, y: along(rng, x, "gather"),
+    lambda rng, x, y: along(rng, x, "scatter", 7.0),
+    lambda rng, x, y: along(rng, x, "scatter_add", like(rng, x, y).expand_as(x)),
+    lambda rng, x, y: x.index_select(-1, indices(rng, x.shape[-1], rng.choice([1, 3, 20]))),
+    lambda rng, x, y: x[indices(rng, len(x), 4) - len(x)],
+    lambda rng, x, y: x[..., indices(rng, x.shape[-1], 2)],
+    lambda rng, x, y: x.index_put([indices(rng, len(x), 3)], x[:1], accumulate=True),
+    lambda rng, x, y: x.clamp(-9, 9) @ like(rng, x.new_empty(x.shape[-1], 9), y).expand(x.shape[-1], 9).sign(),
+    lambda rng, x, y: x + th.arange(x.shape[-1]),
+    lambda rng, x, y: x.flip(axis(rng, x)),  # These two run through torch.
+    lambda rng, x, y: x.sort(axis(rng, x)).values,
+    in_place,
+    in_place,
+]
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 10**6))
+def test_a_random_program_gives_what_torch_gives(seed):
+    rng, generator = random.Random(seed), th.Generator().manual_seed(seed)
+    shapes = [[rng.choice([1, 2, 3, 7, 8, 19, 37]) for _ in range(rng.randint(1, 3))] for _ in range(2)]
+
+    def draw(shape, share=rng.choice([0, 0.02, 0.3])):  # noqa: B008
+        special = SPECIAL[th.randint(len(SPECIAL), shape, generator=generator)]
+        ordinary = th.randint(-8, 9, shape, generator=generator) / 2
+        return th.where(th.rand(shape, generator=generator) < share, special, ordinary)
+
+    def function(*inputs):
+        rng, values = random.Random(seed), list(inputs)
+        for _ in range(8):
+            result = rng.choice(OPERATIONS)(rng, rng.choice(values[-2:]), rng.choice(values))
+            values += [result] if result.dim() > 0 and result.numel() < 10**5 else []
+        return [values[-1], rng.choice(values)]
+
+    check(function, list(map(draw, shapes)), list(map(draw, shapes)), rtol=1e-6, atol=0)
+
+
+def each_layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:], x[0], x[1]) + F.layer_norm(x, x.shape)
+
+
+SMOOTH = {
+    "activations": [F.silu, F.gelu, F.elu, F.mish, F.leaky_relu, F.softplus, F.hardtanh, th.tanh, th.sigmoid, th.relu],
+    "functions": [
+        th.exp,
+        th.expm1,
+        th.erf,
+        th.square,
+        *(lambda x, f=f: f(x.abs() + 0.1) for f in (th.log, th.log1p, th.sqrt, th.rsqrt, th.reciprocal)),
+    ],
+    "losses": [
+        lambda x, f=f: f(x, x.detach().T.reshape(x.shape), reduction="none")
+        for f in (F.mse_loss, F.smooth_l1_loss, F.huber_loss)
+    ],
+    "rows": [
+        *(
+            lambda x: x.softmax(1),
+            lambda x: x.log_softmax(0),
+            lambda x: x.logsumexp(1),
+            lambda x: x.mean(0),
+            each_layer_norm,
+        ),
+        *(lambda x: x.norm(dim=1), lambda x: x.max(1).values, lambda x: x[1:, 2], lambda x: x.repeat(2, 1, 3)),
+        *(
+            lambda x: th.stack([x, -x], 1),
+            lambda x: th.lerp(x, x[0], x[1].sigmoid()),
+            lambda x: F.linear(x, x, x[:, 0]),
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", SMOOTH)
+def test_what_networks_are_made_of_needs_no_call_of_torch_forward_or_backward(kind):
+    def function(x):
+        values = [each(x) for each in SMOOTH[kind]]
+        slopes = [th.autograd.grad((y * th.arange(y.numel()).view_as(y)).mean(), x)[0] for y in values]
+        return [y.detach() for y in values] + slopes
+
+    th.manual_seed(0)
+    inputs = [[(3 * th.randn(11, 43)).requires_grad_()] for _ in range(2)]
+    assert check(function, *inputs, rtol=1e-4, atol=2e-4).n_torch_calls == 0
+
+
+@pytest.mark.parametrize("function", [th.exp, th.expm1, th.log, th.log1p, th.tanh, th.sigmoid, th.erf])
+def test_the_vector_functions_hold_over_all_of_float32(function):
+    sizes = th.cat([th.logspace(-44, 38.5, 4000), th.linspace(0, 110, 4000)])
+    values = th.cat([sizes, -sizes, SPECIAL])
+    tolerance = {th.erf: 6e-7, th.exp: 2e-45, th.sigmoid: 1e-38}.get(function, 3e-45)
+    check(lambda x: [function(x)], [th.zeros_like(values)], [values], rtol=5e-7, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, index: x.gather(1, index),
+        lambda x, index: x.scatter_(1, index, 5.0),
+        lambda x, index: x.scatter_add_(1, index, x.clone()),
+        lambda x, index: x[index],
+        lambda x, index: x.index_select(1, index[0]),
+    ],
+)
+@pytest.mark.parametrize("bad", [4, -5, 2**40])
+def test_an_index_out_of_range_raises_and_writes_nothing_outside(function, bad):
+    frame, index = th.zeros(6, 12), th.zeros(4, 2, dtype=th.int64)
+    program, _ = captured(lambda *inputs: [function(*inputs)], [frame[1:5, 4:8], index])
+    index[0, 1] = bad
+    with pytest.raises(IndexError, match="out of range"):
+        program()
+    frame[1:5, 4:8] = 0
+    assert not frame.any()
+
+
+def test_memory_follows_what_is_live():
+    def chain(x):
+        for _ in range(30):
+            x = x @ x
+        return [x]
+
+    with Recording() as recording:
+        results = chain(th.eye(16))
+    assert set(plan_memory(optimized(Lowering(recording, results).steps)).values()) == {0, 16 * 16 * 4}
