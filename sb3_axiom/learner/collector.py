@@ -1,5 +1,6 @@
 """The collector: it acts, steps the env and stores. This is SB3's rollout, without its overhead."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom.engines.eager import TorchEngine
 from sb3_axiom.engines.selection import make_engine
 from sb3_axiom.envs.checked import CheckedEnv
+from sb3_axiom.envs.normalization import frozen
 from sb3_axiom.learner.exploration import randomize
 from sb3_axiom.learner.noise import NoiseLayout
 from sb3_axiom.learner.spec import AlgorithmSpec
@@ -37,6 +39,8 @@ class Collector:
 
     def __init__(self, model: AlgorithmSpec) -> None:
         self.model = model
+        #: Whether the next reset is the one after a checkpoint.
+        self.resumes = False
         self._checked: CheckedEnv | None = None
         self._engines: dict[str, tuple[Acting, TorchEngine]] = {}
 
@@ -58,7 +62,8 @@ class Collector:
         """Reset the env, so that no n-step window joins the episodes under way to the next ones."""
         model, env = self.model, self.env
         model.replay.cut()
-        model._last_obs = env.reset(model.num_timesteps)
+        with frozen(env.vec_normalize) if self.resumes and env.vec_normalize else nullcontext():
+            model._last_obs, self.resumes = env.reset(model.num_timesteps), False
         model._last_original_obs = model._last_obs if env.normalizer is None else env.normalizer.old_obs
         model._last_episode_starts = np.ones(model.n_envs, bool)
 

@@ -20,6 +20,7 @@ from sb3_axiom.checks import check_names
 from sb3_axiom.envs.normalization import Statistics, hand_over, restore_statistics, statistics_of
 from sb3_axiom.files import PathLike
 from sb3_axiom.learner import files, migration
+from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.progress import FallingRate, Progress
 from sb3_axiom.learner.spec import AlgorithmSpec
 from sb3_axiom.learner.summary import library_versions, plain
@@ -39,6 +40,7 @@ _NOT_PICKLED = (
 class Saved(AlgorithmSpec):
     """The calls of ``AxiomAlgorithm`` that write and read files."""
 
+    collector: Collector
     #: None for a policy class of the user's.
     policy_name: str | None
     #: The wrappers of the env it was last given; see ``describe_pipeline``.
@@ -254,11 +256,11 @@ class Saved(AlgorithmSpec):
         model.replay.load_state_dict(checkpoint["buffer"])
         if (normalizer := model.get_vec_normalize_env()) and model._saved_statistics:
             restore_statistics(normalizer, model._saved_statistics)
+            model.collector.resumes = True
         files.restore_generators(checkpoint["generators"], (model.rng, model._predict_rng), model.device)
         if model.env is not None and model.seed is not None:
-            model.env.seed(
-                model.seed + model.progress.lifetime_steps
-            )  # The first seed would replay the first episodes.
+            # The first seed would replay the first episodes.
+            model.env.seed(model.seed + model.progress.lifetime_steps)
         return model
 
     def save_replay_buffer(self, path: Any) -> None:

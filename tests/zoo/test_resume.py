@@ -117,7 +117,7 @@ class Clock(Ticker):
         return np.array([self.time, self.time % 3], np.float32)
 
 
-@pytest.mark.parametrize("cls", [DQN, PPO])
+@pytest.mark.parametrize("cls", [AxiomDQN, DQN, PPO])
 def test_going_on_from_the_end_of_an_episode_is_exact_under_vec_normalize(tmp_path, cls):
     def make_env():
         return VecNormalize(DummyVecEnv([Clock] * 2))
