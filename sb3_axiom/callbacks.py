@@ -74,7 +74,7 @@ class CheckpointCallback(BaseCallback):
                     self._handlers[number] = signal.signal(number, self._on_signal)
 
     def _is_abandoned(self) -> bool:
-        """SB3 tells no callback that ``learn`` has raised, and then no step will come to act on a signal."""
+        """A stock model's ``learn`` raises without a word, and then no step will come to act on a signal."""
         return self._learn is not None and self._learn not in _stack()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -113,6 +113,10 @@ class CheckpointCallback(BaseCallback):
                 handler(number, None)
             else:
                 signal.raise_signal(number)
+
+    def on_training_error(self) -> None:
+        """Our algorithms call this when ``learn`` raises."""
+        self._release_signals()
 
     def __enter__(self) -> "CheckpointCallback":
         return self

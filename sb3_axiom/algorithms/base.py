@@ -52,6 +52,14 @@ _FOR_SB3 = (
 _FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
 
 
+def _report_error(callback: Any) -> None:
+    """Call ``on_training_error`` of each callback that has one. SB3 tells them nothing when ``learn`` raises."""
+    for inner in callback if isinstance(callback, list) else getattr(callback, "callbacks", ()):
+        _report_error(inner)
+    if hasattr(callback, "on_training_error"):
+        callback.on_training_error()
+
+
 class AxiomAlgorithm(Saved):
     """An algorithm names its ``default_policy`` and its ``action_kind``, declares its arguments, and lists its ``phases``."""
 
@@ -349,6 +357,7 @@ class AxiomAlgorithm(Saved):
             super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
         except BaseException:
             self._last_obs = None  # The env may be in the middle of a step.
+            _report_error(callback)
             raise
         finally:
             self._is_learning = False

@@ -160,6 +160,7 @@ def test_a_signal_has_its_usual_effect_after_learn_has_raised(tmp_path, cls, fai
         for callback in [first, second, first][:failures]:
             with pytest.raises(ZeroDivisionError):
                 model.learn(5, [callback, ConvertCallback(lambda *_: 1 / 0)])
+        assert cls is DQN or signal.getsignal(signal.SIGINT) is interrupt
         signal.raise_signal(signal.SIGTERM)
         assert heard == [1] and signal.getsignal(signal.SIGINT) is interrupt
     finally:
