@@ -3,10 +3,10 @@
 Names are imported on first use, so that ``sb3_axiom.runtime`` works where torch is not installed.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sb3_axiom import moved as moved
+from sb3_axiom.lazy import importer as _importer
 
 if TYPE_CHECKING:
     from sb3_axiom.algorithms.base import AxiomAlgorithm as AxiomAlgorithm
@@ -51,12 +51,7 @@ _HOMES = {
     "Batch": "replay",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = _importer(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

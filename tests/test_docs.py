@@ -106,7 +106,9 @@ def test_each_yaml_example_trains_or_is_given_to_a_command(page, files):
         envs = [key for key in blocks if re.search(r"-v\d+$", key)]
         assert envs or any(file in words for words in commands(page))
         for env in envs:
-            overrides = {"n_timesteps": 120, "pretrain_steps": 2} if "demos" in blocks[env] else {"n_timesteps": 60}
+            overrides = {"n_timesteps": 60, "learning_starts": 50} | (
+                {"pretrain_steps": 2} if "demos" in blocks[env] else {}
+            )
             experiment = Experiment.from_config("dqn", env, file, overrides, eval_episodes=1, seed=0)
             assert training.train(experiment).result.keys() >= {"steps", "mean_reward"}
 

@@ -84,37 +84,13 @@ def _onnx(path: Path) -> dict[str, Any]:
 
 
 def _zip(path: Path) -> dict[str, Any]:
-    from sb3_axiom.learner.files import open_zip, read_header
+    from sb3_axiom.compat.zips import describe_zip
 
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if all(name.endswith(".npy") for name in archive.namelist()):
                 return _arrays(path)
-    with open_zip(path) as archive:
-        kind = "checkpoint" if {"checkpoint.json", "learner.pkl"} & set(archive.namelist()) else "model"
-        if header := read_header(path):
-            return {"kind": kind, "format_version": header["format_version"], **header["info"]}
-        return {"kind": f"SB3 {kind}", **_stock(archive)}
-
-
-def _stock(archive: zipfile.ZipFile) -> dict[str, Any]:
-    """SB3 puts a readable form beside most of its pickles."""
-    data = json.loads(archive.read("data"))
-
-    def readable(value: Any) -> Any:
-        if not (isinstance(value, dict) and ":serialized:" in value):
-            return value
-        parts = {key: item for key, item in value.items() if not key.startswith((":", "__", "_np_random"))}
-        return {"type": value[":type:"], **parts}
-
-    settings = {key: x for key, x in data.items() if not key.startswith("_") and not isinstance(x, dict)}
-    return {
-        "policy": data["policy_class"].get("__module__"),
-        "hyperparameters": {**settings, "policy_kwargs": readable(data.get("policy_kwargs"))},
-        **{key: readable(data[key]) for key in ("observation_space", "action_space")},
-        "steps": data["num_timesteps"],
-        "versions": {"stable-baselines3": archive.read("_stable_baselines3_version").decode()},
-    }
+    return describe_zip(path)
 
 
 def _arrays(path: Path) -> dict[str, Any]:

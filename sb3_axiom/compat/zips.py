@@ -1,4 +1,4 @@
-"""Telling which algorithm saved a zip."""
+"""Telling what a model's zip holds, whoever saved it."""
 
 import json
 import zipfile
@@ -9,8 +9,9 @@ from stable_baselines3.common.save_util import json_to_data
 
 from sb3_axiom import registry
 from sb3_axiom.archive import TooLargeError, open_archive
+from sb3_axiom.compat.stock_checkpoints import STATE
 from sb3_axiom.compat.views import view_of
-from sb3_axiom.learner.files import read_header
+from sb3_axiom.learner.files import open_zip, read_header
 from sb3_axiom.learner.summary import plain
 
 
@@ -46,3 +47,32 @@ def algorithm_of(path: Path) -> str:
     if "sb3_ddpg" in fits and data.get("policy_delay") == 1 and data.get("target_noise_clip") == 0:
         return "sb3_ddpg"
     return max(fits, key=fits.__getitem__)
+
+
+def describe_zip(path: Path) -> dict[str, Any]:
+    """Its ``kind`` and what ``info()`` gave, as far as that can be read without unpickling."""
+    with open_zip(path) as archive:
+        kind = "checkpoint" if {"checkpoint.json", STATE} & set(archive.namelist()) else "model"
+        if header := read_header(path):
+            return {"kind": kind, "format_version": header["format_version"], **header["info"]}
+        return {"kind": f"SB3 {kind}", **_stock(archive)}
+
+
+def _stock(archive: zipfile.ZipFile) -> dict[str, Any]:
+    """SB3 puts a readable form beside most of its pickles."""
+    data = json.loads(archive.read("data"))
+
+    def readable(value: Any) -> Any:
+        if not (isinstance(value, dict) and ":serialized:" in value):
+            return value
+        parts = {key: item for key, item in value.items() if not key.startswith((":", "__", "_np_random"))}
+        return {"type": value[":type:"], **parts}
+
+    settings = {key: x for key, x in data.items() if not key.startswith("_") and not isinstance(x, dict)}
+    return {
+        "policy": data["policy_class"].get("__module__"),
+        "hyperparameters": {**settings, "policy_kwargs": readable(data.get("policy_kwargs"))},
+        **{key: readable(data[key]) for key in ("observation_space", "action_space")},
+        "steps": data["num_timesteps"],
+        "versions": {"stable-baselines3": archive.read("_stable_baselines3_version").decode()},
+    }

@@ -8,7 +8,6 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.overrides import TorchFunctionMode
 
-from sb3_axiom.compat.stock_arguments import LOCAL as LOCAL
 from sb3_axiom.compat.views import view_of
 
 

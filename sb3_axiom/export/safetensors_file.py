@@ -14,9 +14,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_axiom.checks import check_names
+from sb3_axiom.compat.stock_arguments import LOCAL
 from sb3_axiom.compat.views import view_of
 from sb3_axiom.export.attributes import NeedsPickleError, decode, encode
-from sb3_axiom.export.models import LOCAL, check_model, model_info
+from sb3_axiom.export.models import check_model, model_info
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 from sb3_axiom.runtime.policy import METADATA_KEY
 

@@ -4,8 +4,9 @@
 evaluation env. Names are imported on first use, so that reading a config file does not load torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from sb3_axiom.lazy import importer
 
 if TYPE_CHECKING:
     from sb3_axiom.zoo.config.blocks import find_block as find_block
@@ -38,9 +39,4 @@ _HOMES = {
     "save_figure": "plots.figures",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = importer(__name__, _HOMES)
