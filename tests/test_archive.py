@@ -8,7 +8,7 @@ import pytest
 from minigrid.wrappers import RGBImgObsWrapper
 from stable_baselines3 import DQN
 
-from sb3_axiom import archive
+from sb3_axiom import AxiomDQN, archive
 from sb3_axiom.archive import TooLargeError, open_archive, open_arrays
 from sb3_axiom.callbacks import load_checkpoint
 from sb3_axiom.cli import main
@@ -116,6 +116,9 @@ def test_every_kind_of_honest_array_opens(tmp_path):
     [
         ("log.npz", "observations.npy", Transitions.load),
         ("model.zip", "data", load_trained),
+        ("model.zip", "data", AxiomDQN.load),
+        ("model.zip", "data", AxiomDQN.from_sb3),
+        ("checkpoint.zip", "data", AxiomDQN.load_checkpoint),
         ("checkpoint.zip", "learner.pkl", lambda path: load_checkpoint(DQN, path, None)),
     ],
 )

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from sb3_axiom import machine
+from sb3_axiom import AxiomDQN, machine
 
 GB = 2**30
 
@@ -62,3 +62,10 @@ def test_an_affinity_mask_and_a_quota_limit_the_cores(host, monkeypatch):
     assert machine.usable_cores() == 5
     monkeypatch.setattr("loky.backend.context._cpu_count_cgroup", lambda count: 3)
     assert machine.usable_cores() == 3
+
+
+def test_a_replay_buffer_must_fit_in_the_share(host, monkeypatch):
+    AxiomDQN("MlpPolicy", "CartPole-v1", buffer_size=5_000_000)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    with pytest.raises(MemoryError, match=r"buffer_size=5,000,000 needs .* 0\.1 GB"):
+        AxiomDQN("MlpPolicy", "CartPole-v1", buffer_size=5_000_000)
