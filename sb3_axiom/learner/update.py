@@ -91,7 +91,7 @@ def _move(phases: Sequence[Phase], tau: th.Tensor) -> None:
         if phase.network is None or phase.target is None:
             continue
         online, target = list(phase.network.parameters()), list(phase.target.parameters())
-        th._foreach_lerp_(target, online, [tau] * len(online))  # type: ignore[list-item]
+        th._foreach_lerp_(target, online, [tau] * len(online))  # type: ignore[arg-type, list-item]
         # Batch norm's running statistics, which a target takes over whole.
         for (name, own), other in zip(phase.target.named_buffers(), phase.network.buffers(), strict=True):
             if "running_" in name:
