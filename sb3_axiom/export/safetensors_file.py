@@ -140,7 +140,7 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
     model = view.restore(data, state, env, device, overrides)
     try:
         model.policy.load_state_dict(weights)
-        for name in _tensors(model).keys() - {f"policy.{name}" for name in weights}:
+        for name in [name for name in _tensors(model) if not name.startswith("policy.")]:
             recursive_getattr(model, name).data.copy_(tensors[name])
     except (RuntimeError, KeyError) as error:
         raise ValueError(

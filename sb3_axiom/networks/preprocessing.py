@@ -1,5 +1,6 @@
 """Raw observations to the floats that a features extractor takes."""
 
+import warnings
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_axiom.checks import suggestion
+from sb3_axiom.networks.outliers import FEW, Outliers
 from sb3_axiom.spaces import Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.leaves import channels_last
 
@@ -78,7 +80,7 @@ class Affine(nn.Module):
 
 
 class Standardized(Affine):
-    """A Box leaf with the mean and the standard deviation of what has been seen so far taken out."""
+    """A Box leaf with the mean and the standard deviation of what has been seen so far, bar outliers, taken out."""
 
     std: th.Tensor
     count: th.Tensor
@@ -89,23 +91,53 @@ class Standardized(Affine):
         self.register_buffer("scale", th.ones(self.shape))
         self.register_buffer("std", th.zeros(self.shape))
         self.register_buffer("count", th.zeros((), dtype=th.int64))
+        self.outliers = Outliers(leaf.size)
 
     def forward(self, values: th.Tensor) -> th.Tensor:
         return ((self._floats(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
 
     def measure(self, values: np.ndarray) -> None:
-        """Merge a batch into the statistics (Chan et al. 1979), in place."""
-        values = self.arranged(values).astype(np.float64)
-        old_mean, old_std = (x.cpu().numpy().astype(np.float64) for x in (self.shift, self.std))
-        share = len(values) / (len(values) + int(self.count))
-        delta = values.mean(axis=0) - old_mean
-        mean = old_mean + share * delta
-        std = np.sqrt((1 - share) * old_std**2 + share * values.var(axis=0) + share * (1 - share) * delta**2)
+        """Merge a batch into the statistics, in place."""
+        given = self.arranged(values).reshape(len(values), -1)
+        values = given.astype(np.float32, copy=False)  # As the network gets them.
+        mean, std = (x.cpu().numpy().astype(np.float64).ravel() for x in (self.shift, self.std))
+        count = int(self.count)
+        total, n_before = count + len(values), count - self.outliers.n_aside
+        if count <= FEW:
+            # Among so few an outlier could not be told, so they were held to be measured again.
+            values = np.concatenate([self.outliers.held(), values])
+            mean = np.sort(values, axis=0)[len(values) // 2].astype(np.float64)
+            std, total, n_before = 0 * std, len(values), 0 * n_before
+            self.outliers.hold(values[:0])
+        deviations = self.outliers.sift(values, mean, std, total)
+        n_after = total - self.outliers.n_aside
+        if total <= FEW:
+            self.outliers.hold(values)
+
+        move = deviations.sum(axis=0) / n_after
+        squares = n_before * std**2 + np.einsum("ij,ij->j", deviations, deviations)
+        mean, std = mean + move, np.sqrt(np.maximum(squares / n_after - move**2, 0))
         # An input that has not varied beyond float32's rounding is only shifted.
-        scale = 1 / np.where(std > 1e-6 * np.abs(mean) + 1e-30, std, 1)
+        step = np.spacing(np.abs(mean).astype(np.float32))
+        scale = 1 / np.where(std > 2 * step + 1e-30, std, 1)
         for buffer, value in ((self.shift, mean), (self.std, std), (self.scale, scale)):
-            buffer.copy_(th.from_numpy(value))
-        self.count += len(values)
+            buffer.copy_(th.from_numpy(value).view(self.shape))
+        self.count.fill_(total)
+        if not np.can_cast(given.dtype, np.float32):
+            self._warn_if_rounded_away(given, std < 16 * step)
+
+    def _warn_if_rounded_away(self, given: np.ndarray, is_narrow: np.ndarray) -> None:
+        """:param is_narrow: The entries whose whole spread is a few of float32's steps."""
+        if len(entries := np.flatnonzero(is_narrow)) and len(given) > FEW:
+            values = given[:, entries].astype(np.float64)
+            low, high = np.percentile(values, [25, 75], axis=0)
+            if len(entries := entries[high - low > 64 * np.spacing(np.abs(high))]):
+                entry = [int(index) for index in np.unravel_index(entries[0], self.shape)]
+                warnings.warn(
+                    f"observation {self.leaf.name!r} at {entry} varies too little beside its size for float32, in which "
+                    "the network works, to hold it; subtract a typical value from it in the env or the log",
+                    stacklevel=1,
+                )
 
 
 class Preprocessor(nn.Module):

@@ -1,10 +1,15 @@
 """The factor on rewards follows the real ones, however small or sparse, and not what rounding leaves over."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 
+from sb3_axiom import AxiomDQN
 from sb3_axiom.networks.reward_scale import RewardScale
+from tests.envs import Bandit, small
 
 DUST = [0.1 + 0.2 - 0.3, (1e6 + 0.1) + 0.2 - (1e6 + 0.3), np.float32(0.7) - np.float32(0.4) - np.float32(0.3)]
 
@@ -43,3 +48,14 @@ def test_the_state_is_the_released_one():
     assert type(scale.factor) is float and scale.factor == 0.25
     scale.measure(np.float32([8]))
     assert scale.get_extra_state().tolist() == pytest.approx([0.25, 4, 28**0.5])
+
+
+@pytest.mark.parametrize("dust", [DUST[0]])
+def test_rewards_that_follow_dust_are_learned(dust):
+    steps = itertools.count()
+    env = Bandit(
+        spaces.Discrete(2), lambda obs, action, rng: dust if next(steps) < 300 else 1000 * ((obs[0] > 0) == action)
+    )
+    options = {"batch_size": 32, "learning_rate": 5e-3, "exploration_final_eps": 0.5}
+    model = small(AxiomDQN, env, **options).learn(1400)
+    np.testing.assert_allclose(model.q_values([[-0.7], [0.7]]), [[1000, 0], [0, 1000]], atol=150)
