@@ -300,7 +300,7 @@ class AxiomAlgorithm(Saved):
     @property
     def _normalizer(self) -> VecNormalize | None:
         """The ``VecNormalize`` whose work is redone when sampling."""
-        return None if self.env is None else self.collector.env.normalizer
+        return None if self.env is None else self.collector.normalizer
 
     # The maths that the algorithms have in common
 
@@ -485,7 +485,7 @@ class AxiomAlgorithm(Saved):
         self.progress.scaling_is_due = True
 
     def _encoded(self, source: Any, name: str) -> Any:
-        if self._vec_normalize_env is not None and self._normalizer is None:
+        if self._vec_normalize_env is not None and self.collector.env.normalizer is None:
             raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
         logs, codec = Transitions.load(source), self.policy.observation_codec
         if codec.mask is None and isinstance(logs.observations, dict) and MASK_KEY in logs.observations:

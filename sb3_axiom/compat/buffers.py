@@ -19,7 +19,7 @@ N_MEASURED = 256
 class StockReplay:
     """It holds no state of its own. Its batches are evenly weighted, with no demonstrations."""
 
-    has_trap_rule = False
+    has_trap_rule = has_raw_rewards = False
     n_steps, trap_penalty = 1, 0.0
 
     def __init__(

@@ -6,9 +6,11 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_axiom.envs.lean import LeanVecEnv
+from sb3_axiom.envs.gym_vector import GymVectorEnv
+from sb3_axiom.envs.lean import LeanVecEnv, last_before
 from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.envs.probes import layers
+from sb3_axiom.envs.raw_stack import RawStack
 from sb3_axiom.envs.values import BadValue, fitted, one_each, part, warn_of_lost_ends
 from sb3_axiom.jit import kernel
 from sb3_axiom.spaces import MASK_KEY, Leaf, ObservationCodec
@@ -30,13 +32,17 @@ class CheckedEnv:
             keys = [leaf.name for leaf in codec.inputs if leaf.kind == "box"]
             raise ValueError(f"VecNormalize would normalise {MASK_KEY!r}; give it norm_obs_keys={keys}")
         #: The VecNormalize whose work is redone when sampling. Under a wrapper that changes the observation, such as
-        #: VecFrameStack, that cannot be done, and steps are stored as the model sees them.
+        #: VecFrameStack, that cannot be done, and observations are stored as the model sees them.
         self.normalizer = self.vec_normalize
+        self.raw_stack: RawStack | None = None
         if self.normalizer is not None and self.normalizer.observation_space != env.observation_space:
+            self.raw_stack = RawStack.of(env, self.normalizer)
             self.normalizer = None
+        base = layers(env)[-1]
+        self.has_reset_steps = isinstance(base, GymVectorEnv) and base.has_reset_steps
         self._n_envs, self._is_lean = env.num_envs, type(env) is LeanVecEnv
         self._limits = [(leaf, limits) for leaf in codec.leaves if (limits := _limits(leaf))]
-        self._ends_to_watch = 0 if isinstance(layers(env)[-1], LeanVecEnv) else _SUSPECT_ENDS
+        self._ends_to_watch = 0 if isinstance(base, LeanVecEnv) else _SUSPECT_ENDS
         self._previous: Any = None
 
     def reset(self, step: int) -> Any:
@@ -80,7 +86,7 @@ class CheckedEnv:
         for index in dones.nonzero()[0].tolist():
             if (last := infos[index].get("terminal_observation")) is None:
                 continue
-            last = self.codec.to_arrays(last if self.normalizer is None else self.normalizer.unnormalize_obs(last))
+            last = self.codec.to_arrays(last if self.normalizer is None else last_before(self.normalizer, index, last))
             for leaf in self.codec.leaves:
                 value = part(last, leaf.name)
                 if self.normalizer is not None and leaf.dtype.kind != "f":

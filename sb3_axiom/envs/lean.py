@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
@@ -23,6 +23,7 @@ class LeanVecEnv(DummyVecEnv):
     """
 
     def step_wait(self) -> VecEnvStepReturn:
+        infos = []
         for index, env in enumerate(self.envs):
             observation, reward, terminated, truncated, info = env.step(self.actions[index])
             self.buf_rews[index] = reward if isinstance(reward, _NUMBERS) else one_each("reward", reward, 1)[0]
@@ -36,7 +37,9 @@ class LeanVecEnv(DummyVecEnv):
                 info["terminal_observation"] = dict_to_obs(self.observation_space, last)
                 observation, self.reset_infos[index] = env.reset()
                 self._save_obs(index, observation)
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), self.buf_infos.copy()
+                info = dict(info)  # Wrappers replace its last observation, and ``last_before`` wants it as it is.
+            infos.append(info)
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
 
     def _save_obs(self, env_idx: int, obs: Any) -> None:
         for key, buffer in self.buf_obs.items():
@@ -51,6 +54,13 @@ class LeanVecEnv(DummyVecEnv):
             return self.buf_obs[None].copy()  # type: ignore[index]
         arrays = {key: buffer.copy() for key, buffer in self.buf_obs.items()}
         return dict_to_obs(self.observation_space, arrays)
+
+
+def last_before(normalizer: VecNormalize, index: int, normalized: Any) -> Any:
+    """An ended episode's last observation as ``normalizer`` got it. Undoing its work rounds, and cannot undo a clip."""
+    if isinstance(normalizer.venv, LeanVecEnv):
+        return deepcopy(normalizer.venv.buf_infos[index]["terminal_observation"])
+    return normalizer.unnormalize_obs(normalized)
 
 
 def make_lean(env: VecEnv) -> None:

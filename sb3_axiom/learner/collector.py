@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom.engines.eager import TorchEngine
 from sb3_axiom.engines.selection import make_engine
 from sb3_axiom.envs.checked import CheckedEnv
+from sb3_axiom.envs.gym_vector import RESET_STEP
 from sb3_axiom.envs.normalization import frozen
 from sb3_axiom.learner.exploration import randomize
 from sb3_axiom.learner.noise import NoiseLayout
@@ -61,11 +62,23 @@ class Collector:
     def reset(self) -> None:
         """Reset the env, so that no n-step window joins the episodes under way to the next ones."""
         model, env = self.model, self.env
+        if env.has_reset_steps:
+            model.replay.own("a vector env that resets in a step of its own")
         model.replay.cut()
         with frozen(env.vec_normalize) if self.resumes and env.vec_normalize else nullcontext():
             model._last_obs, self.resumes = env.reset(model.num_timesteps), False
         model._last_original_obs = model._last_obs if env.normalizer is None else env.normalizer.old_obs
         model._last_episode_starts = np.ones(model.n_envs, bool)
+        if env.raw_stack is not None:
+            env.raw_stack.reset()
+
+    @property
+    def normalizer(self) -> Any:
+        """The ``VecNormalize`` whose work on the stored steps is redone when sampling, or the part of it that is."""
+        env = self.env
+        return (
+            env.raw_stack.reward_normalizer() if env.raw_stack and self.model.replay.has_raw_rewards else env.normalizer
+        )
 
     def reset_noise(self) -> None:
         model, noise = self.model, self.model.action_noise
@@ -105,13 +118,21 @@ class Collector:
         self, buffer: ReplayBuffer, rows: np.ndarray, new_obs: Any, reward: np.ndarray, dones: np.ndarray, infos: Any
     ) -> None:
         model, env, original = self.model, self.env, new_obs
+        if model.reward_scale == "auto" and model.policy.reward_scale.is_surprised(reward):
+            model.progress.scaling_is_due = True
         if env.normalizer is None:
             model._last_original_obs = model._last_obs
         else:
             original, reward = env.normalizer.old_obs, env.normalizer.old_reward
         next_obs = env.next_observations(original, dones, infos)
         replay: Any = model.replay if buffer is model.replay_buffer else buffer
-        replay.add(model._last_original_obs, next_obs, rows, reward, dones, infos)
+        options: dict[str, Any] = {}
+        if env.raw_stack is not None:
+            reward = env.raw_stack.normalizer.old_reward if model.replay.has_raw_rewards else reward
+            options |= {"as_given": env.raw_stack.push(dones, infos)} if model.replay.has_trap_rule else {}
+        if env.has_reset_steps:
+            options["envs"] = np.flatnonzero([RESET_STEP not in info for info in infos])
+        replay.add(model._last_original_obs, next_obs, rows, reward, dones, infos, **options)
         model._last_obs, model._last_original_obs = new_obs, original
 
     def collect(

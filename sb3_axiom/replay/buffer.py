@@ -77,6 +77,8 @@ class AxiomReplayBuffer(ReplayBuffer):
         self.experience = self._make_sampler(max(buffer_size, n_envs))
         self.demos: Sampler | None = None
         self.n_sampled = {"demo": 0, "trap": 0, "nontrap": 0}
+        #: Whether rewards are stored as they were before a VecNormalize inside a VecFrameStack. Release 0.1's were not.
+        self.has_raw_rewards = True
         self._last_next_obs: Any = None
 
     def _make_sampler(self, capacity: int) -> Sampler:
@@ -149,14 +151,26 @@ class AxiomReplayBuffer(ReplayBuffer):
         reward: np.ndarray,
         done: np.ndarray,
         infos: list[dict[str, Any]],
+        *,
+        envs: np.ndarray | None = None,
+        as_given: tuple[Any, Any, np.ndarray] | None = None,
     ) -> None:
-        """Add one step of each env. Actions are encoded: choices counted from 0, then parameters in [-1, 1]."""
-        steps = self.reader.steps(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination)
+        """Add one step of each env. Actions are encoded: choices counted from 0, then parameters in [-1, 1].
+
+        :param envs: Add the steps of these envs only.
+        :param as_given: For the trap rule: ``obs``, ``next_obs`` and ``reward`` in the environment's units.
+        """
+        reader, storage = self.reader, self.experience.storage
+        steps = reader.steps(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination, envs)
         if obs is not self._last_next_obs:
-            steps = self.reader.checked(steps)
-            self.experience.storage.cut_where_different(steps.observations)
-        is_trap = self.reader.find_traps(steps, infos)
-        self._admit(self.experience, self.experience.storage.add_step(steps, is_trap), is_trap)
+            steps = reader.checked(steps)
+            storage.cut_where_different(steps.observations, envs)
+        judged = (
+            steps if as_given is None else reader.steps(*as_given[:2], action, as_given[2], done, infos, False, envs)
+        )
+        is_trap = reader.find_traps(judged, infos if envs is None else [infos[index] for index in envs])
+        if len(is_trap):
+            self._admit(self.experience, storage.add_step(steps, is_trap, envs, len(infos)), is_trap)
         self._last_next_obs = next_obs
 
     def cut(self) -> None:
@@ -343,6 +357,7 @@ class AxiomReplayBuffer(ReplayBuffer):
             "n_sampled": self.n_sampled,
             "n_traps": self.reader.n_traps,
             "has_trap_rule": self.has_trap_rule,
+            "has_raw_rewards": self.has_raw_rewards,
             "trap_cap": self.trap_cap.state_dict(),
             "rules": [[type(rule).__name__, rule.state_dict()] for rule in self.own_rules],
         }
@@ -362,6 +377,7 @@ class AxiomReplayBuffer(ReplayBuffer):
                 setattr(self, name, self._make_sampler(state[name]["storage"]["capacity"]))
                 getattr(self, name).load_state_dict(state[name])
         self.n_sampled, self.reader.n_traps, self._last_next_obs = dict(state["n_sampled"]), state["n_traps"], None
+        self.has_raw_rewards = state.get("has_raw_rewards", False)
         self.trap_cap.load_state_dict(state["trap_cap"])
         for rule, (name, rule_state) in zip(self.own_rules, state["rules"], strict=False):
             if type(rule).__name__ == name:

@@ -35,8 +35,16 @@ class ExperienceReader:
         done: np.ndarray,
         infos: list[dict[str, Any]],
         handle_timeouts: bool,
+        envs: np.ndarray | None = None,
     ) -> EncodedSteps:
-        """One row for each env."""
+        """One row for each env, or for each of ``envs``."""
+        if envs is not None:
+            codec, infos = self.observation_codec, [infos[index] for index in envs]
+            obs, next_obs = (
+                codec.from_arrays({key: x[envs] for key, x in codec.to_arrays(batch).items()})
+                for batch in (obs, next_obs)
+            )
+            action, reward, done = action[envs], reward[envs], done[envs]
         ends = terminated = np.asarray(done, np.bool_).ravel()
         if handle_timeouts and any(ends.tolist()):
             terminated = ends & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)

@@ -21,6 +21,8 @@ ROW, NEXT_ROW, FOLLOWING, PREVIOUS, TERMINATED, ENDED, TRAP = range(7)
 ADDED, USED, FREE = range(3)
 # A lane is an episode under way: the row it has reached, and the number of the transition that led there.
 CLOSED = -1
+# In place of each row's lane: the rows take the lanes in turn.
+_IN_TURN = np.zeros(0, np.int64)
 MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for each slot.
 
 
@@ -65,16 +67,20 @@ class Storage:
         tables = self.links.nbytes + self.actions.nbytes + self.rewards.nbytes + self.infos.nbytes
         return tables + sum(column.expected_bytes for column in self.columns.values())
 
-    def add_step(self, steps: EncodedSteps, is_trap: np.ndarray) -> np.ndarray:
-        """Add one transition for each env, going on from the last call's. Returns their slots."""
-        if len(self.lanes) != len(is_trap):
-            self._open_lanes(len(is_trap))
-        return self._add(steps, is_trap, [lane for lane, (row, _) in enumerate(self.lanes.tolist()) if row == CLOSED])
+    def add_step(
+        self, steps: EncodedSteps, is_trap: np.ndarray, envs: np.ndarray | None = None, n_envs: int = 0
+    ) -> np.ndarray:
+        """Add one transition for each env, or for ``envs`` of ``n_envs``, going on from the last. Returns their slots."""
+        if len(self.lanes) != (n_envs := len(is_trap) if envs is None else n_envs):
+            self._open_lanes(n_envs)
+        lanes = self.lanes if envs is None else self.lanes[envs]
+        starts = [index for index, (row, _) in enumerate(lanes.tolist()) if row == CLOSED]
+        return self._add(steps, is_trap, starts, _IN_TURN if envs is None else envs.astype(np.int64))
 
     def add_episodes(self, steps: EncodedSteps, is_trap: np.ndarray) -> np.ndarray:
         """Add episodes that lie end to end, no more than ``capacity`` transitions. Returns their slots."""
         self._open_lanes(1)
-        return self._add(steps, is_trap, np.flatnonzero(np.roll(steps.ends, 1)))
+        return self._add(steps, is_trap, np.flatnonzero(np.roll(steps.ends, 1)), _IN_TURN)
 
     def cut(self, lanes: Iterable[int] | None = None) -> None:
         """End the episodes under way in these envs, or in all. They keep their last observation to bootstrap from."""
@@ -87,13 +93,13 @@ class Storage:
                 self.free[self.counts[FREE]] = row
                 self.counts[FREE] += 1
 
-    def cut_where_different(self, observations: Arrays) -> None:
-        """End the episodes that have not reached these observations, one for each env."""
-        for lane, row in enumerate(self.lanes[: len(next(iter(observations.values()))), 0].tolist()):
-            if row != CLOSED:
+    def cut_where_different(self, observations: Arrays, envs: np.ndarray | None = None) -> None:
+        """End the episodes that have not reached these observations, one for each env or for each of ``envs``."""
+        for index, lane in enumerate(range(len(next(iter(observations.values())))) if envs is None else envs.tolist()):
+            if lane < len(self.lanes) and (row := self.lanes.item(lane, 0)) != CLOSED:
                 reached = self.observations(np.array([row]))
                 if any(
-                    (value[0] != observations[key][lane].astype(value.dtype)).any() for key, value in reached.items()
+                    (value[0] != observations[key][index].astype(value.dtype)).any() for key, value in reached.items()
                 ):
                     self.cut([lane])
 
@@ -101,7 +107,9 @@ class Storage:
         self.cut()
         self.lanes = np.full((count, 2), CLOSED)
 
-    def _add(self, steps: EncodedSteps, is_trap: np.ndarray, starts: np.ndarray | list[int]) -> np.ndarray:
+    def _add(
+        self, steps: EncodedSteps, is_trap: np.ndarray, starts: np.ndarray | list[int], envs: np.ndarray
+    ) -> np.ndarray:
         # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
         next_rows = first_rows = self._write(steps.next_observations, len(is_trap))
         if len(starts):
@@ -111,7 +119,7 @@ class Storage:
             infos[:, column] = steps.infos.get(key, 0)
         slots = np.empty(len(is_trap), np.int64)
         _link(
-            self.links, self.actions, self.rewards, self.infos, self.free, self.counts, self.lanes,
+            self.links, self.actions, self.rewards, self.infos, self.free, self.counts, self.lanes, envs,
             first_rows, next_rows, steps.actions, steps.rewards, infos, steps.terminated, steps.ends, is_trap, slots,
         )  # fmt: skip
         return slots
@@ -205,13 +213,13 @@ def _reserve(free: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> int:
 @kernel
 def _link(
     links: np.ndarray, actions: np.ndarray, rewards: np.ndarray, infos: np.ndarray,
-    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, first_rows: np.ndarray, next_rows: np.ndarray,
+    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, envs: np.ndarray, first_rows: np.ndarray, next_rows: np.ndarray,
     new_actions: np.ndarray, new_rewards: np.ndarray, new_infos: np.ndarray,
     terminated: np.ndarray, ends: np.ndarray, is_trap: np.ndarray, slots: np.ndarray,
 ) -> None:  # fmt: skip
     capacity, n_started = len(links), 0
     for i in range(len(slots)):
-        number, lane = counts[ADDED], i % len(lanes)
+        number, lane = counts[ADDED], envs[i] if len(envs) else i % len(lanes)
         slot = slots[i] = number % capacity
         if number >= capacity:
             for column in range(ROW, NEXT_ROW + links[slot, ENDED]):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomTD3, record_demos, wrap_env
@@ -20,6 +21,7 @@ KINDS = {
     "same step": lambda makers: SyncVectorEnv(makers, autoreset_mode="SameStep"),
     "disabled": lambda makers: SyncVectorEnv(makers, autoreset_mode="Disabled"),
     "one array": lambda makers: SyncVectorEnv(makers, copy=False),
+    "next step, wrapped": lambda makers: gym.vector.VectorWrapper(SyncVectorEnv(makers)),
 }
 
 
@@ -71,6 +73,18 @@ def test_other_actions_and_a_seed(cls):
         return model.replay_buffer.to_transitions().rewards.tolist()
 
     assert rewards() == rewards()
+
+
+def test_an_env_that_is_vectorised_itself(tmp_path):
+    model = trained(gym.make_vec("CartPole-v1", 3, "vector_entry_point"), 300, n_steps=3)
+    log = model.replay_buffer.to_transitions()
+    position, speed = log.observations[:, :2].T
+    np.testing.assert_allclose(log.next_observations[:, 0], position + 0.02 * speed, atol=1e-6)
+    assert log.rewards.all() and 300 - log.terminations.sum() <= len(log) < 300
+    assert log.truncations.sum() <= 3  # Episodes are stored whole.
+    assert_exports(model, tmp_path, np.zeros(4))
+    with pytest.raises(ValueError, match="resets in a step of its own needs our own replay buffer"):
+        trained(gym.make_vec("CartPole-v1", 3), replay_buffer_class=ReplayBuffer, per=False)
 
 
 def test_export_names_the_wrappers_that_it_does_not_hold(tmp_path):

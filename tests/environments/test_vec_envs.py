@@ -112,6 +112,10 @@ def test_an_env_that_returns_one_array_keeps_its_last_observations():
     np.testing.assert_array_equal(stacked.next_observations[:, 2], stacked.rewards)
 
 
+def test_last_observations_are_exact_under_vec_normalize():
+    assert_counted(trained(VecNormalize(make_vec_env(Counter), clip_obs=0.5)).replay_buffer.to_transitions())
+
+
 def test_wrap_env_copies_the_last_observation():
     env = wrap_env(Counter(1, lambda values: (values,), spaces.Tuple([SPACE]), in_place=True))
     env.reset()

@@ -50,7 +50,7 @@ def test_the_state_is_the_released_one():
     assert scale.get_extra_state().tolist() == pytest.approx([0.25, 4, 28**0.5])
 
 
-@pytest.mark.parametrize("dust", [DUST[0]])
+@pytest.mark.parametrize("dust", [DUST[0], 1e6 + 0.1 - 1e6 - 0.1], ids=["known by its digits", "taken for a reward"])
 def test_rewards_that_follow_dust_are_learned(dust):
     steps = itertools.count()
     env = Bandit(
