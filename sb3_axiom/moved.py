@@ -66,6 +66,8 @@ NAMES = {
     "envs.stepper.Stepper": "envs.checked.CheckedEnv",
     "export.graph.Graph": "export.graph.ActingGraph",
     "export.interface.Interface": "export.contract.Contract",
+    "replay.columns.Column": "replay.pools.Pool",
+    "replay.columns.FrameColumn": "replay.pools.FramePool",
     "replay.store.Store": "replay.sampler.Sampler",
     "zoo.callbacks.Record": "zoo.runs.callbacks.RunRecorder",
     "zoo.gif.Recording": "zoo.plots.gif.GifRecorder",

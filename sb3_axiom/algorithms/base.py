@@ -516,7 +516,7 @@ class AxiomAlgorithm(Saved):
         if deterministic or not codec.n_branches:
             return policy.predict(observation, state, episode_start, True, action_masks)
         arrays, is_batch = policy.check_observation(observation, action_masks)
-        rows = self.collector.act(arrays, rng, "torch")  # A program's buffers would not serve two threads.
+        rows = self.collector.acting.once(arrays, rng)
         randomize(rows, self.exploration_rate, codec, arrays.get(MASK_KEY), rng)
         self.perturb_parameters(rows, None, rng)
         actions = codec.decode(rows)

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_axiom.replay import Batch
+from sb3_axiom.replay import Drawn
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
 #: How many transitions stand for the new ones when the scaling is measured.
@@ -20,7 +20,7 @@ class StockReplay:
     """It holds no state of its own. Its batches are evenly weighted, with no demonstrations."""
 
     has_trap_rule = has_raw_rewards = False
-    n_steps, trap_penalty = 1, 0.0
+    n_steps, trap_penalty, info_keys = 1, 0.0, ()
 
     def __init__(
         self, buffer: ReplayBuffer, observations: ObservationCodec, actions: ActionCodec, gamma: float
@@ -60,42 +60,27 @@ class StockReplay:
             buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]
             buffer.dones[buffer.pos - 1] = 1
 
-    def draw(
-        self, batch_size: int, rng: Any, beta: float = 1.0, env: VecNormalize | None = None, reward_scale: float = 1.0
-    ) -> tuple[Batch, Any]:
-        samples, observations, n_branches = (
-            self.buffer.sample(batch_size, env=env),
-            self.observation_codec,
-            self.action_codec.n_branches,
-        )
-
-        def flat(tensor: Any) -> np.ndarray:
-            return tensor.cpu().numpy().astype(np.float32).ravel()
-
-        def leaves(tensors: Any) -> Arrays:
-            tensors = observations.to_arrays(tensors)
-            return {x.name: tensors[x.name].cpu().numpy().reshape(batch_size, *x.shape) for x in observations.leaves}
-
-        rows = flat(samples.actions).reshape(batch_size, self.action_codec.width)
-        batch = Batch(
-            leaves(samples.observations),
-            rows[:, :n_branches].astype(np.int64),
-            rows[:, n_branches:],
-            flat(samples.rewards) * np.float32(reward_scale),
-            leaves(samples.next_observations),
-            flat(samples.dones),
-            np.full(batch_size, self.gamma, np.float32) if samples.discounts is None else flat(samples.discounts),
-            np.ones(batch_size, np.float32),
-            np.zeros(batch_size, np.bool_),
-        )
-        return batch, None
+    def fill(self, drawn: Drawn, rng: Any, beta: float, env: VecNormalize | None, factor: float) -> None:
+        samples, batch, n_branches = self.buffer.sample(drawn.size, env=env), drawn.batch, self.action_codec.n_branches
+        actions = samples.actions.reshape(drawn.size, -1)
+        pairs = [(batch.choices, actions[:, :n_branches]), (batch.parameters, actions[:, n_branches:])]
+        pairs += [(batch.rewards, samples.rewards * factor), (batch.terminated, samples.dones)]
+        pairs += [] if samples.discounts is None else [(batch.discounts, samples.discounts)]
+        for name in ("observations", "next_observations"):
+            leaves = self.observation_codec.to_arrays(getattr(samples, name))
+            pairs += [(out, leaves[key]) for key, out in getattr(batch, name).items()]
+        batch.discounts[:], batch.weights[:] = self.gamma, 1
+        for out, tensor in pairs:
+            out[...] = tensor.cpu().numpy().reshape(out.shape)
 
     def update_priorities(self, rows: Any, td_errors: np.ndarray) -> None:
         """It has none."""
 
     def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
-        batch, _ = self.draw(N_MEASURED, None, env=env)
-        yield batch.observations, batch.rewards
+        samples, codec = self.buffer.sample(N_MEASURED, env=env), self.observation_codec
+        leaves: Any = codec.to_arrays(samples.observations)  # type: ignore[arg-type]
+        observations = {x.name: leaves[x.name].cpu().numpy().reshape(N_MEASURED, *x.shape) for x in codec.leaves}
+        yield observations, samples.rewards.cpu().numpy().ravel()
 
     def logged(self) -> dict[str, float]:
         return {}

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_axiom.arrays import as_tensor
-from sb3_axiom.engines.eager import Function, TorchEngine, map_arrays, to_arrays
+from sb3_axiom.engines.eager import Function, Run, TorchEngine, map_arrays, to_arrays
 from sb3_axiom.engines.record import Recording, storage_key
 from sb3_axiom.engines.watch import Watch
 from sb3_axiom.spaces import Arrays
-
-#: Gives the function's results for what its inputs hold now.
-Replay = Callable[[], Arrays]
 
 MAX_PROGRAMS = 8
 # A recording takes as long as many runs, so it has to be paid for: the credit grows by one with each run.
@@ -23,42 +20,34 @@ MAX_CREDIT, COST_OF_NEW_SHAPES, COST_OF_A_CHANGE = 1200, 100, 300
 PAUSE = 10_000
 
 
-class StaticInputs:
-    """A function's arguments at fixed addresses. A GPU's are filled through pinned memory, so that no copy stalls."""
+class Binding:
+    """A function's arguments as tensors at fixed addresses. On a CPU they are the caller's own arrays."""
 
-    def __init__(self, arguments: tuple[Any, ...], device: th.device) -> None:
-        self._hosts: list[np.ndarray] = []
-        self._transfers: list[tuple[th.Tensor, th.Tensor]] = []
+    def __init__(self, arrays: tuple[Any, ...], device: th.device) -> None:
+        self.arrays = arrays
+        #: For a GPU: each array, its copy in pinned memory so that no transfer stalls, and its tensor.
+        self.transfers: list[tuple[th.Tensor, th.Tensor, th.Tensor]] = []
 
         def place(array: np.ndarray) -> th.Tensor:
-            tensor = host = as_tensor(array, th.device("cpu")).clone(memory_format=th.contiguous_format)
-            if device.type == "cuda":
-                host, tensor = host.pin_memory(), th.empty_like(host, device=device)
-                self._transfers.append((tensor, host))
-            self._hosts.append(host.numpy())
-            return tensor
+            if device.type == "cpu":
+                return th.from_numpy(array)
+            host = th.from_numpy(array)
+            self.transfers.append((host, host.pin_memory(), th.empty_like(host, device=device)))
+            return self.transfers[-1][2]
 
-        self.arguments = map_arrays(place, arguments)
-
-    def load(self, arrays: list[np.ndarray]) -> None:
-        """The last transfer is over, since each run ends by waiting for the device."""
-        for host, array in zip(self._hosts, arrays, strict=True):
-            host[...] = array
-        for tensor, pinned in self._transfers:
-            tensor.copy_(pinned, non_blocking=True)
+        self.arguments = map_arrays(place, arrays)
 
 
 @dataclass
 class _Program:
-    inputs: StaticInputs
     watch: Watch
-    replay: Replay
+    replay: Run
     #: Kept until a second recording, of a fresh batch, has borne it out.
     recording: Recording | None
 
 
 class CapturingEngine(TorchEngine):
-    """Records the function for each shape of its arguments, and replays that for as long as it is true to it.
+    """Records the function for each binding, and replays that for as long as it is true to it.
 
     A recording is a real run through torch. It is undone and replayed, so that no result depends on when it was made.
 
@@ -71,38 +60,39 @@ class CapturingEngine(TorchEngine):
     ) -> None:
         super().__init__(function, device)
         self._on_obstacle, self._insists = on_obstacle, insists
-        self._programs: dict[Any, _Program] = {}
+        self._programs: dict[Binding, _Program] = {}
         self._credit, self._pause, self._has_failed = MAX_CREDIT, 0, False
         self._circumstances: Watch | None = None
 
-    def compile(self, recording: Recording, inputs: StaticInputs, results: dict[str, th.Tensor]) -> Replay:
+    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Run:
         raise NotImplementedError
 
-    def __call__(self, *arguments: Any) -> Arrays:
+    def bind(self, *arguments: Any) -> Run:
+        return partial(self._run, Binding(arguments, self.device))
+
+    def _run(self, binding: Binding) -> Arrays:
         if self._pause:
             self._pause -= 1
-            return super().__call__(*arguments)
+            return self(*binding.arrays)
+        for host, pinned, tensor in binding.transfers:  # The last ones are over, since each run waits for the device.
+            tensor.copy_(pinned.copy_(host), non_blocking=True)
         self._credit += 1
-        key, arrays = _flatten(arguments)
-        program = self._programs.get(key)
+        program = self._programs.get(binding)
         change = program and program.watch.change()
         if program and not change:
-            program.inputs.load(arrays)
-            return program.replay() if program.recording is None else self._try(key, program.inputs, program)
+            return program.replay() if program.recording is None else self._try(binding, program)
         self._credit = min(self._credit, MAX_CREDIT) - (COST_OF_A_CHANGE if change else COST_OF_NEW_SHAPES)
         if self._credit < 0 and not self._insists:
             self._step_aside(f"{change or 'the shape of the batch'} keeps changing", program.watch if program else None)
-            return super().__call__(*arguments)
-        inputs = StaticInputs(arguments, self.device)
-        inputs.load(arrays)
-        return self._try(key, inputs, None)
+            return self(*binding.arrays)
+        return self._try(binding, None)
 
-    def _try(self, key: Any, inputs: StaticInputs, program: _Program | None) -> Arrays:
+    def _try(self, binding: Binding, program: _Program | None) -> Arrays:
         """Run through torch, and hold a program to that: a new one, or one that has run only once."""
-        self._programs.pop(key, None)
+        self._programs.pop(binding, None)
         generators = _Generators(self.device)
         with Watch(self.function) as watch, Recording() as recording:
-            results = self.function(*inputs.arguments)
+            results = self.function(*binding.arguments)
         expected = {name: values.copy() for name, values in to_arrays(results).items()}
         doubt, fault = recording.doubt, watch.doubt
         if not fault and (change := watch.change()):
@@ -119,12 +109,12 @@ class CapturingEngine(TorchEngine):
 
         if not (doubt or fault):
             try:
-                replay = program.replay if program else self.compile(recording, inputs, results)
+                replay = program.replay if program else self.compile(recording, binding, results)
                 swap()
                 if _agree(replayed := replay(), expected):
                     used = set(map(storage_key, recording.outer_tensors()))
                     watch.forget(lambda owner: isinstance(owner, th.Tensor) and storage_key(owner) not in used)
-                    self._keep(key, _Program(inputs, watch, replay, None if program else recording))
+                    self._keep(binding, _Program(watch, replay, None if program else recording))
                     return replayed
                 fault = "its replay does not agree with torch"
             except Exception as error:  # Whatever went wrong, torch has made this run and can make the next.
@@ -139,8 +129,8 @@ class CapturingEngine(TorchEngine):
         self._has_failed = True
         return expected
 
-    def _keep(self, key: Any, program: _Program) -> None:
-        self._programs[key] = program
+    def _keep(self, binding: Binding, program: _Program) -> None:
+        self._programs[binding] = program
         if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         if program.recording is None:
@@ -172,21 +162,6 @@ class _Generators:
         states, self._states = self._states, [generator.get_state() for generator in self._generators]
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
-
-
-def _flatten(arguments: tuple[Any, ...]) -> tuple[Any, list[np.ndarray]]:
-    """All about the arguments that a recording fixes, and their arrays."""
-    fixed: list[Any] = []
-    arrays: list[np.ndarray] = []
-    for argument in arguments:
-        if isinstance(argument, np.ndarray):
-            arrays.append(argument)
-        elif isinstance(argument, dict):
-            fixed += argument
-            arrays += argument.values()
-        else:
-            fixed.append(argument)
-    return (*fixed, *[(array.shape, array.dtype) for array in arrays]), arrays
 
 
 def _are_alike(first: Recording, second: Recording) -> bool:

@@ -1,6 +1,7 @@
 """The torch engine: it calls the function, and so defines what the other engines must give."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from sb3_axiom.spaces import Arrays
 
 #: Tensors in, and named tensors out. An argument is a tensor, a dict of tensors, or anything hashable.
 Function = Callable[..., dict[str, th.Tensor]]
+#: Gives a function's results, which the next call may overwrite.
+Run = Callable[[], Arrays]
 
 
 def map_arrays(function: Callable[[np.ndarray], Any], arguments: tuple[Any, ...]) -> list[Any]:
@@ -44,9 +47,13 @@ class TorchEngine:
         self.function, self.device = function, device
 
     def __call__(self, *arguments: Any) -> Arrays:
-        """The function's results, which the next call may overwrite."""
+        """Run it once, through torch. It gets copies, which it may keep."""
         device = self.device
-        return to_arrays(self.function(*map_arrays(lambda array: as_tensor(array, device), arguments)))
+        return to_arrays(self.function(*map_arrays(lambda array: as_tensor(array.copy(), device), arguments)))
+
+    def bind(self, *arguments: Any) -> Run:
+        """What runs it on whatever these arrays hold by then. They are writable, and not float64."""
+        return partial(self, *arguments)
 
     def review(self) -> None:
         """Look at whether the ``obstacle`` may have gone."""

@@ -28,15 +28,15 @@ import torch as th
 from sb3_axiom.engines.places import Place, Places
 
 #: A LIBRARY holds no state of the user's, and is not looked into. KNOWN code is, and is trusted to use nothing but tensors
-#: and plain values. OUTSIDE code is not.
-LIBRARY, KNOWN, OUTSIDE = range(3)
+#: and plain values. OUTSIDE code is not. Of torch's MODULES it is known that they read only the modules that they are given.
+LIBRARY, MODULES, KNOWN, OUTSIDE = range(4)
 
 _TORCH = Path(th.__file__).parent
 _FOLDERS = {
     Path(__file__).parent: LIBRARY,
     Path(__file__).parent.parent: KNOWN,
     Path(stable_baselines3.__file__).parent: KNOWN,
-    _TORCH / "nn" / "modules": KNOWN,
+    _TORCH / "nn" / "modules": MODULES,
     _TORCH: LIBRARY,
     Path(np.__file__).parent: LIBRARY,
 }
@@ -120,6 +120,9 @@ class Watch(Places):
         #: All the names that were mentioned, and those that outside code mentioned.
         self._names: set[str] = set()
         self._outside_names: set[str] = set()
+        #: With those of torch's modules, which are followed only where they were used.
+        self._arrivals: set[str] = set()
+        self._followed: set[tuple[int, types.CodeType]] = set()
         self._reached: dict[int, _Reached] = {}
         self._visited: dict[tuple[int, bool], Any] = {}
         #: The functions that have not run yet.
@@ -141,14 +144,18 @@ class Watch(Places):
             self._profiler.enable()
         else:
             sys.setprofile(self._profiler)
-        del self._profiler, self._reached, self._visited, self._codes, self._functions
+        del self._profiler, self._reached, self._visited, self._codes, self._functions, self._followed
 
     def _on_event(self, frame: types.FrameType, event: str, callee: Any) -> None:
-        if event == "call" and frame.f_code not in self._codes:
-            origin = self._codes[frame.f_code] = _origin(frame.f_code.co_filename)
-            # Dataclasses and named tuples make their methods from text.
-            if origin != LIBRARY and frame.f_code.co_name not in ("__new__", "__hash__"):
-                self._enter(frame, origin == OUTSIDE)
+        if event == "call":
+            code = frame.f_code
+            if (origin := self._codes.get(code)) is None:
+                origin = self._codes[code] = _origin(code.co_filename)
+                # Named tuples make their constructors from text.
+                if origin >= KNOWN and code.co_name != "__new__":
+                    self._enter(frame, origin == OUTSIDE)
+            if origin == MODULES:
+                self._enter_module_code(frame)
         elif event == "c_call":
             name, owner = callee.__name__, callee.__self__
             if name in _LEAKS and isinstance(owner, th.Tensor):
@@ -163,13 +170,11 @@ class Watch(Places):
         attributes, global_names, modules = _mentions(frame.f_code)
         new = attributes - (self._outside_names if is_outside else self._names)
         self._names |= new
+        self._arrivals |= new
         self._outside_names |= new if is_outside else set()
         for reached in list(self._reached.values()):
             self._follow(reached, new)
         if not is_outside:
-            for name in global_names & frame.f_globals.keys():
-                if name.startswith("_global_"):  # torch's hooks for all modules.
-                    self._visit(frame.f_globals[name], name, False)
             return
         if "__dict__" in attributes:
             self._suspect(f"{frame.f_code.co_name} reads __dict__")
@@ -182,6 +187,25 @@ class Watch(Places):
             self._visit(sys.modules[name], name, True)
         for function in self._functions.pop(frame.f_code, ()):
             self._visit_closure(function)
+
+    def _enter_module_code(self, frame: types.FrameType) -> None:
+        code, arguments = frame.f_code, frame.f_locals
+        for reached in [self._reached[id(x)] for x in arguments.values() if id(x) in self._reached]:
+            namespace = reached.namespace
+            if code.co_name == "__getattr__":
+                name = arguments["name"]
+                label, tables = f"{reached.label}.{name}", [namespace[table] for table in _MODULE_TABLES[:3]]
+                for table in [table for table in tables if name in table][:1]:
+                    self._visit(self.item(table, name, label), label, name in self._outside_names)
+                for table in () if any(name in table for table in tables) else tables:
+                    self.size(table, label)
+            elif (id(namespace), code) not in self._followed:
+                self._followed.add((id(namespace), code))
+                attributes, global_names, _ = _mentions(code)
+                self._arrivals |= attributes
+                self._follow(reached, attributes)
+                for name in [name for name in global_names if name.startswith("_global_")]:  # Hooks for all modules.
+                    self._visit(frame.f_globals[name], name, False)
 
     def _follow(self, reached: _Reached, names: set[str]) -> None:
         namespace = reached.namespace
@@ -203,7 +227,7 @@ class Watch(Places):
         if id(owner) not in self._reached or is_outside > self._reached[id(owner)].is_outside:
             reached = self._reached[id(owner)] = _Reached(vars(owner), label, is_outside)
             if may_grow:
-                self.namespace(reached.namespace, self._names, label)
+                self.namespace(reached.namespace, self._arrivals, label)
             self._follow(reached, self._names.copy())
 
     def _visit(self, value: Any, label: str, is_outside: bool) -> None:

@@ -1,5 +1,6 @@
 """The collector: it acts, steps the env and stores. This is SB3's rollout, without its overhead."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,28 +12,49 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_axiom.engines.eager import TorchEngine
 from sb3_axiom.engines.selection import make_engine
 from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.gym_vector import RESET_STEP
 from sb3_axiom.envs.normalization import frozen
 from sb3_axiom.learner.exploration import randomize
-from sb3_axiom.learner.noise import NoiseLayout
+from sb3_axiom.learner.noise import NoiseLayout, redraw
 from sb3_axiom.learner.spec import AlgorithmSpec
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.spaces import MASK_KEY, Arrays
 
 
 class Acting:
-    """The policy's greedy actions under noise on its weights, as a function for an engine."""
+    """The policy's greedy legal actions, encoded, under a new draw of the noise on its weights."""
 
-    def __init__(self, model: AlgorithmSpec) -> None:
-        self.policy = model.policy
-        self.noise_layout = NoiseLayout(model.phases(), 0.0)
+    def __init__(self, model: AlgorithmSpec, engine: str) -> None:
+        self.policy, self.noise_layout = model.policy, NoiseLayout(model.phases(), 0.0)
+        self.engine = make_engine(self._greedy, model.policy.device, engine, model.verbose)
 
-    def run(self, observations: Tensors, noise: Tensors) -> Tensors:
+    def _greedy(self, observations: Tensors, noise: Tensors) -> Tensors:
         with th.no_grad(), self.noise_layout.applied(noise):
             return {"rows": self.policy.greedy(observations)}
+
+    def once(self, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """Through torch and with arrays of its own, so from any thread."""
+        redraw(noise := self.noise_layout.for_acting(), rng)
+        self.policy.set_training_mode(False)
+        return self.engine(observations, noise)["rows"]
+
+    def bind(self, like: Arrays) -> Callable[[Arrays, np.random.Generator], np.ndarray]:
+        """As ``once``, through the engine, for observations of these shapes and dtypes."""
+        inputs = {key: np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype) for key, x in like.items()}
+        noise, set_training_mode = self.noise_layout.for_acting(), self.policy.set_training_mode
+        run = self.engine.bind(inputs, noise)
+
+        def act(observations: Arrays, rng: np.random.Generator) -> np.ndarray:
+            for key, values in inputs.items():
+                values[...] = observations[key]
+            if noise:
+                redraw(noise, rng)
+            set_training_mode(False)
+            return run()["rows"].copy()
+
+        return act
 
 
 class Collector:
@@ -43,10 +65,11 @@ class Collector:
         #: Whether the next reset is the one after a checkpoint.
         self.resumes = False
         self._checked: CheckedEnv | None = None
-        self._engines: dict[str, tuple[Acting, TorchEngine]] = {}
+        self._key: Any = None
+        self._env: VecEnv | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engines": {}}  # An engine holds addresses.
+        return {**vars(self), "_key": None, "_acting": None, "_act": None}  # An engine holds addresses.
 
     @property
     def env(self) -> CheckedEnv:
@@ -90,15 +113,18 @@ class Collector:
             noise.reset()
             model.action_noise = noise
 
-    def act(self, observations: Arrays, rng: np.random.Generator, engine_name: str) -> np.ndarray:
-        """The greedy legal actions, encoded, under a new draw of the noise on the weights."""
+    @property
+    def acting(self) -> Acting:
         model = self.model
-        if engine_name not in self._engines or self._engines[engine_name][0].policy is not model.policy:
-            actor = Acting(model)
-            self._engines[engine_name] = actor, make_engine(actor.run, model.policy.device, engine_name, model.verbose)
-        actor, engine = self._engines[engine_name]
-        actor.policy.set_training_mode(False)
-        return engine(observations, actor.noise_layout.for_acting(rng))["rows"].copy()
+        if (model.policy, model.engine) != self._key:
+            self._acting, self._env, self._key = Acting(model, model.engine), None, (model.policy, model.engine)
+        return self._acting
+
+    def act(self, observations: Arrays) -> np.ndarray:
+        model, acting = self.model, self.acting
+        if model.env is not self._env:
+            self._act, self._env = acting.bind(observations), model.env
+        return self._act(observations, model.rng)
 
     def sample_action(self, learning_starts: int, action_noise: Any, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same encoded for the buffer."""
@@ -108,7 +134,7 @@ class Collector:
         if is_warming_up and not (progress.is_fine_tuning or progress.is_pretrained or model.imitates):
             rows, epsilon = np.zeros((n_envs, codec.width), np.float32), 1.0
         else:
-            rows = self.act(observations, model.rng, model.engine)
+            rows = self.act(observations)
         if epsilon or MASK_KEY in observations:
             randomize(rows, epsilon, codec, observations.get(MASK_KEY), model.rng)
         model.perturb_parameters(rows, action_noise, model.rng)

@@ -16,6 +16,11 @@ from sb3_axiom.spaces import Arrays
 WEIGHTS, DROPOUT = "noisy layers", "dropout layers"
 
 
+def redraw(noise: Arrays, rng: np.random.Generator) -> None:
+    for name, out in noise.items():
+        (rng.random if name == DROPOUT else rng.standard_normal)(dtype=np.float32, out=out)
+
+
 class NoiseLayout:
     """Which of the draws belong to which layer."""
 
@@ -29,15 +34,17 @@ class NoiseLayout:
         self.n_online = sum(self.noisy.get(layer, 0) for layer in online)  # type: ignore[call-overload]
         self.n_weights, self.n_dropout = sum(self.noisy.values()), sum(self.dropped.values())
 
-    def for_acting(self, rng: np.random.Generator) -> Arrays:
-        return {WEIGHTS: rng.standard_normal(self.n_online, np.float32)} if self.n_online else {}
+    def for_acting(self) -> Arrays:
+        """Room for the draws, as ``for_update``."""
+        return {WEIGHTS: np.zeros(self.n_online, np.float32)} if self.n_online else {}
 
-    def for_update(self, rng: np.random.Generator, batch_size: int, declared: Mapping[str, int]) -> Arrays:
-        noise = {name: rng.standard_normal((batch_size, width), np.float32) for name, width in declared.items()}
+    def for_update(self, batch_size: int, declared: Mapping[str, int]) -> Arrays:
+        """Room for the draws, which ``redraw`` fills."""
+        noise = {name: np.zeros((batch_size, width), np.float32) for name, width in declared.items()}
         if self.n_dropout:
-            noise[DROPOUT] = rng.random((batch_size, self.n_dropout), np.float32)
+            noise[DROPOUT] = np.zeros((batch_size, self.n_dropout), np.float32)
         if self.n_weights:
-            noise[WEIGHTS] = rng.standard_normal(self.n_weights, np.float32)
+            noise[WEIGHTS] = np.zeros(self.n_weights, np.float32)
         return noise
 
     @contextmanager

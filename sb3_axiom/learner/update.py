@@ -28,11 +28,10 @@ class Update:
         self.descents = [Descent(phase.optimizer, model.mixed_precision) for phase in phases]
         self.noise_layout = NoiseLayout(phases, model.policy.dropout)
 
-    def run(self, due: tuple[bool, ...], moved: tuple[bool, ...], numbers: th.Tensor, *fields: Any) -> Tensors:
+    def run(self, plan: Sequence[tuple[bool, bool]], numbers: th.Tensor, *fields: Any) -> Tensors:
         """Once a loss or a gradient is not finite, nothing more is changed.
 
-        :param due: Which phases run.
-        :param moved: Which phases' targets move afterwards.
+        :param plan: For each phase, whether it runs, and whether its target moves afterwards.
         :param numbers: ``tau``, and the learning rate of each group of parameters.
         """
         model, batch, failed = self.model, Batch(*fields), None
@@ -41,7 +40,7 @@ class Update:
         tau = next(values)
         try:
             with self.noise_layout.applied(batch.noise), th.enable_grad():
-                for phase, descent, is_due in zip(phases, self.descents, due, strict=True):
+                for phase, descent, (is_due, _) in zip(phases, self.descents, plan, strict=True):
                     rates = list(islice(values, len(descent.groups)))
                     if is_due:
                         loss = self._loss(phase, batch)
@@ -55,11 +54,8 @@ class Update:
             model.policy.set_training_mode(False)
         if failed is not None:
             results[FAILED] = failed
-        if any(moved):
-            _move(
-                [x for x, moves in zip(phases, moved, strict=True) if moves],
-                tau if failed is None else tau - tau * failed,
-            )
+        if moved := [phase for phase, (_, moves) in zip(phases, plan, strict=True) if moves]:
+            _move(moved, tau if failed is None else tau - tau * failed)
         return {
             name: x.detach().float() if x.requires_grad or x.dtype != th.float32 else x for name, x in results.items()
         }

@@ -1,26 +1,49 @@
 """The updater: it draws batches, has an engine run the phases, and sets priorities. It knows no environment."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom.engines.eager import TorchEngine
+from sb3_axiom.engines.eager import Run, TorchEngine
 from sb3_axiom.engines.selection import make_engine
+from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.learner.descent import Descent
+from sb3_axiom.learner.noise import redraw
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.learner.spec import AlgorithmSpec
 from sb3_axiom.learner.update import FAILED, NORM, TD_ERRORS, TOTAL, Update
+from sb3_axiom.replay import Drawn
 from sb3_axiom.spaces import Arrays
 
 #: Every so many updates, the scaling takes in new experience.
 SCALING_INTERVAL = 256
+#: For how many batch sizes the arrays are kept.
+MAX_ROOMS = 4
+
+
+class _Room(NamedTuple):
+    """The arrays of one batch size, and what runs each plan of phases on them."""
+
+    drawn: Drawn
+    noise: Arrays
+    runs: dict[Any, Run]
+
+
+class _LogKeys(dict[str, str | None]):
+    """The logger's key for each of an update's results that has one."""
+
+    def __missing__(self, name: str) -> str | None:
+        self[name] = None if name.endswith((NORM, FAILED, TD_ERRORS)) else f"train/{name.replace(TOTAL, '_loss')}"
+        return self[name]
 
 
 class Updater:
     update: Update
     engine: TorchEngine
+    _rooms: dict[Any, _Room]
 
     def __init__(self, model: AlgorithmSpec) -> None:
         self.model = model
@@ -44,7 +67,13 @@ class Updater:
             self.engine = make_engine(
                 update.run, device, model.engine, model.verbose, next(filter(None, obstacles), None)
             )
-            self._mover = make_engine(update.move_targets, device, "torch" if self.engine.obstacle else model.engine, 0)
+            mover = make_engine(update.move_targets, device, "torch" if self.engine.obstacle else model.engine, 0)
+            self._tau = np.zeros((), np.float32)
+            self._numbers = np.zeros(1 + sum(len(descent.groups) for descent in update.descents), np.float32)
+            self._move, self._rooms = mover.bind(self._tau), {}
+            self._log_keys = _LogKeys(
+                {"critic" + TOTAL: f"train/{model.loss_name}", "critic" + NORM: "train/grad_norm"}
+            )
             self.update, self._key = update, key
         return phases
 
@@ -52,45 +81,54 @@ class Updater:
         self, count: int, batch_size: int, normalizer: VecNormalize | None, after_each: Callable[[], None] | None = None
     ) -> None:
         """Make ``count`` updates, and log the mean of each figure."""
-        model, phases, rng = self.model, self.prepare(), self.model.rng
-        replay, policy, declared = model.replay, model.policy, model.noise()
+        model, phases = self.model, self.prepare()
+        replay, policy, progress, rng = model.replay, model.policy, model.progress, model.rng
         replay.gamma, replay.n_steps, replay.trap_penalty = model.gamma, model.n_steps, model.trap_penalty
         optimizers = [phase.optimizer for phase in phases]
         model._update_learning_rate(optimizers)
-        numbers = np.array([model.tau, *[group["lr"] for x in optimizers for group in x.param_groups]], np.float32)
+        self._numbers[:] = [model.tau, *[group["lr"] for optimizer in optimizers for group in optimizer.param_groups]]
         policy.set_training_mode(False)
-        sums: dict[str, list[float]] = {}
-        for _ in range(count):
-            if model.progress.scaling_is_due or model._n_updates % SCALING_INTERVAL == 0:
+        drawn, noise, runs = self._room(batch_size, normalizer, replay)
+        sums: dict[str, float] = {}
+        counts: dict[str, int] = {}
+        for number in range(model._n_updates + 1, model._n_updates + count + 1):
+            if progress.scaling_is_due or number % SCALING_INTERVAL == 1:
                 self.update_scaling(normalizer)
-            batch, rows = replay.draw(batch_size, rng, model.beta, normalizer, policy.reward_scale.factor)
-            noise, number = self.update.noise_layout.for_update(rng, batch_size, declared), model._n_updates + 1
-            due = tuple([number % phase.every == 0 for phase in phases])
-            moved = tuple([x.target_every is not None and number % x.target_every == 0 for x in phases])
-            results = self.engine(due, moved, numbers, *batch[:-1], noise)
+            replay.fill(drawn, rng, model.beta, normalizer, policy.reward_scale.factor)
+            if noise:
+                redraw(noise, rng)
+            # For each phase: whether it runs, and whether its target moves.
+            plan = tuple([(number % x.every == 0, number % (x.target_every or math.inf) == 0) for x in phases])
+            if plan not in runs:
+                runs[plan] = self.engine.bind(plan, self._numbers, *drawn.batch[:-1], noise)
+            results = runs[plan]()
             if results.get(FAILED):
                 raise self._not_finite(phases, results)
             if TD_ERRORS in results:
-                replay.update_priorities(rows, results[TD_ERRORS])
-            elif model.per and all(due):
+                replay.update_priorities(drawn.rows, results[TD_ERRORS])
+            elif model.per and all(is_due for is_due, _ in plan):
                 raise ValueError("per=True needs a phase whose Loss has td_errors; give them, or per=False")
             model._n_updates = number
             for name, value in results.items():
-                if name != TD_ERRORS:
-                    total = sums.setdefault(name, [0, 0])
-                    total[0] += value.item()
-                    total[1] += 1
+                if key := self._log_keys[name]:
+                    sums[key], counts[key] = sums.get(key, 0) + value.item(), counts.get(key, 0) + 1
             if after_each is not None:
                 after_each()
-        self._log(sums)
-
-    def _log(self, sums: dict[str, list[float]]) -> None:
-        model, record = self.model, self.model.logger.record
-        renamed = {"critic" + TOTAL: model.loss_name, "critic" + NORM: "grad_norm"}
-        for name, (total, count) in sums.items():
-            if name in renamed or not name.endswith((NORM, FAILED)):
-                record(f"train/{renamed.get(name) or name.replace(TOTAL, '_loss')}", total / count)
+        record = model._logger.record
+        for key, total in sums.items():
+            record(key, total / counts[key])
         record("train/n_updates", model._n_updates, exclude="tensorboard")
+
+    def _room(self, batch_size: int, normalizer: VecNormalize | None, replay: Any) -> _Room:
+        normalized, declared = () if normalizer is None else observation_moments(normalizer), self.model.noise()
+        key = (batch_size, self.model.imitates, *normalized, *replay.info_keys, *declared.items())
+        if key not in self._rooms:
+            leaves = replay.observation_codec.leaves
+            as_floats = [leaf.name for leaf in leaves if leaf.dtype.kind == "f" or leaf.name in normalized]
+            drawn = Drawn(batch_size, leaves, as_floats, replay.action_codec, replay.info_keys)
+            self._rooms = dict(list(self._rooms.items())[1 - MAX_ROOMS :])
+            self._rooms[key] = _Room(drawn, self.update.noise_layout.for_update(batch_size, declared), {})
+        return self._rooms[key]
 
     def _not_finite(self, phases: Sequence[Phase], results: Arrays) -> FloatingPointError:
         figures = {
@@ -105,7 +143,8 @@ class Updater:
 
     def move_targets(self) -> None:
         self.prepare()
-        self._mover(np.array(self.model.tau, np.float32))
+        self._tau[...] = self.model.tau
+        self._move()
 
     def update_scaling(self, normalizer: VecNormalize | None) -> None:
         """Let the statistics behind ``normalize_obs`` and ``reward_scale`` take in the new experience."""

@@ -1,11 +1,11 @@
 """What a draw from the replay buffer gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_axiom.spaces import Arrays
+from sb3_axiom.spaces import ActionCodec, Arrays, Leaf
 
 
 class Batch(NamedTuple):
@@ -57,3 +57,49 @@ class Rows(NamedTuple):
     is_trap: np.ndarray
     #: The ``info_keys`` fields of the window's first step.
     info: Arrays
+
+
+class Drawn:
+    """Room for a draw, which can be filled again and again. ``batch`` and ``rows`` are views of it.
+
+    :param as_floats: The leaves of the observation to hold as float32, and not in their own dtype.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        leaves: Sequence[Leaf],
+        as_floats: Collection[str],
+        actions: ActionCodec,
+        info_keys: Sequence[str],
+    ) -> None:
+        self.size, self.uniform = size, np.zeros(size)
+        #: Each transition's slot, and the rows of the pool at which its window begins and ends.
+        self.slots, self.pool_rows = np.zeros(size, np.int64), np.zeros((2, size), np.int64)
+        #: The reward, terminated, the discount and the importance weight.
+        self.numbers = np.zeros((4, size), np.float32)
+        self.is_trap, self.is_demo = np.zeros((2, size), np.bool_)
+        self.choices = np.zeros((size, actions.n_branches), np.int64)
+        self.parameters = np.zeros((size, actions.n_parameters), np.float32)
+        #: ``[2, size, ...]``: where each window begins, and where it ends.
+        self.observations = {
+            x.name: np.zeros((2, size, *x.shape), np.float32 if x.name in as_floats else x.dtype) for x in leaves
+        }
+        self.infos = {key: np.zeros(size) for key in info_keys}
+        self.extras = {key: np.zeros(size, np.float32) for key in info_keys}
+
+        first, last = ({key: values[n] for key, values in self.observations.items()} for n in range(2))
+        rewards, terminated, discounts, weights = self.numbers
+        self.batch = Batch(
+            first,
+            self.choices,
+            self.parameters,
+            rewards,
+            last,
+            terminated,
+            discounts,
+            weights,
+            self.is_demo,
+            self.extras,
+        )
+        self.rows = Rows(self.slots, self.is_demo, self.is_trap, self.infos)

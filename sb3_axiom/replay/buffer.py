@@ -15,10 +15,11 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_axiom.data import EncodedSteps, Transitions
+from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.files import check_format_version
 from sb3_axiom.machine import usable_memory
 from sb3_axiom.replay import statistics
-from sb3_axiom.replay.batch import Batch, Rows
+from sb3_axiom.replay.batch import Batch, Drawn, Rows
 from sb3_axiom.replay.experience import ExperienceReader
 from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap, apply_rule
 from sb3_axiom.replay.sampler import Sampler, demo_count
@@ -128,6 +129,10 @@ class AxiomReplayBuffer(ReplayBuffer):
         return self.n_transitions == self.experience.storage.capacity
 
     @property
+    def info_keys(self) -> list[str]:
+        return self.reader.info_keys
+
+    @property
     def has_trap_rule(self) -> bool:
         return self.reader.traps is not None
 
@@ -219,70 +224,50 @@ class AxiomReplayBuffer(ReplayBuffer):
         env: VecNormalize | None = None,
         reward_scale: float = 1.0,
     ) -> tuple[Batch, Rows]:
+        """As ``fill``, into new arrays."""
+        normalized = () if env is None else observation_moments(env)
+        drawn = Drawn(batch_size, self.observation_codec.leaves, normalized, self.action_codec, self.info_keys)
+        self.fill(drawn, rng, beta, env, reward_scale)
+        return drawn.batch, drawn.rows
+
+    def fill(
+        self, drawn: Drawn, rng: np.random.Generator, beta: float, env: VecNormalize | None, factor: float
+    ) -> None:
         """Draw a batch, demonstrations first.
 
-        Their share is ``demo_fraction``, or their share of all priority if that is larger. Importance weights are
-        normalised within each of the two: correcting for the quota would cancel it.
+        Importance weights are normalised within each of the two: correcting for the quota would cancel it.
 
         :param beta: The exponent of the importance weights.
         :param env: Normalises observations and rewards with its current statistics.
-        :param reward_scale: A factor on the rewards, after that.
+        :param factor: On the rewards, after that.
         """
-        if self.is_empty:
+        size, demos, n_demo, scale, limit = drawn.size, self.demos, 0, float(factor), math.inf
+        if demos:
+            n_demo = demo_count(size, self.demo_fraction, demos, self.experience, rng.random())
+            drawn.is_demo[:n_demo], drawn.is_demo[n_demo:] = True, False
+        elif not self.experience.storage.n_added:
             raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
-        n_demo = (
-            demo_count(batch_size, self.demo_fraction, self.demos, self.experience, rng.random()) if self.demos else 0
-        )
-        if not n_demo:
-            batch, rows = self._gather(self.experience, batch_size, rng, beta, env, reward_scale)
-        elif self.demos and n_demo == batch_size:
-            batch, rows = self._gather(self.demos, batch_size, rng, beta, env, reward_scale)
-        elif self.demos:
-            first = self._gather(self.demos, n_demo, rng, beta, env, reward_scale)
-            second = self._gather(self.experience, batch_size - n_demo, rng, beta, env, reward_scale)
-            batch, rows = _joined(first[0], second[0]), _joined(first[1], second[1])
-        n_traps = int(np.count_nonzero(rows.is_trap)) if self.reader.n_traps else 0
-        self.n_sampled["demo"] += n_demo
-        self.n_sampled["trap"] += n_traps
-        self.n_sampled["nontrap"] += batch_size - n_demo - n_traps
-        return batch, rows
-
-    def _gather(
-        self,
-        sampler: Sampler,
-        count: int,
-        rng: np.random.Generator,
-        beta: float,
-        env: VecNormalize | None,
-        factor: float,
-    ) -> tuple[Batch, Rows]:
-        slots, weights = sampler.draw(count, beta, rng)
-        scale, limit = float(factor), math.inf
         if env is not None and env.norm_reward:
             scale, limit = scale / math.sqrt(env.ret_rms.var + env.epsilon), scale * float(env.clip_reward)
-        rows, numbers, is_trap = sampler.storage.windows(
-            slots, self.n_steps, self.gamma, self.trap_penalty, scale, limit
-        )
-        observations, next_observations = {}, {}
-        for key, values in self._normalized(sampler.storage.observations(rows), env).items():
-            observations[key], next_observations[key] = values[0], values[1]
-        actions, n_branches = sampler.storage.actions.take(slots, axis=0), self.action_codec.n_branches
-        is_demo = np.ones(count, np.bool_) if sampler is self.demos else np.zeros(count, np.bool_)
-        choices, parameters = actions[:, :n_branches].astype(np.int64), actions[:, n_branches:]
-        infos = self._infos(sampler, slots)
-        batch = Batch(
-            observations,
-            choices,
-            parameters,
-            numbers[0],
-            next_observations,
-            numbers[1],
-            numbers[2],
-            weights,
-            is_demo,
-            infos,
-        )
-        return batch, Rows(slots, is_demo, is_trap, infos)
+        window = (self.n_steps, float(self.gamma), float(self.trap_penalty), scale, limit)
+        rng.random(out=drawn.uniform)
+        for sampler, start, stop in ((demos, 0, n_demo), (self.experience, n_demo, size)):
+            if sampler and start < stop:
+                sampler.draw(drawn, start, stop, float(beta), window)
+                self._read_observations(sampler.storage, drawn, start, stop, env)
+        n_traps = int(np.count_nonzero(drawn.is_trap)) if self.reader.n_traps else 0
+        sampled = self.n_sampled
+        sampled["demo"] += n_demo
+        sampled["trap"] += n_traps
+        sampled["nontrap"] += size - n_demo - n_traps
+
+    def _read_observations(self, storage: Storage, drawn: Drawn, start: int, stop: int, env: Any) -> None:
+        if env is None and stop - start == drawn.size:
+            for key, out in drawn.observations.items():
+                storage.columns[key].read_into(drawn.pool_rows, out)
+            return
+        for key, values in self._normalized(storage.observations(drawn.pool_rows[:, start:stop]), env).items():
+            drawn.observations[key][:, start:stop] = values
 
     def _normalized(self, observations: Arrays, env: VecNormalize | None) -> Arrays:
         if env is None or not env.norm_obs:
@@ -415,11 +400,3 @@ class AxiomReplayBuffer(ReplayBuffer):
         clone = object.__new__(type(self))
         clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return clone
-
-
-def _joined(first: Any, second: Any) -> Any:
-    """Two batches, or two ``Rows``, end to end."""
-    return first._make(
-        {key: np.concatenate((a[key], b[key])) for key in a} if isinstance(a, dict) else np.concatenate((a, b))
-        for a, b in zip(first, second, strict=True)
-    )

@@ -8,7 +8,7 @@ from sb3_axiom.spaces import Arrays, Leaf
 from sb3_axiom.spaces.leaves import channels_last
 
 
-class Column:
+class Pool:
     """Values in the leaf's own dtype. Memory is taken at the first write.
 
     :param expected_rows: How many rows to make room for; more are added when needed.
@@ -33,6 +33,12 @@ class Column:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.values.take(rows, axis=0)
 
+    def read_into(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if out.dtype == self.values.dtype:
+            self.values.take(rows, 0, out, "clip")  # With any other mode, NumPy goes through a copy.
+        else:
+            out[...] = self.read(rows)
+
     def state_dict(self, n_rows: int) -> Arrays:
         return {"values": self.values[:n_rows]}
 
@@ -40,7 +46,7 @@ class Column:
         self.values = state["values"]
 
 
-class FrameColumn(Column):
+class FramePool(Pool):
     """Images as their channels, each of which is kept once however many recent images have it.
 
     That stores a stack of frames at the cost of one, whichever wrapper stacked them. A row holds references to ``bytes``
@@ -92,7 +98,7 @@ class FrameColumn(Column):
         self.values = np.array([frame.tobytes() for frame in state["frames"]], object)[state["index"]]
 
 
-def make_column(leaf: Leaf, expected_rows: int) -> Column:
+def make_pool(leaf: Leaf, expected_rows: int) -> Pool:
     is_image = leaf.dtype == np.uint8 and len(leaf.shape) >= 3
-    is_large = is_image and leaf.size >= 1024 * leaf.shape[FrameColumn.frame_axis(leaf)]
-    return (FrameColumn if is_large else Column)(leaf, expected_rows)
+    is_large = is_image and leaf.size >= 1024 * leaf.shape[FramePool.frame_axis(leaf)]
+    return (FramePool if is_large else Pool)(leaf, expected_rows)

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.storage import Storage
-from sb3_axiom.replay.sum_tree import SumTree
+from sb3_axiom.replay.batch import Drawn
+from sb3_axiom.replay.storage import ADDED, Storage, WindowRule, walk
+from sb3_axiom.replay.sum_tree import SumTree, draw_strata
+
+_NO_TREE = np.zeros((0, 2))
 
 
 class Sampler:
@@ -44,15 +47,20 @@ class Sampler:
         """The sum of the priorities, each being 1 where draws are uniform."""
         return self.tree.total if self.tree else self.storage.size
 
-    def draw(self, count: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Slots and their importance weights."""
-        uniform = rng.random(count)
+    def draw(self, drawn: Drawn, start: int, stop: int, beta: float, window: WindowRule) -> None:
+        """Fill some rows of a draw from its uniform numbers, but for their observations."""
+        storage, nodes = self.storage, _NO_TREE
         if self.tree:
             self._settle()
-            return self.tree.draw(uniform, float(beta))
-        slots, weights = np.empty(count, np.int64), np.empty(count, np.float32)
-        _draw_evenly(uniform, self.storage.size, slots, weights)
-        return slots, weights
+            nodes = self.tree.nodes
+        _draw(
+            nodes, storage.counts, storage.links, storage.rewards, storage.actions, drawn.uniform, start, stop, beta, window,
+            drawn.slots, drawn.pool_rows, drawn.numbers, drawn.is_trap, drawn.choices, drawn.parameters,
+        )  # fmt: skip
+        for column, key in enumerate(drawn.infos):
+            drawn.extras[key][start:stop] = drawn.infos[key][start:stop] = storage.infos[
+                drawn.slots[start:stop], column
+            ]
 
     def state_dict(self) -> dict[str, Any]:
         self._settle()
@@ -78,6 +86,21 @@ def demo_count(batch_size: int, fraction: float, demos: Sampler, experience: Sam
 
 
 @kernel
-def _draw_evenly(uniform: np.ndarray, size: int, slots: np.ndarray, weights: np.ndarray) -> None:
-    for i in range(len(uniform)):
-        slots[i], weights[i] = int(uniform[i] * size), 1
+def _draw(
+    nodes: np.ndarray, counts: np.ndarray, links: np.ndarray, rewards: np.ndarray, actions: np.ndarray,
+    uniform: np.ndarray, start: int, stop: int, beta: float, window: WindowRule,
+    slots: np.ndarray, pool_rows: np.ndarray, numbers: np.ndarray, is_trap: np.ndarray,
+    choices: np.ndarray, parameters: np.ndarray,
+) -> None:  # fmt: skip
+    if len(nodes):
+        draw_strata(nodes, uniform[start:stop], beta, slots[start:stop], numbers[3, start:stop])
+    else:
+        for i in range(start, stop):
+            slots[i], numbers[3, i] = int(uniform[i] * min(counts[ADDED], len(links))), 1
+    walk(links, rewards, slots, start, stop, window, pool_rows, numbers, is_trap)
+    n_branches = choices.shape[1]
+    for i in range(start, stop):
+        for j in range(n_branches):
+            choices[i, j] = actions[slots[i], j]
+        for j in range(parameters.shape[1]):
+            parameters[i, j] = actions[slots[i], n_branches + j]

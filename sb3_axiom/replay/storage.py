@@ -12,7 +12,7 @@ import numpy as np
 
 from sb3_axiom.data import EncodedSteps
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.pools import make_column
+from sb3_axiom.replay.pools import make_pool
 from sb3_axiom.spaces import Arrays, Leaf
 
 # The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
@@ -24,6 +24,9 @@ CLOSED = -1
 # In place of each row's lane: the rows take the lanes in turn.
 _IN_TURN = np.zeros(0, np.int64)
 MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for each slot.
+
+#: ``n_steps, gamma, penalty, scale, limit``: a step's reward is ``clip((r - penalty * trap) * scale, ±limit)``.
+WindowRule = tuple[int, float, float, float, float]
 
 
 class Windows(NamedTuple):
@@ -45,7 +48,7 @@ class Storage:
         self.capacity = capacity
         self.info_keys = list(info_keys)
         # Shorter episodes than 32 steps make the pool grow.
-        self.columns = {leaf.name: make_column(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
+        self.columns = {leaf.name: make_pool(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
         self.links = np.zeros((capacity, 7), np.int32)
         self.actions = np.zeros((capacity, action_width), np.float32)
         self.rewards = np.zeros(capacity, np.float32)
@@ -145,10 +148,10 @@ class Storage:
         scale: float = 1.0,
         limit: float = np.inf,
     ) -> Windows:
-        """Up to ``n_steps`` steps from each slot. A step's reward is ``clip((r - penalty * trap) * scale, ±limit)``."""
+        """Up to ``n_steps`` steps from each slot. The others are as in ``WindowRule``."""
         count = len(slots)
         windows = Windows(np.empty((2, count), np.int64), np.empty((3, count), np.float32), np.empty(count, np.bool_))
-        _walk(self.links, self.rewards, slots, n_steps, float(gamma), float(penalty), scale, limit, *windows)
+        walk(self.links, self.rewards, slots, 0, count, (n_steps, float(gamma), float(penalty), scale, limit), *windows)
         return windows
 
     def predecessors(self, slots: np.ndarray, distance: int) -> np.ndarray:
@@ -244,12 +247,12 @@ def _link(
 
 
 @kernel
-def _walk(
-    links: np.ndarray, rewards: np.ndarray, slots: np.ndarray,
-    n_steps: int, gamma: float, penalty: float, scale: float, limit: float,
+def walk(
+    links: np.ndarray, rewards: np.ndarray, slots: np.ndarray, start: int, stop: int, rule: WindowRule,
     rows: np.ndarray, numbers: np.ndarray, is_trap: np.ndarray,
 ) -> None:  # fmt: skip
-    for i in range(len(slots)):
+    n_steps, gamma, penalty, scale, limit = rule
+    for i in range(start, stop):
         slot, total, discount, traps = slots[i], 0.0, 1.0, 0
         rows[0, i] = links[slot, ROW]
         for step in range(n_steps):

@@ -17,34 +17,28 @@ class SumTree:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._first_leaf = 1 << (capacity - 1).bit_length()
-        self._nodes = np.zeros((2 * self._first_leaf, 2))  # Node 1 is the root; i has the children 2i and 2i + 1.
+        self.nodes = np.zeros((2 * self._first_leaf, 2))  # Node 1 is the root; i has the children 2i and 2i + 1.
 
     @property
     def total(self) -> float:
-        return self._nodes.item(1, SUM)
+        return self.nodes.item(1, SUM)
 
     @property
     def max(self) -> float:
-        return self._nodes.item(1, MAX)
+        return self.nodes.item(1, MAX)
 
     @property
     def priorities(self) -> np.ndarray:
         """Each slot's priority, as a view; 0 for a slot that was never set."""
-        return self._nodes[self._first_leaf : self._first_leaf + self.capacity, SUM]
+        return self.nodes[self._first_leaf : self._first_leaf + self.capacity, SUM]
 
     def set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Set all of the priorities or, if one is not a positive finite number, none."""
         if priorities.shape != slots.shape:
             raise ValueError(f"got priorities of shape {priorities.shape} for {len(slots)} transitions")
-        bad = _set(self._nodes, slots, priorities.astype(np.float64, copy=False))
+        bad = _set(self.nodes, slots, priorities.astype(np.float64, copy=False))
         if bad >= 0:
             raise ValueError(f"priority {priorities[bad]} for slot {slots[bad]} is not a positive finite number")
-
-    def draw(self, uniform: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        """One slot from each of ``len(uniform)`` equal strata, and their importance weights, the largest being 1."""
-        slots, weights = np.empty(len(uniform), np.int64), np.empty(len(uniform), np.float32)
-        _draw(self._nodes, uniform, beta, slots, weights)
-        return slots, weights
 
 
 # Both kernels move the whole batch one level at a time, so that the cache misses of a large tree overlap.
@@ -69,7 +63,8 @@ def _set(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> int:
 
 
 @kernel
-def _draw(nodes: np.ndarray, uniform: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
+def draw_strata(nodes: np.ndarray, uniform: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
+    """One slot from each of ``len(uniform)`` equal strata, and their importance weights, the largest being 1."""
     count, first_leaf = len(uniform), len(nodes) // 2
     mass = np.empty(count)
     for i in range(count):

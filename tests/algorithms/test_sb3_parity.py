@@ -15,7 +15,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import polyak_update
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomTD3
-from sb3_axiom.learner.noise import NoiseLayout
+from sb3_axiom.learner.noise import redraw
+from sb3_axiom.replay import Drawn
 from tests.envs import Random, box, small, weights
 
 PAIRS = [(AxiomDQN, DQN), (AxiomQRDQN, QRDQN), (AxiomTD3, TD3), (AxiomDDPG, DDPG)]
@@ -59,10 +60,9 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
     model.learn(10)
 
     # Both get our batches, and the same noise on the target's actions.
-    codec, draw, queue = model.policy.observation_codec, model.replay_buffer.draw, []
-    batch, rows = draw(16, np.random.default_rng(0))
+    codec, fill, queue = model.policy.observation_codec, model.replay_buffer.fill, []
     monkeypatch.setattr(
-        model.replay_buffer, "draw", lambda *args, **kwargs: (batch._replace(rewards=batch.rewards.copy()), rows)
+        model.replay_buffer, "fill", lambda drawn, _, *rest: fill(drawn, np.random.default_rng(0), *rest)
     )
     samples = model.replay_buffer.sample(16)
     if observations is IMAGE:
@@ -73,8 +73,9 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
         for part in (samples.observations, samples.next_observations):
             part["b"] = part["b"][:, None]
     monkeypatch.setattr(reference.replay_buffer, "sample", lambda *args, **kwargs: samples)
-    draw_noise = NoiseLayout.for_update
-    monkeypatch.setattr(NoiseLayout, "for_update", lambda *args: queue.append(draw_noise(*args)) or queue[-1])
+    monkeypatch.setattr(
+        "sb3_axiom.learner.updater.redraw", lambda noise, rng: redraw(noise, rng) or queue.append(noise)
+    )
     monkeypatch.setattr(th.Tensor, "normal_", lambda _, mean, std: th.from_numpy(queue.pop()["smoothing"]) * std)
 
     before = weights(model)
@@ -174,4 +175,6 @@ def test_another_buffer_class_refuses_what_it_cannot_do(option):
 def test_another_buffers_own_n_step_returns_are_used():
     options = {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}
     model = small(AxiomDQN, per=False, **options).learn(40)
-    assert set(model.replay.draw(200, None)[0].discounts.tolist()) == {0.5, 0.25, 0.125}
+    drawn = Drawn(200, model.policy.observation_codec.leaves, (), model.policy.action_codec, ())
+    model.replay.fill(drawn, None, 1.0, None, 1.0)
+    assert set(drawn.batch.discounts.tolist()) == {0.5, 0.25, 0.125}

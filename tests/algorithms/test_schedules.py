@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HParam
 
 from sb3_axiom import AxiomDQN, record_demos
+from sb3_axiom.replay.sampler import Sampler
 from sb3_axiom.replay.sum_tree import SumTree
 from tests.envs import ALGORITHMS, Random, actions_of, small
 
@@ -67,8 +68,8 @@ def logs_only(cls=AxiomDQN, **options):
 
 
 def test_with_no_env_beta_rises_over_pretraining(monkeypatch):
-    model, betas, draw = logs_only(batch_size=4), [], SumTree.draw
-    monkeypatch.setattr(SumTree, "draw", lambda tree, uniform, beta: betas.append(beta) or draw(tree, uniform, beta))
+    model, betas, draw = logs_only(batch_size=4), [], Sampler.draw
+    monkeypatch.setattr(Sampler, "draw", lambda *arguments: betas.append(arguments[-2]) or draw(*arguments))
     assert model.pretrain(6).beta == 1
     assert betas == pytest.approx([0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
 

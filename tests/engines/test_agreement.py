@@ -135,4 +135,5 @@ def test_the_engines_make_the_same_update(cls, names):
         close(fused.replay_buffer.experience.tree.priorities, reference.replay_buffer.experience.tree.priorities, 1e-3)
 
     observations = reference.replay_buffer.draw(9, np.random.default_rng(0))[0].observations
-    close(*(fused.collector.act(observations, np.random.default_rng(1), x) for x in ("fused", "torch")), 1e-5)
+    acting = fused.collector.acting
+    close(*(act(observations, np.random.default_rng(1)) for act in (acting.bind(observations), acting.once)), 1e-5)

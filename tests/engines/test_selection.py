@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from sb3_axiom import AxiomDQN
 from sb3_axiom.engines.capturing import MAX_PROGRAMS
+from sb3_axiom.learner.updater import MAX_ROOMS
 from sb3_axiom.networks.extractors import GridExtractor
 from tests.envs import ALGORITHMS, Random, box, small, weights
 
@@ -100,7 +101,7 @@ def test_the_programs_that_are_kept_are_few():
     model = small(AxiomDQN, engine="fused", dueling=False, policy_kwargs={"net_arch": []}).learn(17)
     for size in range(1, MAX_PROGRAMS + 3):
         model.train(1, size)
-    assert len(model.updater.engine._programs) == MAX_PROGRAMS
+    assert (len(model.updater.engine._programs), len(model.updater._rooms)) == (MAX_PROGRAMS, MAX_ROOMS)
 
 
 def test_an_index_out_of_range_in_a_users_gather_raises():

@@ -6,8 +6,8 @@ gives them their memory and runs them. The matrix products are in ``kernels``.
 
 import torch as th
 
-from sb3_axiom.engines.capturing import CapturingEngine, Replay, StaticInputs
-from sb3_axiom.engines.eager import to_arrays
+from sb3_axiom.engines.capturing import Binding, CapturingEngine
+from sb3_axiom.engines.eager import Run, to_arrays
 from sb3_axiom.engines.fused.fuse import optimized
 from sb3_axiom.engines.fused.lower import Lowering
 from sb3_axiom.engines.fused.program import Program
@@ -18,7 +18,7 @@ from sb3_axiom.spaces import Arrays
 class FusedEngine(CapturingEngine):
     name = "fused"
 
-    def compile(self, recording: Recording, inputs: StaticInputs, results: dict[str, th.Tensor]) -> Replay:
+    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Run:
         program, arrays = Program(optimized(Lowering(recording, results.values()).steps)), to_arrays(results)
 
         def replay() -> Arrays:
