@@ -7,6 +7,8 @@ TORCH ?= torch==2.13.0
 
 # Bytecode is written as modules are first imported: that is quicker than compiling all at install, or at each import.
 unexport PYTHONDONTWRITEBYTECODE
+# Importing onnxruntime otherwise starts its telemetry.
+export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: quickstart test lint format docs
 

@@ -30,6 +30,7 @@ from stable_baselines3 import DQN, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomTD3
+from sb3_axiom.networks.extractors import GridExtractor
 
 SWITCHES = {"double": True, "dueling": True, "per": True, "n_steps": 3}
 FAMILIES = {"DQN": (DQN, AxiomDQN), "QRDQN": (QRDQN, AxiomQRDQN), "TD3": (TD3, AxiomTD3)}
@@ -50,6 +51,17 @@ class Frames(gym.Env):
         return self.film[..., self.time : self.time + 4], float(action == 0), self.time == 200, False, {}
 
 
+class Grid(Frames):
+    """As large as a MinAtar game: 10×10 cells with four channels of flags."""
+
+    observation_space = gym.spaces.Box(0, 1, (10, 10, 4), bool)
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.film, self.time = self.np_random.random((10, 10, 204)) < 0.1, 0
+        return self.film[..., :4], {}
+
+
 @dataclass
 class Workload:
     family: str
@@ -59,6 +71,8 @@ class Workload:
     policy: str = "MlpPolicy"
     #: Given to our model alone.
     ours: dict = field(default_factory=dict)
+    #: For every library.
+    policy_kwargs: dict = field(default_factory=dict)
     #: A class, as "module:name", that runs with its own defaults and no peer.
     alone: str | None = None
 
@@ -73,6 +87,9 @@ WORKLOADS = {
     "td3-256": Workload("TD3", [256, 256], 256, "Pendulum-v1"),
     "dqn-64-torch": Workload("DQN", [64, 64], 32, ours={"engine": "torch"}),
     "dqn-cnn": Workload("DQN", [], 32, Frames, "CnnPolicy"),
+    "dqn-minatar": Workload(
+        "DQN", [], 32, Grid, "CnnPolicy", policy_kwargs={"features_extractor_class": GridExtractor, "net_arch": []}
+    ),
     "dqn-default": Workload("DQN", [], 64, alone="sb3_axiom:AxiomDQN"),
     "dqn-silu": Workload(
         "DQN", [], 64, ours={"policy_kwargs": {"activation_fn": th.nn.SiLU}}, alone="sb3_axiom:AxiomDQN"
@@ -98,7 +115,7 @@ def libraries(workload):
         return {"ours": partial(getattr(import_module(module), name), **workload.ours)}
     stock, ours = FAMILIES[workload.family]
     found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": stock}
-    if importlib.util.find_spec("sbx") and workload.family != "QRDQN":
+    if importlib.util.find_spec("sbx") and workload.family != "QRDQN" and not workload.policy_kwargs:
         found["SBX"] = lambda *args, **kwargs: getattr(import_module("sbx"), workload.family)(*args, **kwargs)
     return found
 
@@ -108,6 +125,7 @@ def build(constructor, workload, n_envs):
     env = make_vec_env(workload.env, n_envs, seed=0) if n_envs > 1 or callable(workload.env) else workload.env
     options = {"train_freq": 1, "gradient_steps": n_envs, "learning_starts": 0, "buffer_size": 20_000, "seed": 0}
     options |= {"policy_kwargs": {"net_arch": workload.widths}} if workload.widths else {}
+    options |= {"policy_kwargs": dict(workload.policy_kwargs)} if workload.policy_kwargs else {}
     return constructor(workload.policy, env, batch_size=workload.batch_size, device="cpu", **options)
 
 

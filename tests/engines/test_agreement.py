@@ -74,6 +74,7 @@ def cases():
             yield pytest.param(cls, chosen, id=f"{cls.__name__}-{'+'.join(chosen) or 'plain'}")
         for pair in combinations(names, 2):
             yield pytest.param(cls, pair, id=f"{cls.__name__}-only-{'+'.join(pair)}", marks=pytest.mark.slow)
+    yield pytest.param(AxiomHybrid, ["tanh", "spaces"], id="AxiomHybrid-saturated")
     yield pytest.param(AxiomDDPG, [], id="AxiomDDPG")
     yield pytest.param(IQL, ["box", "per", "layer_norm"], id="IQL-continuous")
 
@@ -107,9 +108,19 @@ def test_the_engines_make_the_same_update(cls, names):
     for model in (fused, reference):
         model.policy.load_from_vector(start)  # Targets differ from the online networks, and no layer is zero.
         model.learn(24)
+    is_faint = {}
     for _ in range(2):
         fused.train(1)
         reference.train(1)
+        for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
+            gradients = [
+                np.concatenate([p.grad.numpy().ravel() for p in x.network.parameters()]) for x in (ours, theirs)
+            ]
+            close(*gradients, 2e-4)
+            # Behind a saturated tanh, 1 − y² is 0 or 1e-7 by the last bit of y, which differs between CPUs and libraries.
+            # The gradient is then as small as Adam's eps, and that bit decides a good part of a step.
+            size = np.abs(gradients).max(axis=0)
+            is_faint[ours.name] = is_faint.get(ours.name, False) | ((size > 0) & (size < 1e-6))
         logged = {key: value for key, value in reference.logger.name_to_value.items() if key.startswith("train/")}
         assert {key: fused.logger.name_to_value[key] for key in logged} == pytest.approx(logged, rel=2e-4, abs=1e-5)
     assert (fused.active_engine, reference.active_engine) == ("fused", "torch")
@@ -126,6 +137,7 @@ def test_the_engines_make_the_same_update(cls, names):
         close(*moments, 2e-4)
         # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding.
         is_sound = np.abs(moments[1]) > 1e-4 * np.abs(moments[1]).max()
+        is_sound &= ~is_faint[ours.name]
         for network in ("network", "target")[: 1 + (ours.target is not None)]:
             vectors = [
                 th.cat([p.detach().ravel() for p in getattr(x, network).parameters()]).numpy() for x in (ours, theirs)

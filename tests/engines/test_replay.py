@@ -148,6 +148,12 @@ SMOOTH = {
         lambda x, f=f: f(x, x.detach().T.reshape(x.shape), reduction="none")
         for f in (F.mse_loss, F.smooth_l1_loss, F.huber_loss)
     ],
+    "convolutions": [
+        lambda x: F.conv2d(x[:, :42].reshape(1, 3, 11, 14), x[:4, :18].reshape(4, 3, 3, 2), x[0, :4]),
+        lambda x: F.conv2d(
+            x[:10, :42].reshape(2, 6, 7, 5).permute(0, 3, 1, 2), x[:3, :20].reshape(3, 5, 2, 2), None, (2, 3), (1, 2)
+        ),
+    ],
     "rows": [
         *(
             lambda x: x.softmax(1),

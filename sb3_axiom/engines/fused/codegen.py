@@ -47,8 +47,9 @@ class Kernel(NamedTuple):
 
 def kernel_of(loop: Loop) -> tuple[Kernel, list[tuple[Buffer | None, int]]]:
     """Also gives what goes in the table: each buffer, and the offset in bytes."""
-    loop = loop.simplified()
-    table: dict[tuple[Buffer | None, int], int] = {}
+    loop = loop.simplified
+    # A store has an entry of its own. If LLVM saw it write where a load read, it would mask the store, which is slow.
+    table: dict[tuple[Buffer | None, int, bool], int] = {}
     code: dict[Instruction, int] = {}
     done: dict[Expr, tuple[int, frozenset[int]]] = {}
 
@@ -60,16 +61,16 @@ def kernel_of(loop: Loop) -> tuple[Kernel, list[tuple[Buffer | None, int]]]:
         if node.op == "load":
             buffer, offset, strides, lookups = node.data
             op, size = (op, node.dtype.itemsize) if buffer else ("count", 1)
-            data = table.setdefault((buffer, offset * size), len(table)), strides, lookups  # type: ignore[assignment]
+            data = table.setdefault((buffer, offset * size, bool(more)), len(table)), strides, lookups  # type: ignore[assignment]
             axes |= {axis for axis, stride in enumerate(strides) if stride}
         instruction = Instruction(op, node.dtype, tuple(done[each][0] for each in (*node.args, *more)), data, axes)
         return code.setdefault(instruction, len(code)), axes
 
-    for node in loop.nodes():
+    for node in loop.nodes:
         done[node] = add(node, node.op)
     for store in loop.stores:
         add(store.place, "add to" if store.mode == "add" else store.mode, store.value)
-    return Kernel(loop.shape, tuple(code)), list(table)
+    return Kernel(loop.shape, tuple(code)), [entry[:2] for entry in table]
 
 
 def _is_scattered(kernel: Kernel, instruction: Instruction, axis: int) -> bool:
@@ -103,7 +104,7 @@ def _schedule(kernel: Kernel) -> tuple[list[int], list[int], int | None, int]:
     n_varying = sum(vector in each.axes for each in kernel.code)
     is_scattered = any(_is_scattered(kernel, each, vector) for each in kernel.code)
     # Several registers at once hide the wait for each sum, as far as there are registers.
-    width = LANES * (1 if is_scattered or n_varying > 12 else 4 if reduced else 2)
+    width = LANES * (1 if is_scattered or n_varying > 16 else 4 if reduced and n_varying <= 8 else 2)
     return [axis for axis in order if axis not in reduced], [axis for axis in order if axis in reduced], vector, width
 
 
@@ -240,6 +241,8 @@ class Emitter:
             return self._compare(op, source, *args)
         if op == "bitcast":
             return builder.bitcast(args[0], kind)
+        if op == "select" and values[numbers[0]].type.count == 1:  # Spreading one bit over a vector is slow.
+            return builder.select(builder.extract_element(values[numbers[0]], I32(0)), *args[1:])
         if op == "select" or not dtype.is_floating_point:
             return getattr(builder, f"{op}_" if op in ("and", "or") else op)(*args)
         if op in ("add", "sub", "mul", "div", "neg"):

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
+from torch.nn import functional as F
 
 #: For these, torch's own decomposition is used.
 FROM_TORCH = {
@@ -99,6 +101,49 @@ def _layer_norm_backward(
     return dx, (dy * normed).reshape(-1, *shape).sum(0), dy.reshape(-1, *shape).sum(0)
 
 
+def _patches(
+    x: th.Tensor, weight: th.Tensor, stride: Sequence[int], padding: Sequence[int]
+) -> tuple[th.Tensor, th.Tensor]:
+    """The image with its channels last and its padding; and a view of that, ``[batch, y, x, dy, dx, channels]``."""
+    image = x.permute(0, 2, 3, 1)
+    if any(padding):
+        (batch, height, width, channels), (top, left) = image.shape, padding
+        inner, image = image, x.new_zeros(batch, height + 2 * top, width + 2 * left, channels)
+        image[:, top : top + height, left : left + width] = inner
+    return image, image.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[1]).permute(
+        0, 1, 2, 4, 5, 3
+    )
+
+
+def _is_small_convolution(x: th.Tensor, weight: th.Tensor, *options: Any) -> bool:
+    """For a large one, torch's own kernels are the quicker."""
+    stride, padding, dilation, is_transposed, _, groups = options[:6]
+    is_plain = x.dim() == 4 and len(stride) == len(padding) == 2 and set(dilation) == {1} and groups == 1
+    return is_plain and not is_transposed and x.numel() * weight[0, 0].numel() <= 2**19 * math.prod(stride)
+
+
+def _convolution(x: th.Tensor, weight: th.Tensor, bias: Any, *options: Any) -> Any:
+    if not _is_small_convolution(x, weight, *options):
+        return NotImplemented
+    _, patches = _patches(x, weight, *options[:2])
+    y = F.linear(patches.reshape(-1, weight[0].numel()), weight.permute(0, 2, 3, 1).flatten(1), bias)
+    return y.view(*patches.shape[:3], -1).permute(0, 3, 1, 2)
+
+
+def _convolution_backward(dy: th.Tensor, x: th.Tensor, weight: th.Tensor, _: Any, *options: Any) -> Any:
+    if not _is_small_convolution(x, weight, *options):
+        return NotImplemented
+    (stride, (top, left)), (image, patches) = options[:2], _patches(x, weight, *options[:2])
+    rows, kernel = dy.permute(0, 2, 3, 1).reshape(-1, len(weight)), weight.permute(0, 2, 3, 1)
+    dweight = (rows.T @ patches.reshape(len(rows), -1)).view_as(kernel).permute(0, 3, 1, 2)
+    dimage, dpatches = image.new_zeros(image.shape), (rows @ kernel.flatten(1)).view_as(patches)
+    _, places = _patches(dimage.permute(0, 3, 1, 2), weight, stride, (0, 0))
+    for i, j in np.ndindex(weight.shape[2:]) if options[-1][0] else ():
+        places[:, :, :, i, j].add_(dpatches[:, :, :, i, j])
+    dx = dimage[:, top : top + x.shape[2], left : left + x.shape[3]].permute(0, 3, 1, 2)
+    return dx, dweight, rows.sum(0)
+
+
 #: One that gives ``NotImplemented`` leaves the operation to torch.
 OURS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
@@ -114,6 +159,8 @@ OURS: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "slice_backward": partial(_into_zeros, th.ops.aten.slice),
     "select_backward": partial(_into_zeros, th.select),
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
 }

@@ -7,7 +7,9 @@ from sb3_axiom.engines.fused.loops import Access, Buffer, Expr, Loop, Routine, S
 
 
 def optimized(steps: list[Step]) -> list[Step]:
-    return _without_copies(_inlined(_needed(steps)))
+    steps = _inlined(_needed(steps))
+    steps = _needed(_rehoused(steps, _copy_destinations(steps)))
+    return _rehoused(steps, _spent_sources(steps))
 
 
 def _needed(steps: list[Step]) -> list[Step]:
@@ -30,7 +32,7 @@ def _whole_buffer(step: Step) -> Loop | None:
     """The step in its simplest form, if all that it does is to give each element of one buffer its value."""
     if not isinstance(step, Loop) or len(step.stores) > 1 or step.stores[0].mode != "set" or step.stores[0].place.args:
         return None
-    loop = step.simplified()
+    loop = step.simplified
     place, dense = loop.stores[0].place, tuple(math.prod(loop.shape[n + 1 :]) for n in range(len(loop.shape)))
     is_whole = math.prod(loop.shape) * place.dtype.itemsize == place.data.buffer.n_bytes
     return loop if is_whole and place.data.strides == dense else None
@@ -48,7 +50,7 @@ def _inlined(steps: list[Step]) -> list[Step]:
     for n, step in enumerate(steps):
         producer = _whole_buffer(step)
         if producer and (buffer := step.writes.pop()).storage is None and writers[buffer] == [n] and readers[buffer]:
-            is_free = all(node.op in ("constant", "load") and not node.args for node in producer.nodes())
+            is_free = all(node.op in ("constant", "load") and not node.args for node in producer.nodes)
             sources, last = producer.reads, max(readers[buffer])
             is_stable = not any(n < writer < last for source in sources for writer in writers[source])
             if is_stable and (is_free or len(readers[buffer]) == 1):
@@ -67,7 +69,7 @@ def _substituted(producer: Loop, consumer: Step, is_free: bool) -> Loop | None:
     if not isinstance(consumer, Loop):
         return None
     place, values = producer.stores[0].place, {}
-    loads = [load for load in consumer.loads() if load.data.buffer is place.data.buffer]
+    loads = [load for load in consumer.loads if load.data.buffer is place.data.buffer]
     for load in loads:
         is_broadcast = any(size > 1 and not x for size, x in zip(consumer.shape, load.data.strides, strict=True))
         if load.args or load.dtype != place.dtype or (not is_free and (is_broadcast or load.data != loads[0].data)):
@@ -76,7 +78,7 @@ def _substituted(producer: Loop, consumer: Step, is_free: bool) -> Loop | None:
             return None
         values[load.data] = value
     for store in consumer.stores:  # It may overwrite what it now reads only at the very point that it has reached.
-        for source in (node for value in values.values() for node in value.nodes(set()) if node.op == "load"):
+        for source in (node for value in values.values() for node in value.gather({}) if node.op == "load"):
             if source.data.buffer is store.place.data.buffer and not (
                 store.mode == "set" and _is_same_place(store.place, source)
             ):
@@ -106,25 +108,47 @@ def _value_at(producer: Loop, shape: tuple[int, ...], access: Access) -> Expr | 
     return producer.stores[0].value.rewritten(moved, {})
 
 
-def _without_copies(steps: list[Step]) -> list[Step]:
-    """What is only made in order to be copied is made in the copy's place."""
+def _uses(steps: list[Step]) -> dict[Buffer, list[int]]:
     uses = defaultdict(list)
     for n, step in enumerate(steps):
         for buffer in step.reads | step.writes:
             uses[buffer].append(n)
-    homes: dict[Buffer, Buffer] = {}
-    kept = []
-    for n, step in enumerate(steps):
-        if (loop := _whole_buffer(step)) and (source := loop.stores[0].value).op == "load":
-            own, home = source.data.buffer, loop.stores[0].place.data.buffer
-            is_copy = own and source.data == loop.stores[0].place.data._replace(buffer=own)
-            is_spent = is_copy and own.storage is None and own.n_bytes == home.n_bytes and uses[own][-1] == n
-            if is_spent and own not in homes.values() and not any(uses[own][0] <= use < n for use in uses[home]):
-                homes[own] = home
-                continue
-        kept.append(step)
+    return uses
 
-    def rehoused(load: Expr) -> Expr:
+
+def _is_spent(load: Expr, place: Expr, is_last_use: bool) -> bool:
+    """Whether a load walks a buffer that nobody needs afterwards just as ``place`` walks its own."""
+    own = load.data.buffer
+    is_alike = own and (load.dtype, load.args, own.n_bytes) == (place.dtype, (), place.data.buffer.n_bytes)
+    return bool(is_alike and is_last_use and own.storage is None and load.data == place.data._replace(buffer=own))
+
+
+def _copy_destinations(steps: list[Step]) -> dict[Buffer, Buffer]:
+    """What is only made in order to be copied is made in the copy's place."""
+    uses, homes = _uses(steps), {}  # type: ignore[var-annotated]
+    for n, loop in enumerate(map(_whole_buffer, steps)):
+        if loop and (source := loop.stores[0].value).op == "load" and source.data.buffer:
+            place, own = loop.stores[0].place, uses[source.data.buffer]
+            is_free = not any(own[0] <= use < n for use in uses[place.data.buffer])
+            if _is_spent(source, place, own[-1] == n) and is_free and source.data.buffer not in homes.values():
+                homes[source.data.buffer] = place.data.buffer
+    return homes
+
+
+def _spent_sources(steps: list[Step]) -> dict[Buffer, Buffer]:
+    """A result overwrites what it is made from, where it can, and so finds its memory in the cache."""
+    uses, homes = _uses(steps), {}  # type: ignore[var-annotated]
+    for n, loop in enumerate(map(_whole_buffer, steps)):
+        if loop and (out := (place := loop.stores[0].place).data.buffer).storage is None and uses[out][0] == n:
+            loads = loop.loads
+            for source in (load.data.buffer for load in loads if load.data.buffer):
+                if all(_is_spent(x, place, uses[source][-1] == n) for x in loads if x.data.buffer is source):
+                    homes[out] = homes.get(source, source)
+    return homes
+
+
+def _rehoused(steps: list[Step], homes: dict[Buffer, Buffer]) -> list[Step]:
+    def moved(load: Expr) -> Expr:
         buffer = homes.get(load.data.buffer, load.data.buffer)
         return Expr("load", load.dtype, load.args, load.data._replace(buffer=buffer))
 
@@ -132,8 +156,10 @@ def _without_copies(steps: list[Step]) -> list[Step]:
         return tuple(view._replace(buffer=homes.get(view.buffer, view.buffer)) for view in each)
 
     return [
-        step._replace(inputs=views(step.inputs), outputs=views(step.outputs))
+        step
+        if homes.keys().isdisjoint(step.reads | step.writes)
+        else step._replace(inputs=views(step.inputs), outputs=views(step.outputs))
         if isinstance(step, Routine)
-        else step.rewritten(rehoused)
-        for step in kept
+        else step.rewritten(moved)
+        for step in steps
     ]

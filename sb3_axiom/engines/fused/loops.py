@@ -1,8 +1,9 @@
 """What a recording is lowered to: loop nests with constant shapes, calls of kernels, and calls that stay with torch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch as th
@@ -81,13 +82,13 @@ class Expr:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def nodes(self, seen: set["Expr"]) -> Iterator["Expr"]:
-        """Each part that is not in ``seen``, once, after its own parts."""
-        if self not in seen:
-            seen.add(self)
+    def gather(self, found: dict["Expr", None]) -> dict["Expr", None]:
+        """Add each part, once, after its own parts."""
+        if self not in found:
             for argument in self.args:
-                yield from argument.nodes(seen)
-            yield self
+                argument.gather(found)
+            found[self] = None
+        return found
 
     def rewritten(self, change: Callable[["Expr"], "Expr"], done: dict["Expr", "Expr"]) -> "Expr":
         """With ``change`` applied to each load."""
@@ -134,23 +135,27 @@ class Store(NamedTuple):
     mode: Literal["set", "add", "sum", "max", "min"] = "set"
 
 
-class Loop(NamedTuple):
+@dataclass
+class Loop:
     shape: tuple[int, ...]
     stores: tuple[Store, ...]
 
-    def nodes(self) -> Iterator[Expr]:
+    @cached_property
+    def nodes(self) -> list[Expr]:
         """All that the stores are computed from."""
-        seen: set[Expr] = set()
+        found: dict[Expr, None] = {}
         for store in self.stores:
             for part in (*store.place.args, store.value):
-                yield from part.nodes(seen)
+                part.gather(found)
+        return list(found)
 
+    @cached_property
     def loads(self) -> list[Expr]:
-        return [node for node in self.nodes() if node.op == "load"]
+        return [node for node in self.nodes if node.op == "load"]
 
-    @property
+    @cached_property
     def reads(self) -> set[Buffer]:
-        return {load.data.buffer for load in self.loads()} - {None}
+        return {load.data.buffer for load in self.loads} - {None}
 
     @property
     def writes(self) -> set[Buffer]:
@@ -161,9 +166,10 @@ class Loop(NamedTuple):
         stores = [Store(x.place.rewritten(change, done), x.value.rewritten(change, done), x.mode) for x in self.stores]
         return Loop(self.shape if shape is None else shape, tuple(stores))
 
+    @cached_property
     def simplified(self) -> "Loop":
         """With the fewest axes, in the order in which the first store lies in memory."""
-        accesses = [node.data for node in (*(store.place for store in self.stores), *self.loads())]
+        accesses = [node.data for node in (*(store.place for store in self.stores), *self.loads)]
         steps = {axis: [access.strides[axis] for access in accesses] for axis, n in enumerate(self.shape) if n > 1}
         groups: list[list[int]] = []
         for axis in sorted(steps, key=steps.__getitem__, reverse=True):
