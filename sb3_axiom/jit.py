@@ -64,10 +64,19 @@ else:
 
         return numba.int64(numba.int64, numba.int64, numba.int64), generate
 
+    @extending.intrinsic
+    def _read_address(context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.load(builder.inttoptr(arguments[0], arguments[0].type.as_pointer()))
+
+        return numba.int64(numba.int64), generate
+
     event.register("numba:compile", _Notice())
 
 #: ``call_address(address, a, b)``, inside a kernel: calls a C function that takes up to two words and gives one.
 call_address: Any = None if NUMBA_FAILURE else _call_address
+#: ``read_address(address)``, inside a kernel: the word that lies there.
+read_address: Any = None if NUMBA_FAILURE else _read_address
 
 # Sums may be reordered, which lets them vectorise. NaN and infinity keep their meaning.
 _REORDERED = {"reassoc", "contract", "arcp", "nsz"}

@@ -263,6 +263,13 @@ class AxiomAlgorithm(Saved):
             self.train_freq = tuple(self.train_freq)
         super()._convert_train_freq()
 
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        rate = self.lr_schedule(self._current_progress_remaining)  # SB3's asks again for each optimiser.
+        self._logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
     def _resize_statistics(self) -> None:
         size = self._stats_window_size = self.stats_window_size
         self.ep_info_buffer, self.ep_success_buffer = (

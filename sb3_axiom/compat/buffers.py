@@ -52,6 +52,9 @@ class StockReplay:
             obs, next_obs = dict(obs), dict(next_obs)
         self.buffer.add(obs, next_obs, *rest)
 
+    def expect(self, obs: Any) -> None:
+        """It does not follow episodes."""
+
     def cut(self) -> None:
         buffer = self.buffer
         if isinstance(buffer, HerReplayBuffer):

@@ -1,6 +1,6 @@
 """What the engines that replay a recording share: when a recording may stand for the function, and when it may not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 
 from sb3_axiom.engines.eager import Function, Run, TorchEngine, map_arrays, to_arrays
+from sb3_axiom.engines.places import Place
 from sb3_axiom.engines.record import Recording, storage_key
 from sb3_axiom.engines.watch import Watch
 from sb3_axiom.spaces import Arrays
@@ -112,8 +113,9 @@ class CapturingEngine(TorchEngine):
                 replay = program.replay if program else self.compile(recording, binding, results)
                 swap()
                 if _agree(replayed := replay(), expected):
-                    used = set(map(storage_key, recording.outer_tensors()))
-                    watch.forget(lambda owner: isinstance(owner, th.Tensor) and storage_key(owner) not in used)
+                    watch.forget(
+                        partial(_is_idle, set(map(storage_key, recording.outer_tensors())), recording.replaced)
+                    )
                     self._keep(binding, _Program(watch, replay, None if program else recording))
                     return replayed
                 fault = "its replay does not agree with torch"
@@ -162,6 +164,16 @@ class _Generators:
         states, self._states = self._states, [generator.get_state() for generator in self._generators]
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
+
+
+def _is_idle(used: Collection[int], changed: Collection[int], place: Place) -> bool:
+    """A tensor's address matters if it is used. Freezing it, or a hook on it, matters only if it is being trained."""
+    tensor = place.arguments[0]
+    if not isinstance(tensor, th.Tensor):
+        return False
+    if place.read is getattr:
+        return tensor.requires_grad and storage_key(tensor) not in changed
+    return storage_key(tensor) not in used
 
 
 def _are_alike(first: Recording, second: Recording) -> bool:

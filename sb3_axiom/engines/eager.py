@@ -53,7 +53,9 @@ class TorchEngine:
 
     def bind(self, *arguments: Any) -> Run:
         """What runs it on whatever these arrays hold by then. They are writable, and not float64."""
-        return partial(self, *arguments)
+        if self.device.type != "cpu":
+            return partial(self, *arguments)
+        return lambda: to_arrays(self.function(*map_arrays(lambda array: th.from_numpy(array.copy()), arguments)))
 
     def review(self) -> None:
         """Look at whether the ``obstacle`` may have gone."""

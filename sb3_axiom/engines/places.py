@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import sys
 from collections.abc import Callable, Collection, Iterator, Sized
+from itertools import accumulate, chain
 from operator import getitem, is_
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,9 +13,11 @@ import numpy as np
 import torch as th
 
 from sb3_axiom import jit
-from sb3_axiom.jit import call_address
+from sb3_axiom.jit import call_address, read_address
 
 _NUMBERS = (bool, int, float, str, np.generic)
+#: Up to Python 3.11, a dict has a number after its header and its size that any change raises (PEP 509).
+_VERSION_OFFSET = object.__basicsize__ + 8 if sys.version_info < (3, 12) else 0
 _SIZE, _DICT_ITEM, _LIST_ITEM = (
     ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     for name in ("PyObject_Size", "PyDict_GetItem", "PyList_GetItem")
@@ -84,20 +88,20 @@ class Places:
 
     def change(self) -> str | None:
         """The label of a place that has changed, if one has."""
-        calls, by_identity, by_value = self._columns or self._arrange()
+        owners, calls, by_identity, by_value = self._columns or self._arrange()
         try:
-            is_same = _all_give(calls)
-            for read, owners, keys, values in by_identity:
-                is_same = is_same and all(map(is_, map(read, owners, keys), values))
-            for read, owners, values in by_value:
-                is_same = is_same and list(map(read, owners)) == values
+            is_same = _all_give(owners, calls)
+            for read, objects, keys, values in by_identity:
+                is_same = is_same and all(map(is_, map(read, objects, keys), values))
+            for read, objects, values in by_value:
+                is_same = is_same and list(map(read, objects)) == values
         except (LookupError, AttributeError, ValueError):
             is_same = False
         return None if is_same else next((place.label for place in self._changes()), None)
 
-    def forget(self, is_idle: Callable[[Any], bool]) -> None:
-        """Stop watching some objects."""
-        self._places = {identity: x for identity, x in self._places.items() if not is_idle(x.arguments[0])}
+    def forget(self, is_idle: Callable[[Place], bool]) -> None:
+        """Stop watching some places."""
+        self._places = {identity: x for identity, x in self._places.items() if not is_idle(x)}
         self._columns = None
 
     def forget_changes(self) -> None:
@@ -105,7 +109,7 @@ class Places:
         changed = {id(place): place.arguments[0] for place in self._changes()}
         lists = {id(owner) for owner in changed.values() if isinstance(owner, list)}
         self._places = {identity: x for identity, x in self._places.items() if id(x) not in changed}
-        self.forget(lambda owner: id(owner) in lists)
+        self.forget(lambda place: id(place.arguments[0]) in lists)
 
     def _changes(self) -> Iterator[Place]:
         """Takes up, on the way, what is different and yet no change: an equal number, or an attribute nobody reads."""
@@ -132,22 +136,41 @@ class Places:
             self._places[identity], self._columns = place._replace(value=now), None
 
     def _arrange(self) -> Any:
-        calls, groups = [], {}  # type: ignore[var-annotated]
+        calls: dict[tuple[int, Any], list[Any]] = {}
+        groups: dict[Any, list[Any]] = {}
         for place in self._places.values():
             if call := place.as_c_call():
-                calls.append(call)
+                calls.setdefault((call[1], _VERSION_OFFSET and not isinstance(place.arguments[0], list)), []).append(
+                    call
+                )
             else:
                 groups.setdefault(place.read, []).append((*place.arguments, place.value))
         columns = [(read, *map(list, zip(*rows, strict=True))) for read, rows in groups.items()]
-        table = np.array(calls, np.int64).reshape(-1, 4)
-        self._columns = table, [x for x in columns if len(x) == 4], [x for x in columns if len(x) == 3]
+        ends = accumulate(map(len, calls.values()))
+        owners = [
+            (owner + _VERSION_OFFSET if has_version else 0, -1, end)
+            for (owner, has_version), end in zip(calls, ends, strict=True)
+        ]
+        tables = (
+            np.array(rows, np.int64).reshape(-1, n) for rows, n in ((owners, 3), (list(chain(*calls.values())), 4))
+        )
+        self._columns = *tables, [x for x in columns if len(x) == 4], [x for x in columns if len(x) == 3]
         return self._columns
 
 
 @jit.kernel
-def _all_give(calls: np.ndarray) -> bool:
-    """It holds the GIL, and the places hold every object whose address is here."""
-    for i in range(len(calls)):  # noqa: SIM110
-        if call_address(calls[i, 0], calls[i, 1], calls[i, 2]) != calls[i, 3]:
-            return False
+def _all_give(owners: np.ndarray, calls: np.ndarray) -> bool:
+    """It holds the GIL, and the places hold every object whose address is here.
+
+    :param owners: For each container: where its version lies or 0, the last version that passed, and its calls' end.
+    """
+    start = 0
+    for n in range(len(owners)):
+        version = read_address(owners[n, 0]) if owners[n, 0] else 0
+        if version != owners[n, 1]:
+            for i in range(start, owners[n, 2]):
+                if call_address(calls[i, 0], calls[i, 1], calls[i, 2]) != calls[i, 3]:
+                    return False
+            owners[n, 1] = version if owners[n, 0] else -1
+        start = owners[n, 2]
     return True

@@ -67,7 +67,8 @@ class Recording(TorchDispatchMode):
         self.made: set[int] = set()
         #: Why the calls cannot stand for the function, if they cannot.
         self.doubt: str | None = None
-        self._replaced: dict[int, tuple[th.UntypedStorage, th.UntypedStorage]] = {}
+        #: Each of those others that the calls changed, with what it held before.
+        self.replaced: dict[int, tuple[th.UntypedStorage, th.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is th.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
@@ -97,8 +98,8 @@ class Recording(TorchDispatchMode):
             return None
         for tensor in tensors_in([arguments[name] for name in changed]):
             call.written.append(tensor)
-            if (key := storage_key(tensor)) not in self.made and key not in self._replaced:
-                self._replaced[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+            if (key := storage_key(tensor)) not in self.made and key not in self.replaced:
+                self.replaced[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
         return call
 
     def _after(self, call: Call, result: Any) -> None:
@@ -109,8 +110,8 @@ class Recording(TorchDispatchMode):
 
     def swap(self) -> None:
         """Undo what the calls did to tensors that were there before. A second call does it again."""
-        for key, (storage, other) in self._replaced.items():
-            self._replaced[key] = storage, storage.clone()
+        for key, (storage, other) in self.replaced.items():
+            self.replaced[key] = storage, storage.clone()
             storage.copy_(other)
 
     def outline(self) -> list[Any]:

@@ -31,7 +31,7 @@ class Acting:
         self.engine = make_engine(self._greedy, model.policy.device, engine, model.verbose)
 
     def _greedy(self, observations: Tensors, noise: Tensors) -> Tensors:
-        with th.no_grad(), self.noise_layout.applied(noise):
+        with th.no_grad(), self.noise_layout.applied(noise) if noise else nullcontext():
             return {"rows": self.policy.greedy(observations)}
 
     def once(self, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
@@ -159,6 +159,8 @@ class Collector:
         if env.has_reset_steps:
             options["envs"] = np.flatnonzero([RESET_STEP not in info for info in infos])
         replay.add(model._last_original_obs, next_obs, rows, reward, dones, infos, **options)
+        if next_obs is not original and not env.has_reset_steps:
+            model.replay.expect(original)
         model._last_obs, model._last_original_obs = new_obs, original
 
     def collect(

@@ -1,5 +1,6 @@
 """From a loss to new weights, with no value read by Python on the way, so that an engine can record it."""
 
+import math
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -9,6 +10,9 @@ import torch as th
 # Loss scaling for float16 (Micikevicius et al. 2018), with the constants of torch's GradScaler.
 FIRST_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
 
+#: True or False; or a tensor that holds 1 or 0, where Python must not look.
+Flag = Any
+
 _OPTIONS = ("betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
 _options_of = itemgetter(*_OPTIONS)
 
@@ -16,7 +20,7 @@ _options_of = itemgetter(*_OPTIONS)
 class Descent:
     """Backward, clipping and the step, for one optimiser. Adam's step is torch's kernel, called without its wrapping."""
 
-    def __init__(self, optimizer: th.optim.Optimizer, mixed_precision: bool) -> None:
+    def __init__(self, optimizer: th.optim.Optimizer, mixed_precision: bool, is_recorded: bool = True) -> None:
         self.optimizer, self.state, self.key = optimizer, optimizer.state, self.key_of(optimizer)
         self.groups: list[list[th.Tensor]] = [list(group["params"]) for group in optimizer.param_groups]
         #: Why the step cannot be recorded.
@@ -24,7 +28,10 @@ class Descent:
         self._options = [] if self.obstacle else [_options_of(group) for group in optimizer.param_groups]
         self._gradients: dict[th.Tensor, th.Tensor] = {}
         device = self.groups[0][0].device
+        #: On a CPU, and with nothing recording, a decision is several times cheaper in Python than in tensors.
+        self._reads = not (is_recorded or mixed_precision) and device.type == "cpu"
         self._scale = th.full((), FIRST_SCALE, device=device) if mixed_precision else None
+        self._one = th.ones((), device=device)
         self._n_good_steps = th.zeros((), dtype=th.int32, device=device)
         for parameter in self._trainable():
             self._gradient_of(parameter)
@@ -55,9 +62,9 @@ class Descent:
         rates: Sequence[th.Tensor],
         max_norm: float | None,
         max_value: float | None,
-        failed: th.Tensor | None,
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """Returns the gradient's norm before clipping, and 1 if that or the loss is not finite or ``failed`` was 1 already.
+        failed: Flag,
+    ) -> tuple[th.Tensor, Flag]:
+        """Returns the gradient's norm before clipping, and whether that or the loss is not finite, or ``failed`` was set.
 
         :param rates: One for each group of parameters.
         """
@@ -66,10 +73,12 @@ class Descent:
         if self._scale is not None and gradients:
             th._foreach_div_(gradients, self._scale)
         norm = th.linalg.vector_norm(th.stack(th._foreach_norm(gradients))) if gradients else loss.new_zeros(())
-        skip = _is_bad(loss + norm, failed)
-        if gradients:
-            if max_norm is not None:
-                th._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp_(max=1))
+        size, value = (norm.item(), loss.item()) if self._reads else (norm, loss)
+        skip = _is_bad(value + size, failed)
+        if gradients and skip is not True:
+            if max_norm is not None and (not self._reads or size + 1e-6 > max_norm):
+                factor: Any = max_norm / (size + 1e-6)
+                th._foreach_mul_(gradients, factor if self._reads else factor.clamp_(max=1))
             if max_value is not None:
                 th._foreach_clamp_min_(gradients, -max_value)
                 th._foreach_clamp_max_(gradients, max_value)
@@ -91,7 +100,7 @@ class Descent:
             th._foreach_copy_(gradients, [x.to_dense() if x.is_sparse else x for x in found if x is not None])
         return used, gradients
 
-    def _adam(self, used: dict[th.Tensor, th.Tensor], rates: Sequence[th.Tensor], skip: th.Tensor) -> None:
+    def _adam(self, used: dict[th.Tensor, th.Tensor], rates: Sequence[th.Tensor], skip: Flag) -> None:
         for group, options, rate in zip(self.groups, self._options, rates, strict=True):
             (beta1, beta2), eps, decay, amsgrad, maximize, is_decoupled = options
             if not (parameters := [parameter for parameter in group if parameter in used]):
@@ -99,23 +108,26 @@ class Descent:
             states = [self.state[parameter] for parameter in parameters]
             first, second, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
             largest = [state["max_exp_avg_sq"] for state in states] if amsgrad else []
-            th._foreach_add_(steps, [1 - skip] * len(steps))
+            th._foreach_add_(steps, [self._one if skip is False else 1 - skip] * len(steps))
             (th._fused_adamw_ if is_decoupled else th._fused_adam_)(
                 parameters, [used[parameter] for parameter in parameters], first, second, largest, steps, lr=rate,
-                beta1=beta1, beta2=beta2, weight_decay=decay, eps=eps, amsgrad=amsgrad, maximize=maximize, found_inf=skip,
+                beta1=beta1, beta2=beta2, weight_decay=decay, eps=eps, amsgrad=amsgrad, maximize=maximize,
+                found_inf=None if skip is False else skip,
             )  # fmt: skip
 
-    def _ordinary_step(self, used: dict[th.Tensor, th.Tensor], rates: Sequence[th.Tensor], skip: th.Tensor) -> None:
+    def _ordinary_step(self, used: dict[th.Tensor, th.Tensor], rates: Sequence[th.Tensor], skip: Flag) -> None:
         for parameter in (parameter for group in self.groups for parameter in group):
             parameter.grad = used.get(parameter)
-        if not skip.item():
+        if not skip:
             self.optimizer.step()
 
 
-def _is_bad(value: th.Tensor, failed: th.Tensor | None) -> th.Tensor:
-    """1 for NaN and infinity, and otherwise ``failed``, or 0."""
+def _is_bad(value: Any, failed: Flag) -> Flag:
+    """Whether a value is NaN or infinite, or ``failed`` is set."""
+    if isinstance(value, float):
+        return failed or not math.isfinite(value)
     zero = value.float() * 0
-    return (zero if failed is None else zero + failed).nan_to_num_(1.0)
+    return (zero if failed is False else zero + failed).nan_to_num_(1.0)
 
 
 def _has_hooks(optimizer: th.optim.Optimizer) -> bool:

@@ -25,7 +25,7 @@ class Update:
         if len({phase.name for phase in phases}) != len(phases) or not phases:
             raise ValueError(f"phases() must give phases with different names, not {[x.name for x in phases]}")
         self.model = model
-        self.descents = [Descent(phase.optimizer, model.mixed_precision) for phase in phases]
+        self.descents = [Descent(phase.optimizer, model.mixed_precision, model.engine != "torch") for phase in phases]
         self.noise_layout = NoiseLayout(phases, model.policy.dropout)
 
     def run(self, plan: Sequence[tuple[bool, bool]], numbers: th.Tensor, *fields: Any) -> Tensors:
@@ -34,7 +34,7 @@ class Update:
         :param plan: For each phase, whether it runs, and whether its target moves afterwards.
         :param numbers: ``tau``, and the learning rate of each group of parameters.
         """
-        model, batch, failed = self.model, Batch(*fields), None
+        model, batch, failed = self.model, Batch(*fields), False
         results: Tensors = {}
         phases, values = model.phases(), iter(numbers.unbind())
         tau = next(values)
@@ -52,10 +52,10 @@ class Update:
                             results.setdefault(TD_ERRORS, loss.td_errors)
         finally:
             model.policy.set_training_mode(False)
-        if failed is not None:
-            results[FAILED] = failed
+        if failed is not False:
+            results[FAILED] = th.as_tensor(failed)
         if moved := [phase for phase, (_, moves) in zip(phases, plan, strict=True) if moves]:
-            _move(moved, tau if failed is None else tau - tau * failed)
+            _move(moved, tau if failed is False else tau - tau * failed)
         return {
             name: x.detach().float() if x.requires_grad or x.dtype != th.float32 else x for name, x in results.items()
         }

@@ -8,6 +8,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
+from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.spaces.leaves import channels_last
 
@@ -116,6 +117,9 @@ def only_flattens(extractor: BaseFeaturesExtractor) -> bool:
 
 class Encoder(nn.Module):
     """Raw observations to features. All of a policy's encoders share one preprocessor."""
+
+    preprocessor: Preprocessor = submodule()
+    extractor: BaseFeaturesExtractor = submodule()
 
     def __init__(self, preprocessor: Preprocessor, extractor: BaseFeaturesExtractor) -> None:
         super().__init__()

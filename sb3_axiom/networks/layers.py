@@ -22,6 +22,22 @@ LAYER_NOISE: ContextVar[Mapping[nn.Module, th.Tensor]] = ContextVar("layer_noise
 _SB3_NAMES = {"features_extractor", "q_net", "quantile_net", "quantile_net_target", "mu", "q_networks", "qf0", "qf1"}
 
 
+class _Submodule:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        try:
+            return self if module is None else module._modules[self.name]
+        except KeyError:
+            raise AttributeError(self.name) from None
+
+
+def submodule() -> Any:
+    """Declares one on a class. Python otherwise finds it only after a failed look-up, which is ten times as slow."""
+    return _Submodule()
+
+
 class Network(nn.Module):
     """One of ours that stands where SB3 has one of its own, whose submodules have other names."""
 
@@ -116,6 +132,9 @@ class LayerStyle:
 
 class Head(nn.Module):
     """Hidden layers and a linear output."""
+
+    hidden: nn.Sequential = submodule()
+    output: Linear = submodule()
 
     def __init__(self, n_inputs: int, widths: Sequence[int], n_outputs: int, style: LayerStyle) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.chosen import ChosenQuantiles
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head, LayerStyle, Linear, Network
+from sb3_axiom.networks.layers import Head, LayerStyle, Linear, Network, submodule
 from sb3_axiom.networks.preprocessing import OneHot, Preprocessor, Tensors
 
 
@@ -21,6 +21,10 @@ class ValueNetwork(nn.Module):
     The advantage head's output ``i * actions + a`` is quantile ``i`` of action ``a``, as in sb3-contrib. A plain
     Q-network has one quantile, and a TD3 critic one action as well.
     """
+
+    branches: Branches = submodule()
+    trunk: nn.Sequential = submodule()
+    advantage: Head = submodule()
 
     def __init__(
         self,
@@ -93,8 +97,8 @@ class ActionValues:
 
     def chosen(self, choices: th.Tensor) -> th.Tensor:
         """``[batch, quantiles]``: the sum over branches of the chosen actions' quantiles."""
-        batch, n_actions = len(choices), self.branches.n_actions
-        choices = choices.reshape(len(self.hidden), -1)
+        batch, n_actions = choices.shape[0], self.branches.n_actions
+        choices = choices if self.n_components == 1 else choices.reshape(len(self.hidden), -1)
         if self.network.n_quantiles == 1:
             values = self.means()
             values = self.branches.pick(values.view(-1, n_actions) if self.n_components > 1 else values, choices)
@@ -165,6 +169,9 @@ class Components(nn.Module):
 
 class QNetwork(Network):
     """Raw observations to action values."""
+
+    encoder: Encoder = submodule()
+    values: ValueNetwork = submodule()
 
     def __init__(self, encoder: Encoder, values: ValueNetwork, components: Components | None = None) -> None:
         super().__init__()

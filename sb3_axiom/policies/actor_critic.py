@@ -11,7 +11,7 @@ from sb3_axiom.checks import check_widths
 from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head
+from sb3_axiom.networks.layers import Head, submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
 from sb3_axiom.policies.base import AxiomPolicy
@@ -24,6 +24,11 @@ class ActorCriticPolicy(AxiomPolicy):
     :param n_critics: How many Q-networks the target takes its minimum over.
     :param share_features_extractor: Give the critics the actor's features extractor.
     """
+
+    actor: Actor = submodule()
+    actor_target: Actor = submodule()
+    critic: Critic = submodule()
+    critic_target: Critic = submodule()
 
     default_arch = (256, 256)
 

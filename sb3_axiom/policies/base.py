@@ -17,7 +17,7 @@ from torch import nn
 from sb3_axiom import checks
 from sb3_axiom.arrays import as_tensor
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
-from sb3_axiom.networks.layers import Dropout, LayerStyle, Network
+from sb3_axiom.networks.layers import Dropout, LayerStyle, Network, submodule
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
 from sb3_axiom.networks.values import ValueNetwork
@@ -68,6 +68,7 @@ class AxiomPolicy(Network, BasePolicy):
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
     risk = 1.0
+    reward_scale: RewardScale = submodule()
     _anchor: th.Tensor
 
     def __init__(

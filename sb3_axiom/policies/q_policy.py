@@ -12,6 +12,7 @@ from torch import nn
 
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import only_flattens
+from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
 from sb3_axiom.policies.base import AxiomPolicy
@@ -26,6 +27,10 @@ class QPolicy(AxiomPolicy):
     :param shared_components: Serve every branch of the action with one small network, which sees that component's
         entries of the observation, the other keys, and a learned embedding.
     """
+
+    q_net: QNetwork = submodule()
+    q_net_target: QNetwork = submodule()
+    branches: Branches = submodule()
 
     is_distributional = False
     #: The dense network that is built where no ``net_arch`` is given: its width, and whether it has LayerNorm.

@@ -36,8 +36,9 @@ class Batch(NamedTuple):
 
     def bootstrap(self, next_values: Any) -> Any:
         """``R + γ^k · (1 − terminated) · next_values``, as ``[batch, n]``, for ``[batch]`` or ``[batch, n]`` values."""
-        discounts = self.discounts - self.discounts * self.terminated
-        return self.rewards.unsqueeze(1).addcmul(discounts.unsqueeze(1), next_values.reshape(len(discounts), -1))
+        discounts = self.discounts.addcmul(self.discounts, self.terminated, value=-1).unsqueeze(1)
+        next_values = next_values if next_values.dim() == 2 else next_values.reshape(discounts.shape[0], -1)
+        return self.rewards.unsqueeze(1).addcmul(discounts, next_values)
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
         """The batch with ``function`` applied to each of its arrays."""

@@ -28,7 +28,7 @@ from sb3_axiom.replay.traps import TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class AxiomReplayBuffer(ReplayBuffer):
@@ -177,6 +177,10 @@ class AxiomReplayBuffer(ReplayBuffer):
         if len(is_trap):
             self._admit(self.experience, storage.add_step(steps, is_trap, envs, len(infos)), is_trap)
         self._last_next_obs = next_obs
+
+    def expect(self, obs: Any) -> None:
+        """Vouch that the next ``add`` may start from this very observation, in which ended episodes have begun anew."""
+        self._last_next_obs = obs
 
     def cut(self) -> None:
         """End the episodes under way, because their envs are about to be reset."""

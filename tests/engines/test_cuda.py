@@ -88,7 +88,7 @@ def test_an_overflow_in_the_very_first_scaled_step_reads_no_value_and_changes_no
     weight = th.nn.Parameter(th.ones(3))
     descent = Descent(th.optim.Adam([weight]), mixed_precision=True)
     with Recording() as recording:
-        norm, failed = descent.step(weight.sum() * 1e36, [th.tensor(0.1)], None, None, None)
+        norm, failed = descent.step(weight.sum() * 1e36, [th.tensor(0.1)], None, None, False)
     assert (recording.doubt, norm, failed, weight.tolist()) == (None, np.inf, 0, [1, 1, 1])
 
 

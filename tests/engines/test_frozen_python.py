@@ -11,6 +11,7 @@ import pytest
 import torch as th
 
 from sb3_axiom import AxiomDQN, AxiomTD3
+from sb3_axiom.engines import places
 from tests.envs import small
 
 BONUS = 0.0
@@ -241,3 +242,20 @@ def test_what_the_watch_cannot_see_shows_in_the_second_recording():
     ours = run("auto", term, base=Sneaky)[0]
     Hidden.calls = iter(range(1000))
     np.testing.assert_allclose(ours, run("torch", term, base=Sneaky)[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_a_place_is_seen_to_change_after_python_has_specialised_the_store(has_versions, monkeypatch):
+    monkeypatch.setattr(places, "_VERSION_OFFSET", places._VERSION_OFFSET * has_versions)
+    settings = Settings()
+
+    def store(value):
+        settings.bonus = value
+
+    for value in range(1, 200):
+        watched = places.Places()
+        watched.item(vars(settings), "bonus", "bonus")
+        store(value - 1.0)
+        assert watched.change() is None and watched.change() is None
+        store(float(value))
+        assert watched.change() == "bonus"
