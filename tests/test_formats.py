@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sb3_axiom import AxiomDQN
+from sb3_axiom import AxiomDQN, load_safetensors
 from sb3_axiom.learner import files
 from sb3_axiom.replay import buffer as buffer_module
 from tests.envs import ALGORITHMS, Random, actions_of
+from tests.fixtures import make_v2
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models_v1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -53,3 +54,17 @@ def test_a_newer_checkpoint_or_replay_buffer_is_refused(module, constant, kind, 
         save(tmp_path / "newer.bin")
     with pytest.raises(ValueError, match=f"{kind} format 99.*upgrade sb3-axiom"):
         load(tmp_path / "newer.bin")
+
+
+def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_file():
+    expected = json.loads((make_v2.FOLDER / "expected.json").read_text())
+    resumed = AxiomDQN.load_checkpoint(make_v2.FOLDER / "checkpoint.zip", make_v2.make_env())
+    loaded = AxiomDQN.load(make_v2.FOLDER / "model.zip")
+    loaded.load_replay_buffer(make_v2.FOLDER / "replay_buffer.pkl")
+    assert make_v2.facts(resumed)["state"] == expected["state"]
+    for model in (resumed, loaded, load_safetensors(make_v2.FOLDER / "model.safetensors")):
+        facts = make_v2.facts(model)
+        assert [*facts["q_values"], facts["rate"]] == pytest.approx([*expected["q_values"], expected["rate"]], rel=1e-4)
+        assert (facts["state"]["statistics"], model.progress.rate_end) == (expected["state"]["statistics"], 60)
+    assert resumed.replay_buffer.stats() == loaded.replay_buffer.stats() == pytest.approx(expected["stats"])
+    assert resumed.pretrain(1).logger.name_to_value["train/loss"] == pytest.approx(expected["next_loss"], rel=1e-4)

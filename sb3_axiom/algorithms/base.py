@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spac
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_axiom import registry
-from sb3_axiom.checks import check_integer, check_names, check_number, suggestion
+from sb3_axiom.checks import check_integer, check_names, check_number, check_option, suggestion
 from sb3_axiom.compat.buffers import StockReplay
 from sb3_axiom.compat.defaults import policy_name, sb3_arguments
 from sb3_axiom.compat.files import StockFile
@@ -192,6 +192,8 @@ class AxiomAlgorithm(Saved):
         observations = ObservationCodec(describe(self.observation_space))
         actions = ActionCodec(describe(self.action_space, "action"))
         kinds = [self.action_kind] if isinstance(self.action_kind, str) else self.action_kind
+        for kind in kinds:
+            check_option(f"{type(self).__name__}.action_kind", kind, tuple(_CLASSES))
         if actions.kind not in kinds:
             raise ValueError(
                 f"{type(self).__name__} takes {' or '.join(kinds)} actions, and {self.action_space} is {actions.kind}; "
@@ -373,7 +375,7 @@ class AxiomAlgorithm(Saved):
         if total_timesteps and self.gradient_steps and self._total_timesteps <= self.num_timesteps <= self._warmup_end:
             warnings.warn(
                 f"learn() ended inside its warm-up of learning_starts={self.learning_starts} steps, and so made no update; "
-                "the warm-up starts again with each empty replay buffer, so to learn in rounds use save_checkpoint()",
+                "to learn in rounds, give reset_num_timesteps=False and keep the replay buffer, as save_checkpoint() does",
                 stacklevel=2,
             )
         return self

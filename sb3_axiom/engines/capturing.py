@@ -17,7 +17,7 @@ from sb3_axiom.spaces import Arrays
 MAX_PROGRAMS = 8
 # A recording takes as long as many runs, so it has to be paid for: the credit grows by one with each run.
 MAX_CREDIT, COST_OF_NEW_SHAPES, COST_OF_A_CHANGE = 1200, 100, 300
-#: How many runs go through torch before the next try, unless something else changes first.
+#: How many runs go through torch before the next try, unless a hook, a method or a layer changes first.
 PAUSE = 10_000
 
 
@@ -144,7 +144,7 @@ class CapturingEngine(TorchEngine):
         self.obstacle, self._pause, self._credit, self._circumstances = reason, PAUSE, MAX_CREDIT, watch
         self._programs.clear()
         if watch:
-            watch.forget_changes()
+            watch.forget(lambda place: not (callable(place.value) or "hooks" in place.label))
 
     def review(self) -> None:
         if self._pause and self._circumstances and self._circumstances.change():

@@ -104,13 +104,6 @@ class Places:
         self._places = {identity: x for identity, x in self._places.items() if not is_idle(x)}
         self._columns = None
 
-    def forget_changes(self) -> None:
-        """Stop watching the places that have changed and, where that is a list, all of its items."""
-        changed = {id(place): place.arguments[0] for place in self._changes()}
-        lists = {id(owner) for owner in changed.values() if isinstance(owner, list)}
-        self._places = {identity: x for identity, x in self._places.items() if id(x) not in changed}
-        self.forget(lambda place: id(place.arguments[0]) in lists)
-
     def _changes(self) -> Iterator[Place]:
         """Takes up, on the way, what is different and yet no change: an equal number, or an attribute nobody reads."""
         for identity, place in self._places.items():

@@ -1,6 +1,8 @@
 """Recording the ATen calls of a function. Every semi-private name of torch's that capture rests on is in this file."""
 
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch as th
@@ -93,7 +95,8 @@ class Recording(TorchDispatchMode):
         call = Call(op, arguments, None, [])
         if call.name == "native_batch_norm" and arguments["training"]:  # Its schema does not own up to these.
             changed += ["running_mean", "running_var"]
-        self.doubt = self.doubt or _doubt(call)
+        if not self.doubt and (doubt := _doubt(call)):
+            self.doubt = doubt + _location()
         if op.is_view or th.Tag.inplace_view in op.tags:
             return None
         for tensor in tensors_in([arguments[name] for name in changed]):
@@ -128,6 +131,13 @@ class Recording(TorchDispatchMode):
         """The arguments that no call made: inputs, weights and constants."""
         arguments = tensors_in([call.arguments for call in self.calls])
         return [tensor for tensor in arguments if storage_key(tensor) not in self.made]
+
+
+def _location() -> str:
+    """Of the innermost code that is neither torch's nor the engines'."""
+    folders = (str(Path(th.__file__).parent), str(Path(__file__).parent))
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(folders))
+    return f" (in {frame.name}, {Path(frame.filename).name} line {frame.lineno})"
 
 
 def _doubt(call: Call) -> str | None:

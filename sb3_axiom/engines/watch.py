@@ -6,7 +6,9 @@ every name on every object finds too much, and never too little. What cannot be 
 """
 
 import builtins
+import copy
 import cProfile
+import dataclasses
 import dis
 import enum
 import functools
@@ -22,20 +24,22 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import numpy.random  # NumPy would import it only at its first use, too late to be followed.
-import stable_baselines3
 import torch as th
 
 from sb3_axiom.engines.places import Place, Places
 
 #: A LIBRARY holds no state of the user's, and is not looked into. KNOWN code is, and is trusted to use nothing but tensors
 #: and plain values. OUTSIDE code is not. Of torch's MODULES it is known that they read only the modules that they are given.
-LIBRARY, MODULES, KNOWN, OUTSIDE = range(4)
+#: REFLECTION reads every attribute of what it is given.
+LIBRARY, REFLECTION, MODULES, KNOWN, OUTSIDE = range(5)
 
-_TORCH = Path(th.__file__).parent
+_TORCH, _OURS = Path(th.__file__).parent, Path(__file__).parent.parent
 _FOLDERS = {
+    **{Path(module.__file__ or ""): REFLECTION for module in (copy, dataclasses)},
     Path(__file__).parent: LIBRARY,
-    Path(__file__).parent.parent: KNOWN,
-    Path(stable_baselines3.__file__).parent: KNOWN,
+    # What our own updates are made of. The rest, such as the replay buffer, holds state that no update of ours reads.
+    **{_OURS / name: KNOWN for name in ("algorithms", "learner", "networks", "policies", "spaces", "losses.py")},
+    _OURS / "replay" / "batch.py": KNOWN,
     _TORCH / "nn" / "modules": MODULES,
     _TORCH: LIBRARY,
     Path(np.__file__).parent: LIBRARY,
@@ -49,10 +53,17 @@ _CONSTANTS = (
 #: Modules whose functions give the same for the same arguments, or draw from torch's own generator.
 _PURE = (
     *("torch", "numpy", "math", "builtins", "operator", "_operator", "functools", "_functools", "itertools"),
-    *("typing", "collections", "contextlib", "dataclasses", "copy", "abc"),
+    *("typing", "collections", "contextlib", "dataclasses", "copy", "abc", "types"),
 )
-_IMPURE = ("numpy.random", "numpy.lib._npyio_impl", "torch.random", "torch.serialization", "operator.attrgetter")
-_IMPURE_BUILTINS = {"getattr", "setattr", "vars", "globals", "eval", "exec", "print", "input", "open", "breakpoint"}
+_IMPURE = (
+    "numpy.random",
+    "numpy.fromfile",
+    "numpy.memmap",
+    "torch.random",
+    "torch.serialization",
+    "operator.attrgetter",
+)
+_IMPURE_BUILTINS = {"getattr", "setattr", "vars", "globals", "eval", "exec", "print", "input", "breakpoint"}
 #: A tensor's methods that hand its values to Python without an ATen call.
 _LEAKS = {"numpy", "tolist", "data_ptr", "_to_dlpack", "apply_", "map_"}
 #: Library classes that add no state of their own to a subclass.
@@ -95,8 +106,11 @@ def _mentions(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
             global_names.add(each.argval)
         elif each.opname == "IMPORT_NAME":
             modules |= {each.argval, each.argval.partition(".")[0]}
-        elif each.opcode in dis.hasname or (each.opname == "LOAD_CONST" and isinstance(each.argval, str)):
-            attributes.add(each.argval)
+        elif each.opname == "MATCH_CLASS" and each.arg:  # A pattern by position reads attributes that it does not name.
+            attributes.add("__dict__")
+        elif each.opcode in dis.hasname or each.opname == "LOAD_CONST":
+            constants = each.argval if isinstance(each.argval, tuple) else [each.argval]
+            attributes |= {name for name in constants if isinstance(name, str)}
     return attributes, global_names, modules
 
 
@@ -156,10 +170,16 @@ class Watch(Places):
                     self._enter(frame, origin == OUTSIDE)
             if origin == MODULES:
                 self._enter_module_code(frame)
+            elif origin == REFLECTION:
+                for reached in [self._reached[id(x)] for x in frame.f_locals.values() if id(x) in self._reached]:
+                    self._outside_names |= reached.namespace.keys()
+                    self._follow(reached, set(reached.namespace))
         elif event == "c_call":
             name, owner = callee.__name__, callee.__self__
             if name in _LEAKS and isinstance(owner, th.Tensor):
                 self._suspect(f"Python reads a tensor's values, through {name}()")
+            elif callee is open:
+                self._suspect("it opens a file")
             elif name in _IMPURE_BUILTINS and owner is builtins and self._codes.get(frame.f_code) == OUTSIDE:
                 self._suspect(f"{frame.f_code.co_name} calls {name}()")
 
@@ -177,7 +197,7 @@ class Watch(Places):
         if not is_outside:
             return
         if "__dict__" in attributes:
-            self._suspect(f"{frame.f_code.co_name} reads __dict__")
+            self._suspect(f"{frame.f_code.co_name} reads attributes without naming them")
         for name, argument in frame.f_locals.items():
             if (id(argument), False) in self._visited:
                 self._visit(argument, name, True)
@@ -236,7 +256,9 @@ class Watch(Places):
         self._visited[id(value), is_outside] = value
         if isinstance(value, th.Tensor):
             self.address(value, label)
-            if isinstance(value, th.nn.Parameter):
+            if vars(value):
+                self._reach(value, label, is_outside)
+            if isinstance(value, th.nn.Parameter) or value.requires_grad:
                 self.attribute(value, "requires_grad", f"{label}.requires_grad")
                 self._visit(self.attribute(value, "_backward_hooks", f"a hook on {label}"), label, is_outside)
         elif isinstance(value, list | tuple | dict | deque | set | frozenset | np.ndarray):
@@ -252,14 +274,14 @@ class Watch(Places):
             self._suspect(f"{label} is too large to watch; keep it in a tensor")
         elif is_array or isinstance(container, set):
             self.contents(container, label)
-        elif isinstance(container, tuple | frozenset):
-            for item in container:
-                self._visit(item, label, is_outside)
-        else:
+        elif not isinstance(container, tuple | frozenset):
             self.size(container, label)
             for key in list(container) if isinstance(container, dict) else range(len(container)):
                 named = f"{label}[{key!r}]" if isinstance(key, str | int) else label
                 self._visit(self.item(container, key, named), named, is_outside)
+        # A dict's keys are among these.
+        for item in container if isinstance(container, tuple | frozenset | set | dict) and not self.doubt else ():
+            self._visit(item, label, is_outside)
         if not is_array and _class_origin(type(container)) == OUTSIDE:  # A subclass may hold more.
             self._visit_object(container, label, is_outside and hasattr(container, "__dict__"))
 
@@ -308,9 +330,7 @@ class Watch(Places):
         is_plain |= all(_class_origin(base) != LIBRARY or base in _BASES for base in cls.__mro__)
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
         if hasattr(value, "__dict__") and is_plain and not has_slots:
-            self._reach(
-                value, cls.__name__, is_outside or isinstance(value, th.nn.Module) or _class_origin(cls) == OUTSIDE
-            )
+            self._reach(value, cls.__name__, is_outside or isinstance(value, th.nn.Module))
             self._visit(cls, label, False)
         elif is_outside:
             self._suspect(f"{label} is a {cls.__name__}, whose state cannot be watched")

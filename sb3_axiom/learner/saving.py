@@ -242,6 +242,7 @@ class Saved(AlgorithmSpec):
         """Save the whole learner in one file, atomically: what ``save`` does, the replay buffer and the generators."""
         generators = files.generator_states((self.rng, self._predict_rng), self.device)
         checkpoint = {"buffer": self.replay.state_dict(), "generators": generators}
+        checkpoint["frozen"] = [name for name, x in self.policy.named_parameters() if not x.requires_grad]
         files.write_model(path, partial(BaseAlgorithm.save, self), self._header(), checkpoint)
 
     @classmethod
@@ -253,6 +254,8 @@ class Saved(AlgorithmSpec):
         header: Any = files.read_header(path)
         saved = header["state"]["progress"] if "state" in header else migration.progress_of(checkpoint["flags"])
         vars(model.progress).update(saved)
+        for name in checkpoint.get("frozen", ()):
+            model.policy.get_parameter(name).requires_grad_(False)
         model.replay.load_state_dict(checkpoint["buffer"])
         if (normalizer := model.get_vec_normalize_env()) and model._saved_statistics:
             restore_statistics(normalizer, model._saved_statistics)

@@ -121,7 +121,7 @@ def test_positional_arguments_count_as_given_through_a_subclasss_args():
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
-def test_a_layer_that_a_callback_freezes_stops_at_once(engine):
+def test_a_layer_that_a_callback_freezes_stops_at_once_and_stays_so_in_a_checkpoint(engine, tmp_path):
     model, frozen = small(AxiomDQN, engine=engine), []
     layer = model.q_net.values.trunk[0]
 
@@ -132,6 +132,10 @@ def test_a_layer_that_a_callback_freezes_stops_at_once(engine):
 
     model.learn(30, freeze)
     assert th.equal(layer.weight, frozen[0])
+    model.save_checkpoint(tmp_path / "checkpoint")
+    assert th.equal(
+        AxiomDQN.load_checkpoint(tmp_path / "checkpoint").pretrain(2).q_net.values.trunk[0].weight, frozen[0]
+    )
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +19,7 @@ TABLE = {"bonus": [0.0]}
 ARRAY = np.zeros(1, np.float32)
 
 
-@dataclass
+@dataclass(eq=False)
 class Settings:
     bonus: float = 0.0
 
@@ -36,6 +36,7 @@ class Variant(AxiomDQN):
     def __init__(self, *args, **kwargs):
         self.bonus, self.count, self.settings = 0.0, 0, Settings()
         self.tensor, self.own_rng, self.notes = th.zeros(()), np.random.default_rng(0), []
+        self.tensor.bonus, self.terms = 0.0, {self.settings: 1}
         super().__init__(*args, **kwargs)
 
     def compute_target(self, batch):
@@ -54,6 +55,7 @@ def run(engine, term, change=None, base=Variant, monkeypatch=None, at=(22,)):
 
     def step(*_):
         losses.append(model.logger.name_to_value.get(f"train/{model.loss_name}", 0.0))
+        assert model.active_engine in ("fused", "torch")  # Asking changes nothing.
         if change and model.num_timesteps in at:
             change(model, patch)
         return True
@@ -90,6 +92,16 @@ def first_layer(model):
     return model.q_net.values.trunk[0]
 
 
+def new_setting(model, patch):
+    model.settings.bonus = 3.0
+
+
+def matched(self, batch):
+    match self.settings:
+        case Settings(bonus=found):
+            return found
+
+
 CHANGES = {
     "attribute": (lambda self, batch: self.bonus, lambda model, patch: setattr(model, "bonus", 3.0)),
     "new attribute": (
@@ -122,6 +134,13 @@ CHANGES = {
     "closure": with_closure(),
     "tensor filled": (lambda self, batch: self.tensor, lambda model, patch: model.tensor.fill_(3)),
     "tensor replaced": (lambda self, batch: self.tensor, lambda model, patch: setattr(model, "tensor", th.tensor(3.0))),
+    "attribute of a tensor": (
+        lambda self, batch: self.tensor.bonus,
+        lambda model, patch: setattr(model.tensor, "bonus", 3.0),
+    ),
+    "asdict": (lambda self, batch: sum(asdict(self.settings).values()), new_setting),
+    "class pattern": (matched, new_setting),
+    "key of a dict": (lambda self, batch: sum(each.bonus for each in self.terms), new_setting),
     "method replaced": (None, lambda model, patch: setattr(model, "term", lambda batch: 3.0)),
     "argument": (None, lambda model, patch: setattr(model, "td_loss", "huber")),
     "weights moved": (
@@ -145,6 +164,14 @@ CHANGES = {
 def test_a_change_in_a_callback_is_recorded_again(name):
     model, _ = check(*CHANGES[name])
     assert model.active_engine == "fused"
+
+
+@pytest.mark.parametrize(
+    "term",
+    [lambda self, batch: self.replay_buffer.size() // 24, lambda self, batch: self.env.get_attr("time")[0] // 6],
+)
+def test_state_behind_a_library_call_is_followed_even_if_it_seems_constant_at_first(term):
+    check(term)
 
 
 def test_so_is_a_change_in_which_phases_are_due():
@@ -177,11 +204,16 @@ LIVE = {
     "generator": (lambda self, batch: self.own_rng.normal(), "own_rng is a Generator"),
     "random": (lambda self, batch: random.random(), "random.random may give something else"),
     "import": (local_import, "random.gauss|Random"),
+    "logger": (lambda self, batch: self.logger.record("mine", batch.rewards.mean()) or 0, "Logger.name_to"),
+    "file": (lambda self, batch: 0 * len(np.loadtxt(__file__, str, max_rows=1)), "opens a file"),
     "clock": (lambda self, batch: 0 * time.time(), "time.time may give something else"),
     "numpy()": (lambda self, batch: float(batch.rewards.numpy().mean()), r"through numpy\(\)"),
     "asarray": (lambda self, batch: float(np.asarray(batch.rewards).max()), r"through numpy\(\)"),
     "tolist()": (lambda self, batch: batch.rewards.tolist()[0], r"through tolist\(\)"),
-    "item()": (lambda self, batch: batch.rewards.mean().item(), "reads a tensor's value"),
+    "item()": (
+        lambda self, batch: batch.rewards.mean().item(),
+        r"reads a tensor's value.*test_frozen_python.py line \d+",
+    ),
     "branch": (lambda self, batch: 1.0 if batch.rewards.mean() > 0 else -1.0, "reads a tensor's value"),
     "boolean index": (lambda self, batch: batch.rewards[batch.rewards > 0].sum(), "depends on the data"),
     "getattr": (lambda self, batch: getattr(self, "num_" + "timesteps"[::-1][::-1]) / 10, r"calls getattr\(\)"),
