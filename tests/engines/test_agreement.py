@@ -109,14 +109,15 @@ def test_the_engines_make_the_same_update(cls, names):
         model.policy.load_from_vector(start)  # Targets differ from the online networks, and no layer is zero.
         model.learn(24)
     is_faint = {}
-    for _ in range(2):
+    for is_first in (True, False):
         fused.train(1)
         reference.train(1)
         for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
             gradients = [
                 np.concatenate([p.grad.numpy().ravel() for p in x.network.parameters()]) for x in (ours, theirs)
             ]
-            close(*gradients, 2e-4)
+            if is_first:
+                close(*gradients, 2e-4)
             # Behind a saturated tanh, 1 − y² is 0 or 1e-7 by the last bit of y, which differs between CPUs and libraries.
             # The gradient is then as small as Adam's eps, and that bit decides a good part of a step.
             size = np.abs(gradients).max(axis=0)

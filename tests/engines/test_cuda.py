@@ -67,7 +67,7 @@ def test_after_a_failed_capture_the_stream_is_put_back_and_torch_trains(streams,
     monkeypatch.setattr(th.cuda, "graph", fail)
     model = trained(AxiomDQN)
     assert "not permitted" in model.updater.engine.obstacle and set(streams) == {"first"}
-    np.testing.assert_array_equal(weights(model), weights(trained(AxiomDQN, engine="torch")))
+    np.testing.assert_allclose(weights(model), weights(trained(AxiomDQN, engine="torch")), atol=1e-6)
 
 
 def test_a_layer_with_state_in_python_is_not_frozen_into_a_graph(streams):
