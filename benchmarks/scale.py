@@ -106,20 +106,17 @@ def peak():
 
 
 def start():
-    """From a new process to the first update, with an empty cache of kernels and with a full one."""
-    code = "from {} import {} as Model; Model('MlpPolicy', 'CartPole-v1', train_freq=1).learn(102)"
+    """From a new process to its sixth update, by which all is recorded: with an empty cache of kernels, and a full one."""
+    code = "from {} import {} as Model; Model('MlpPolicy', {!r}, train_freq=1, {}).learn(106)"
     with tempfile.TemporaryDirectory() as cache:
-        first, _ = run(code.format("sb3_axiom", "AxiomQRDQN"), NUMBA_CACHE_DIR=cache)
-        run(ours := code.format("sb3_axiom", "AxiomDQN"), NUMBA_CACHE_DIR=cache)
-        turns = [
-            [run(x, NUMBA_CACHE_DIR=cache)[0] for x in (ours, code.format("stable_baselines3", "DQN"))]
-            for _ in range(3)
-        ]
-    print(
-        "start: {:.1f} s the first time (QR-DQN); then {:.1f} s, and SB3 {:.1f} s".format(
-            first, *np.median(turns, axis=0)
-        )
-    )
+        first, _ = run(code.format("sb3_axiom", "AxiomQRDQN", "CartPole-v1", ""), NUMBA_CACHE_DIR=cache)
+        print(f"start: {first:.1f} s the first time (QR-DQN)", flush=True)
+        for name, env in (("DQN", "CartPole-v1"), ("TD3", "Pendulum-v1")):
+            scripts = [code.format("sb3_axiom", f"Axiom{name}", env, options) for options in ("", "engine='torch'")]
+            scripts.append(code.format("stable_baselines3", name, env, ""))
+            run(scripts[0], NUMBA_CACHE_DIR=cache)
+            turns = [[run(script, NUMBA_CACHE_DIR=cache)[0] for script in scripts] for _ in range(3)]
+            print("start, {}: {:.1f} s; on the torch engine {:.1f}; SB3 {:.1f}".format(name, *np.median(turns, axis=0)))
 
 
 def fleet():

@@ -2,66 +2,44 @@
 
 While the function runs, each piece of code that it enters gives the names that it mentions. Those names are followed from
 the function's object, globals and closures, before that code has run, and every place on the way is watched. Following
-every name on every object finds too much, and never too little. What cannot be watched is a doubt.
+every name on every object errs towards finding too much. What cannot be watched is a doubt.
 """
 
 import builtins
-import copy
 import cProfile
-import dataclasses
-import dis
 import enum
 import functools
 import gc
 import sys
-import sysconfig
 import types
 from abc import ABC
 from argparse import Namespace
 from collections import deque
-from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import numpy.random  # NumPy would import it only at its first use, too late to be followed.
 import torch as th
 
+from sb3_axiom.engines.origins import (
+    KNOWN,
+    LIBRARY,
+    MODULES,
+    OUTSIDE,
+    REFLECTION,
+    class_origin,
+    file_origin,
+    is_pure,
+    mentions,
+    module_origin,
+)
 from sb3_axiom.engines.places import Place, Places
 
-#: A LIBRARY holds no state of the user's, and is not looked into. KNOWN code is, and is trusted to use nothing but tensors
-#: and plain values. OUTSIDE code is not. Of torch's MODULES it is known that they read only the modules that they are given.
-#: REFLECTION reads every attribute of what it is given.
-LIBRARY, REFLECTION, MODULES, KNOWN, OUTSIDE = range(5)
-
-_TORCH, _OURS = Path(th.__file__).parent, Path(__file__).parent.parent
-_FOLDERS = {
-    **{Path(module.__file__ or ""): REFLECTION for module in (copy, dataclasses)},
-    Path(__file__).parent: LIBRARY,
-    # What our own updates are made of. The rest, such as the replay buffer, holds state that no update of ours reads.
-    **{_OURS / name: KNOWN for name in ("algorithms", "learner", "networks", "policies", "spaces", "losses.py")},
-    _OURS / "replay" / "batch.py": KNOWN,
-    _TORCH / "nn" / "modules": MODULES,
-    _TORCH: LIBRARY,
-    Path(np.__file__).parent: LIBRARY,
-}
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, slice, range, type(...), enum.Enum),
     *(np.generic, np.dtype, np.ufunc, th.dtype, th.device, th.memory_format, th.layout, th.finfo),
     *(types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.MemberDescriptorType, type(Place.label)),  # The fields of slots and of named tuples.
-)
-#: Modules whose functions give the same for the same arguments, or draw from torch's own generator.
-_PURE = (
-    *("torch", "numpy", "math", "builtins", "operator", "_operator", "functools", "_functools", "itertools"),
-    *("typing", "collections", "contextlib", "dataclasses", "copy", "abc", "types"),
-)
-_IMPURE = (
-    "numpy.random",
-    "numpy.fromfile",
-    "numpy.memmap",
-    "torch.random",
-    "torch.serialization",
-    "operator.attrgetter",
 )
 _IMPURE_BUILTINS = {"getattr", "setattr", "vars", "globals", "eval", "exec", "print", "input", "breakpoint"}
 #: A tensor's methods that hand its values to Python without an ATen call.
@@ -70,48 +48,7 @@ _LEAKS = {"numpy", "tolist", "data_ptr", "_to_dlpack", "apply_", "map_"}
 _BASES = (object, ABC, Generic, dict, list, tuple)
 #: What torch's modules read on each call, and never bind anew.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_hooks")
-_HEAP_TYPE = 1 << 9
 _MAX_ITEMS, _MAX_ARRAY_BYTES = 2000, 2**16
-
-
-@functools.cache
-def _origin(filename: str) -> int:
-    path = Path(filename)
-    for folder, origin in _FOLDERS.items():
-        if path.is_relative_to(folder):
-            return origin
-    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return LIBRARY if is_standard or filename.startswith("<frozen ") else OUTSIDE
-
-
-def _module_origin(name: str) -> int:
-    filename = getattr(sys.modules.get(name), "__file__", None)
-    if name.partition(".")[0] in sys.stdlib_module_names:
-        return LIBRARY
-    return OUTSIDE if filename is None else _origin(filename)
-
-
-def _class_origin(cls: type) -> int:
-    """A class that was made by a call, and not written out, bears the name of the module that made it."""
-    is_at_home = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls or not cls.__flags__ & _HEAP_TYPE
-    return _module_origin(cls.__module__) if is_at_home else OUTSIDE
-
-
-@functools.lru_cache(1024)
-def _mentions(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The attributes, the globals and the modules that some code names."""
-    attributes, global_names, modules = {code.co_name}, set(), set()
-    for each in dis.get_instructions(code):
-        if each.opname.endswith("_GLOBAL"):
-            global_names.add(each.argval)
-        elif each.opname == "IMPORT_NAME":
-            modules |= {each.argval, each.argval.partition(".")[0]}
-        elif each.opname == "MATCH_CLASS" and each.arg:  # A pattern by position reads attributes that it does not name.
-            attributes.add("__dict__")
-        elif each.opcode in dis.hasname or each.opname == "LOAD_CONST":
-            constants = each.argval if isinstance(each.argval, tuple) else [each.argval]
-            attributes |= {name for name in constants if isinstance(name, str)}
-    return attributes, global_names, modules
 
 
 class _Reached(NamedTuple):
@@ -161,10 +98,16 @@ class Watch(Places):
         del self._profiler, self._reached, self._visited, self._codes, self._functions, self._followed
 
     def _on_event(self, frame: types.FrameType, event: str, callee: Any) -> None:
+        try:
+            self._look_at(frame, event, callee)
+        except Exception as error:  # It would surface in the function, which is not at fault.
+            self._suspect(f"what {frame.f_code.co_name} reads could not be followed ({type(error).__name__}: {error})")
+
+    def _look_at(self, frame: types.FrameType, event: str, callee: Any) -> None:
         if event == "call":
             code = frame.f_code
             if (origin := self._codes.get(code)) is None:
-                origin = self._codes[code] = _origin(code.co_filename)
+                origin = self._codes[code] = file_origin(code.co_filename)
                 # Named tuples make their constructors from text.
                 if origin >= KNOWN and code.co_name != "__new__":
                     self._enter(frame, origin == OUTSIDE)
@@ -187,7 +130,7 @@ class Watch(Places):
         self.doubt = self.doubt or reason
 
     def _enter(self, frame: types.FrameType, is_outside: bool) -> None:
-        attributes, global_names, modules = _mentions(frame.f_code)
+        attributes, global_names, modules = mentions(frame.f_code)
         new = attributes - (self._outside_names if is_outside else self._names)
         self._names |= new
         self._arrivals |= new
@@ -221,7 +164,7 @@ class Watch(Places):
                     self.size(table, label)
             elif (id(namespace), code) not in self._followed:
                 self._followed.add((id(namespace), code))
-                attributes, global_names, _ = _mentions(code)
+                attributes, global_names, _ = mentions(code)
                 self._arrivals |= attributes
                 self._follow(reached, attributes)
                 for name in [name for name in global_names if name.startswith("_global_")]:  # Hooks for all modules.
@@ -229,7 +172,7 @@ class Watch(Places):
 
     def _follow(self, reached: _Reached, names: set[str]) -> None:
         namespace = reached.namespace
-        is_library = "__spec__" in namespace and _module_origin(namespace["__name__"]) != OUTSIDE
+        is_library = "__spec__" in namespace and module_origin(namespace["__name__"]) != OUTSIDE
         for name in names & namespace.keys():
             label, is_outside = f"{reached.label}.{name}", reached.is_outside and name in self._outside_names
             if is_library:
@@ -282,29 +225,29 @@ class Watch(Places):
         # A dict's keys are among these.
         for item in container if isinstance(container, tuple | frozenset | set | dict) and not self.doubt else ():
             self._visit(item, label, is_outside)
-        if not is_array and _class_origin(type(container)) == OUTSIDE:  # A subclass may hold more.
+        if not is_array and class_origin(type(container)) == OUTSIDE:  # A subclass may hold more.
             self._visit_object(container, label, is_outside and hasattr(container, "__dict__"))
 
     def _visit_code(self, value: Any, label: str, is_outside: bool) -> bool:
         """Returns whether it is a module, a class, or a function of any kind."""
         parts: list[Any] = []
         if isinstance(value, types.ModuleType):
-            self._reach(value, label, is_outside, may_grow=_module_origin(value.__name__) == OUTSIDE)
+            self._reach(value, label, is_outside, may_grow=module_origin(value.__name__) == OUTSIDE)
         elif isinstance(value, types.MethodType):
             parts = [value.__self__, value.__func__]
         elif isinstance(value, functools.partial):
             parts = [value.func, value.args, value.keywords]
         elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
             parts = [getattr(value, name, None) for name in ("fget", "func", "__func__")]
-        elif isinstance(value, type) and _class_origin(value) != LIBRARY:
+        elif isinstance(value, type) and class_origin(value) != LIBRARY:
             self._reach(value, value.__name__, True)
-            parts = [base for base in value.__bases__ if _class_origin(base) != LIBRARY]
-        elif isinstance(value, types.FunctionType) and _origin(value.__code__.co_filename) != LIBRARY:
+            parts = [base for base in value.__bases__ if class_origin(base) != LIBRARY]
+        elif isinstance(value, types.FunctionType) and file_origin(value.__code__.co_filename) != LIBRARY:
             self._functions.setdefault(value.__code__, []).append(value)
             if self._codes.get(value.__code__) == OUTSIDE:
                 self._visit_closure(value)
         elif callable(value) and hasattr(value, "__name__") and not isinstance(value, th.nn.Module):
-            if is_outside and not _is_pure(value):
+            if is_outside and not is_pure(value):
                 self._suspect(f"{label} may give something else each time")
             parts = [getattr(value, "__wrapped__", None)]
         else:
@@ -327,24 +270,10 @@ class Watch(Places):
     def _visit_object(self, value: Any, label: str, is_outside: bool) -> None:
         cls = type(value)
         is_plain = isinstance(value, th.nn.Module | th.optim.Optimizer | types.SimpleNamespace | Namespace)
-        is_plain |= all(_class_origin(base) != LIBRARY or base in _BASES for base in cls.__mro__)
+        is_plain |= all(class_origin(base) != LIBRARY or base in _BASES for base in cls.__mro__)
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
         if hasattr(value, "__dict__") and is_plain and not has_slots:
             self._reach(value, cls.__name__, is_outside or isinstance(value, th.nn.Module))
             self._visit(cls, label, False)
         elif is_outside:
             self._suspect(f"{label} is a {cls.__name__}, whose state cannot be watched")
-
-
-def _is_pure(function: Any) -> bool:
-    """For a library's function, class, or method of an object."""
-    owner = getattr(function, "__self__", None)
-    if not isinstance(owner, type | types.ModuleType | None):
-        return False
-    module = getattr(function, "__module__", None) or getattr(owner, "__module__", None) or ""
-    # A wrapper, such as th.no_grad()'s, takes the module of what it wraps.
-    if isinstance(function, types.FunctionType) and hasattr(function, "__wrapped__"):
-        return True
-    if f"{module}.{function.__name__}".startswith(_IMPURE):
-        return False
-    return module.partition(".")[0] in _PURE

@@ -42,12 +42,8 @@ class Network(nn.Module):
     """One of ours that stands where SB3 has one of its own, whose submodules have other names."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_new = name in _SB3_NAMES and isinstance(value, nn.Module | list) and name not in self._modules
-        if (
-            is_new
-            and type(self).__module__.startswith("sb3_axiom.")
-            and not (name == "q_net" and hasattr(self, "make_q_net"))
-        ):
+        is_lost = name in _SB3_NAMES and isinstance(value, nn.Module | list) and not hasattr(type(self), name)
+        if is_lost and type(self).__module__.startswith("sb3_axiom."):
             raise AttributeError(
                 f"{type(self).__name__} has no {name!r}, and would ignore this one; its parts are {list(self._modules)}. "
                 "Give a network of your own as policy_kwargs['features_extractor_class']"

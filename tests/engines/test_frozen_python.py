@@ -195,6 +195,15 @@ def local_import(self, batch):
     return gauss(0, 1)
 
 
+class Odd:
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __call__(self):
+        return 0
+
+
+ODD = Odd()
 LIVE = {
     "schedule": (lambda self, batch: self.num_timesteps / 10, "Case.num_timesteps keeps changing"),
     "counter": (counter, "it changes Case.count"),
@@ -206,6 +215,7 @@ LIVE = {
     "import": (local_import, "random.gauss|Random"),
     "logger": (lambda self, batch: self.logger.record("mine", batch.rewards.mean()) or 0, "Logger.name_to"),
     "file": (lambda self, batch: 0 * len(np.loadtxt(__file__, str, max_rows=1)), "opens a file"),
+    "odd object": (lambda self, batch: ODD(), "could not be followed"),
     "clock": (lambda self, batch: 0 * time.time(), "time.time may give something else"),
     "numpy()": (lambda self, batch: float(batch.rewards.numpy().mean()), r"through numpy\(\)"),
     "asarray": (lambda self, batch: float(np.asarray(batch.rewards).max()), r"through numpy\(\)"),
