@@ -66,7 +66,7 @@ class StockReplay:
     def fill(self, drawn: Drawn, rng: Any, beta: float, env: VecNormalize | None, factor: float) -> None:
         samples, batch, n_branches = self.buffer.sample(drawn.size, env=env), drawn.batch, self.action_codec.n_branches
         actions = samples.actions.reshape(drawn.size, -1)
-        pairs = [(batch.choices, actions[:, :n_branches]), (batch.parameters, actions[:, n_branches:])]
+        pairs: list[Any] = [(batch.choices, actions[:, :n_branches]), (batch.parameters, actions[:, n_branches:])]
         pairs += [(batch.rewards, samples.rewards * factor), (batch.terminated, samples.dones)]
         pairs += [] if samples.discounts is None else [(batch.discounts, samples.discounts)]
         for name in ("observations", "next_observations"):
@@ -81,7 +81,7 @@ class StockReplay:
 
     def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
         samples, codec = self.buffer.sample(N_MEASURED, env=env), self.observation_codec
-        leaves: Any = codec.to_arrays(samples.observations)  # type: ignore[arg-type]
+        leaves: Any = codec.to_arrays(samples.observations)
         observations = {x.name: leaves[x.name].cpu().numpy().reshape(N_MEASURED, *x.shape) for x in codec.leaves}
         yield observations, samples.rewards.cpu().numpy().ravel()
 

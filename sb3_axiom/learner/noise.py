@@ -40,7 +40,7 @@ class NoiseLayout:
 
     def for_update(self, batch_size: int, declared: Mapping[str, int]) -> Arrays:
         """Room for the draws, which ``redraw`` fills."""
-        noise = {name: np.zeros((batch_size, width), np.float32) for name, width in declared.items()}
+        noise: Arrays = {name: np.zeros((batch_size, width), np.float32) for name, width in declared.items()}
         if self.n_dropout:
             noise[DROPOUT] = np.zeros((batch_size, self.n_dropout), np.float32)
         if self.n_weights:

@@ -241,7 +241,7 @@ class Saved(AlgorithmSpec):
     def save_checkpoint(self, path: PathLike) -> None:
         """Save the whole learner in one file, atomically: what ``save`` does, the replay buffer and the generators."""
         generators = files.generator_states((self.rng, self._predict_rng), self.device)
-        checkpoint = {"buffer": self.replay.state_dict(), "generators": generators}
+        checkpoint: dict[str, Any] = {"buffer": self.replay.state_dict(), "generators": generators}
         checkpoint["frozen"] = [name for name, x in self.policy.named_parameters() if not x.requires_grad]
         files.write_model(path, partial(BaseAlgorithm.save, self), self._header(), checkpoint)
 
