@@ -518,11 +518,12 @@ class AxiomAlgorithm(Saved):
         """The action for one observation, or one for each of a batch, in the environment's own form.
 
         :param observation: Flat or nested, and under ``VecNormalize`` normalised, as in SB3.
-        :param deterministic: Act greedily and without noise. Otherwise a discrete choice explores as in training.
+        :param deterministic: Act greedily and without noise. Otherwise a discrete choice, or a policy that samples,
+            explores as in training.
         :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
         """
         policy, codec, rng = self.policy, self.policy.action_codec, self._predict_rng
-        if deterministic or not codec.n_branches:
+        if deterministic or not (codec.n_branches or self.acting_noise()):
             return policy.predict(observation, state, episode_start, True, action_masks)
         arrays, is_batch = policy.check_observation(observation, action_masks)
         rows = self.collector.acting.once(arrays, rng)

@@ -24,26 +24,29 @@ from sb3_axiom.spaces import MASK_KEY, Arrays
 
 
 class Acting:
-    """The policy's greedy legal actions, encoded, under a new draw of the noise on its weights."""
+    """The algorithm's ``explore``, under a new draw of the noise that it declares and of that on the weights."""
 
     def __init__(self, model: AlgorithmSpec, engine: str) -> None:
-        self.policy, self.noise_layout = model.policy, NoiseLayout(model.phases(), 0.0)
-        self.engine = make_engine(self._greedy, model.policy.device, engine, model.verbose)
+        self.model, self.policy, self.noise_layout = model, model.policy, NoiseLayout(model.phases(), 0.0)
+        self.engine = make_engine(self._explore, model.policy.device, engine, model.verbose)
 
-    def _greedy(self, observations: Tensors, noise: Tensors) -> Tensors:
+    def _explore(self, observations: Tensors, noise: Tensors) -> Tensors:
         with th.no_grad(), self.noise_layout.applied(noise) if noise else nullcontext():
-            return {"rows": self.policy.greedy(observations)}
+            return {"rows": self.model.explore(observations, noise)}
+
+    def _room_for_noise(self, observations: Arrays) -> Arrays:
+        return self.noise_layout.for_acting(len(next(iter(observations.values()))), self.model.acting_noise())
 
     def once(self, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
         """Through torch and with arrays of its own, so from any thread."""
-        redraw(noise := self.noise_layout.for_acting(), rng)
+        redraw(noise := self._room_for_noise(observations), rng)
         self.policy.set_training_mode(False)
         return self.engine(observations, noise)["rows"]
 
     def bind(self, like: Arrays) -> Callable[[Arrays, np.random.Generator], np.ndarray]:
         """As ``once``, through the engine, for observations of these shapes and dtypes."""
         inputs = {key: np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype) for key, x in like.items()}
-        noise, set_training_mode = self.noise_layout.for_acting(), self.policy.set_training_mode
+        noise, set_training_mode = self._room_for_noise(like), self.policy.set_training_mode
         run = self.engine.bind(inputs, noise)
 
         def act(observations: Arrays, rng: np.random.Generator) -> np.ndarray:

@@ -34,9 +34,10 @@ class NoiseLayout:
         self.n_online = sum(self.noisy.get(layer, 0) for layer in online)  # type: ignore[call-overload]
         self.n_weights, self.n_dropout = sum(self.noisy.values()), sum(self.dropped.values())
 
-    def for_acting(self) -> Arrays:
+    def for_acting(self, n_rows: int, declared: Mapping[str, int]) -> Arrays:
         """Room for the draws, as ``for_update``."""
-        return {WEIGHTS: np.zeros(self.n_online, np.float32)} if self.n_online else {}
+        noise: Arrays = {name: np.zeros((n_rows, width), np.float32) for name, width in declared.items()}
+        return noise | ({WEIGHTS: np.zeros(self.n_online, np.float32)} if self.n_online else {})
 
     def for_update(self, batch_size: int, declared: Mapping[str, int]) -> Arrays:
         """Room for the draws, which ``redraw`` fills."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -15,6 +16,7 @@ from sb3_axiom.compat.buffers import StockReplay
 from sb3_axiom.learner.config import Configured, argument, differs
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.learner.progress import Progress
+from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.replay.storage import MAX_CAPACITY
@@ -127,6 +129,14 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
     def noise(self) -> Mapping[str, int]:
         """Standard normal draws for the losses, as ``batch.noise[name]``: how many for each sample, by name."""
         return {}
+
+    def acting_noise(self) -> Mapping[str, int]:
+        """Standard normal draws for ``explore``, as its ``noise[name]``: how many for each env, by name."""
+        return {}
+
+    def explore(self, observations: Tensors, noise: Tensors) -> th.Tensor:
+        """The encoded actions that training takes, before ε and ``perturb_parameters``. An engine runs it, as it does a loss."""
+        return self.policy.greedy(observations)
 
     def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
         """Add exploration noise to the continuous part of encoded actions, in place."""
