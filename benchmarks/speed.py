@@ -90,6 +90,7 @@ WORKLOADS = {
     "dqn-minatar": Workload(
         "DQN", [], 32, Grid, "CnnPolicy", policy_kwargs={"features_extractor_class": GridExtractor, "net_arch": []}
     ),
+    "dqn-taxi": Workload("DQN", [128, 128], 64, "Taxi-v4"),
     "dqn-default": Workload("DQN", [], 64, alone="sb3_axiom:AxiomDQN"),
     "dqn-silu": Workload(
         "DQN", [], 64, ours={"policy_kwargs": {"activation_fn": th.nn.SiLU}}, alone="sb3_axiom:AxiomDQN"
@@ -133,18 +134,18 @@ def floor(workload):
     """Seconds for the matrix products of one plain update, with our kernel, which is the fastest we know for them."""
     from sb3_axiom.engines.fused.kernels.matmul import matmul
 
-    def zeros(*shape):
-        return th.zeros(shape).numpy()  # torch starts an array on a cache line.
+    def ones(*shape):
+        return th.ones(shape).numpy()  # torch starts an array on a cache line.
 
     def passes(n_inputs, n_outputs):
         """Seconds for the forward pass, the weights' gradients and the hidden layers' gradients."""
         sizes, total = [n_inputs, *workload.widths, n_outputs], np.zeros(3)
         for layer, (fan_in, width) in enumerate(pairwise(sizes)):
-            x, weight, y = zeros(workload.batch_size, fan_in), zeros(width, fan_in), zeros(workload.batch_size, width)
+            x, weight, y = ones(workload.batch_size, fan_in), ones(width, fan_in), ones(workload.batch_size, width)
             for kind, (a, b, out) in enumerate(
                 [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
             ):
-                total[kind] += min(timeit.repeat(partial(matmul, a, b, zeros(0), out), number=20, repeat=5)) / 20
+                total[kind] += min(timeit.repeat(partial(matmul, a, b, ones(0), ones(*out.shape)), number=20, repeat=5)) / 20
         return total
 
     if workload.family == "TD3":

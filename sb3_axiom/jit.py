@@ -6,8 +6,9 @@ steps aside for the torch engine.
 
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from ctypes import c_void_p, cast
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +17,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 try:
     import numba
+    from llvmlite import binding as llvm
     from llvmlite import ir
     from numba import extending
-    from numba.core import caching, ccallback, event, sigutils
+    from numba.core import caching, codegen, datamodel, event
 except Exception as error:  # A numba built for another NumPy or LLVM fails in more ways than ImportError.
     NUMBA_FAILURE: str | None = f"numba does not import ({error})"
 else:
     NUMBA_FAILURE = "NUMBA_DISABLE_JIT is set" if vars(numba.config)["DISABLE_JIT"] else None
+    # numba's settings are there where the user has it compile for another CPU than this.
+    _NAME, _FEATURES = vars(numba.config).get("CPU_NAME"), vars(numba.config).get("CPU_FEATURES")
+    CPU_NAME = llvm.get_host_cpu_name() if _NAME is None else _NAME
+    CPU_FEATURES = codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES
 
     class _Notice(event.Listener):
         """Says once why the first run pauses. A kernel that comes from the cache raises no event."""
@@ -88,16 +94,12 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
-def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
-    with suppress(RuntimeError):  # Neither the install nor the user's cache folder is writable.
-        compiled._cache = _Cache(function)
-    return compiled
-
-
 def _compile(function: Function, signature: str | None = None, **options: Any) -> Function:
     if NUMBA_FAILURE:
         return function
-    compiled = _cached(numba.njit(error_model="numpy", **options)(function), function)
+    compiled: Any = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    with suppress(RuntimeError):  # Neither the install nor the user's cache folder is writable.
+        compiled._cache = _Cache(function)
     if signature:
         compiled.compile(signature)
         compiled.disable_compile()
@@ -107,6 +109,11 @@ def _compile(function: Function, signature: str | None = None, **options: Any) -
 def kernel(function: Function) -> Function:
     """Compile on first call, with strict floating point, and cache the result on disk."""
     return _compile(function)
+
+
+def threaded_kernel(function: Function) -> Function:
+    """As ``kernel``, and other threads may run Python meanwhile."""
+    return _compile(function, nogil=True)
 
 
 def vector_kernel(function: Function) -> Function:
@@ -119,8 +126,43 @@ def typed_kernel(signature: str) -> Callable[[Function], Function]:
     return lambda function: _compile(function, signature, fastmath=_REORDERED)
 
 
-def c_function(function: Callable[..., Any], signature: str) -> Any:
-    """A kernel that native code can call by its ``address``."""
-    compiled = ccallback.CFunc(function, sigutils.normalize_signature(signature), {}, {"error_model": "numpy"})
-    _cached(compiled, function).compile()
-    return compiled
+def address_of(compiled: Any, arguments: Sequence[Any]) -> tuple[int, Sequence[Any]]:
+    """Of a kernel's code for these arguments, and the types that it takes them as."""
+    types = tuple(map(numba.typeof, arguments))
+    if compiled._can_compile:
+        compiled.compile(types)
+    else:
+        (types,) = compiled.overloads
+    code = compiled.overloads[types]
+    return code.library.get_pointer_to_function(code.fndesc.llvm_func_name), types
+
+
+def words_of(kind: Any, value: Any) -> Iterator[int | float]:
+    """An argument as that code takes it. It is given no owner to count references to: the caller keeps the value alive."""
+    if isinstance(kind, numba.types.Array):
+        fields = {"nitems": [value.size], "itemsize": [value.itemsize], "data": [value.ctypes.data]}
+        fields |= {"shape": value.shape, "strides": value.strides}
+    elif isinstance(kind, numba.types.NumPyRandomGeneratorType):
+        fields = {"bit_generator": list(words_of(numba.typeof(value.bit_generator), value.bit_generator))}
+    elif isinstance(kind, numba.types.NumPyRandomBitGeneratorType):
+        names = [name for name in value.ctypes._fields if name != "state_address"]
+        fields = {x.replace("next", "fnptr_next"): [cast(getattr(value.ctypes, x), c_void_p).value] for x in names}
+        fields["state_address"] = fields["state"]
+    else:
+        yield {numba.int64: int, numba.float64: float}[kind](value)
+        return
+    for name in datamodel.default_manager[kind]._fields:
+        yield from [0] if name in ("meminfo", "parent") else fields[name]
+
+
+def load(module: Any, optimization: int = 2) -> Any:
+    """Machine code for this CPU, from LLVM code that is written as it should run. It lives as long as the result."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # A context of its own, since the global one would keep every constant for good.
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(CPU_NAME, CPU_FEATURES, opt=optimization, jit=True)
+    engine = llvm.create_mcjit_compiler(parsed, machine)
+    engine.finalize_object()
+    return engine

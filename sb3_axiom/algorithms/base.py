@@ -361,6 +361,7 @@ class AxiomAlgorithm(Saved):
         check_number("total_timesteps", total_timesteps, high=1e18)
         self._review()
         self._is_learning = True
+        self.updater.logs_lazily = callback is None and not self._custom_logger  # Nobody else holds the logger then.
         try:
             name = tb_log_name or type(self).__name__
             super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
@@ -369,7 +370,8 @@ class AxiomAlgorithm(Saved):
             _report_error(callback)
             raise
         finally:
-            self._is_learning = False
+            self._is_learning = self.updater.logs_lazily = False
+            self.updater.tally.hand_over(self._logger)
         if total_timesteps and self.replay.has_trap_rule and not self.replay.own("traps").reader.n_traps:
             warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=2)
         if total_timesteps and self.gradient_steps and self._total_timesteps <= self.num_timesteps <= self._warmup_end:
@@ -477,6 +479,12 @@ class AxiomAlgorithm(Saved):
     def _on_offline_update(self) -> None:
         """Takes the place of ``_on_step`` after an update of ``pretrain``."""
         self.progress.offline_updates += 1
+
+    @property
+    def logger(self) -> Logger:
+        if self._is_learning:
+            self.updater.tally.hand_over(self._logger)
+        return self._logger
 
     def dump_logs(self) -> None:
         for name, value in self.replay.logged().items():

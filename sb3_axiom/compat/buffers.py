@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_axiom.calls import Step
 from sb3_axiom.replay import Drawn
+from sb3_axiom.replay.sampler import FACTOR, GAMMA
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
 #: How many transitions stand for the new ones when the scaling is measured.
@@ -63,7 +66,18 @@ class StockReplay:
             buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]
             buffer.dones[buffer.pos - 1] = 1
 
-    def fill(self, drawn: Drawn, rng: Any, beta: float, env: VecNormalize | None, factor: float) -> None:
+    @property
+    def layout(self) -> Any:
+        return self.buffer
+
+    def aim(self, drawn: Drawn, beta: float, env: VecNormalize | None, factor: float) -> None:
+        drawn.settings[[GAMMA, FACTOR]] = self.gamma, factor
+
+    def drawing(self, drawn: Drawn, rng: Any, env: VecNormalize | None) -> list[Step]:
+        return [partial(self._fill, drawn, env)]
+
+    def _fill(self, drawn: Drawn, env: VecNormalize | None) -> None:
+        gamma, factor = drawn.settings[[GAMMA, FACTOR]].tolist()
         samples, batch, n_branches = self.buffer.sample(drawn.size, env=env), drawn.batch, self.action_codec.n_branches
         actions = samples.actions.reshape(drawn.size, -1)
         pairs: list[Any] = [(batch.choices, actions[:, :n_branches]), (batch.parameters, actions[:, n_branches:])]
@@ -72,12 +86,12 @@ class StockReplay:
         for name in ("observations", "next_observations"):
             leaves = self.observation_codec.to_arrays(getattr(samples, name))
             pairs += [(out, leaves[key]) for key, out in getattr(batch, name).items()]
-        batch.discounts[:], batch.weights[:] = self.gamma, 1
+        batch.discounts[:], batch.weights[:] = gamma, 1
         for out, tensor in pairs:
             out[...] = tensor.cpu().numpy().reshape(out.shape)
 
-    def update_priorities(self, rows: Any, td_errors: np.ndarray) -> None:
-        """It has none."""
+    def prioritising(self, rows: Any, td_errors: np.ndarray) -> list[Step]:
+        return []
 
     def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
         samples, codec = self.buffer.sample(N_MEASURED, env=env), self.observation_codec

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_axiom.engines.eager import Function, Run, TorchEngine, map_arrays, to_arrays
+from sb3_axiom.engines.eager import Function, Replay, Run, TorchEngine, map_arrays, to_arrays
 from sb3_axiom.engines.places import Place
 from sb3_axiom.engines.record import Recording, storage_key
 from sb3_axiom.engines.watch import Watch
@@ -70,6 +70,13 @@ class CapturingEngine(TorchEngine):
 
     def bind(self, *arguments: Any) -> Run:
         return partial(self._run, Binding(arguments, self.device))
+
+    def replay_of(self, run: Any, n_runs: int = 1) -> Replay | None:
+        program = self._programs.get(run.args[0])
+        if program is None or program.recording is not None or program.watch.change():
+            return None
+        self._credit += n_runs
+        return program.replay if isinstance(program.replay, Replay) else None
 
     def _run(self, binding: Binding) -> Arrays:
         if self._pause:

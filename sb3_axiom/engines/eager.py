@@ -1,6 +1,6 @@
 """The torch engine: it calls the function, and so defines what the other engines must give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,25 @@ import numpy as np
 import torch as th
 
 from sb3_axiom.arrays import as_tensor
+from sb3_axiom.calls import Chain, Step
 from sb3_axiom.spaces import Arrays
 
 #: Tensors in, and named tensors out. An argument is a tensor, a dict of tensors, or anything hashable.
 Function = Callable[..., dict[str, th.Tensor]]
 #: Gives a function's results, which the next call may overwrite.
 Run = Callable[[], Arrays]
+
+
+class Replay(Chain):
+    """Steps that stand for a function, and the arrays in which they leave its results."""
+
+    def __init__(self, steps: Iterable[Step], results: Arrays) -> None:
+        super().__init__(steps)
+        self.results = results
+
+    def __call__(self) -> Arrays:
+        super().__call__()
+        return self.results
 
 
 def map_arrays(function: Callable[[np.ndarray], Any], arguments: tuple[Any, ...]) -> list[Any]:
@@ -56,6 +69,10 @@ class TorchEngine:
         if self.device.type != "cpu":
             return partial(self, *arguments)
         return lambda: to_arrays(self.function(*map_arrays(lambda array: th.from_numpy(array.copy()), arguments)))
+
+    def replay_of(self, run: Run, n_runs: int = 1) -> Replay | None:
+        """What may be called in place of ``run``, so many times, until Python next changes something."""
+        return None
 
     def review(self) -> None:
         """Look at whether the ``obstacle`` may have gone."""

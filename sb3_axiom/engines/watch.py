@@ -272,8 +272,10 @@ class Watch(Places):
         is_plain = isinstance(value, th.nn.Module | th.optim.Optimizer | types.SimpleNamespace | Namespace)
         is_plain |= all(class_origin(base) != LIBRARY or base in _BASES for base in cls.__mro__)
         has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-        if hasattr(value, "__dict__") and is_plain and not has_slots:
+        is_plain &= hasattr(value, "__dict__") and not has_slots
+        # What our own code reads lies in the ``__dict__``, whatever a subclass has mixed in.
+        if is_plain or (hasattr(value, "__dict__") and any(class_origin(base) == KNOWN for base in cls.__mro__)):
             self._reach(value, cls.__name__, is_outside or isinstance(value, th.nn.Module))
             self._visit(cls, label, False)
-        elif is_outside:
+        if is_outside and not is_plain:
             self._suspect(f"{label} is a {cls.__name__}, whose state cannot be watched")

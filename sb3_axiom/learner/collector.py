@@ -1,63 +1,20 @@
 """The collector: it acts, steps the env and stores. This is SB3's rollout, without its overhead."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_axiom.engines.selection import make_engine
 from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.gym_vector import RESET_STEP
 from sb3_axiom.envs.normalization import frozen
-from sb3_axiom.learner.exploration import randomize
-from sb3_axiom.learner.noise import NoiseLayout, redraw
+from sb3_axiom.learner.acting import Acting, Station
 from sb3_axiom.learner.spec import AlgorithmSpec
-from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.spaces import MASK_KEY, Arrays
-
-
-class Acting:
-    """The algorithm's ``explore``, under a new draw of the noise that it declares and of that on the weights."""
-
-    def __init__(self, model: AlgorithmSpec, engine: str) -> None:
-        self.model, self.policy, self.noise_layout = model, model.policy, NoiseLayout(model.phases(), 0.0)
-        self.engine = make_engine(self._explore, model.policy.device, engine, model.verbose)
-
-    def _explore(self, observations: Tensors, noise: Tensors) -> Tensors:
-        with th.no_grad(), self.noise_layout.applied(noise) if noise else nullcontext():
-            return {"rows": self.model.explore(observations, noise)}
-
-    def _room_for_noise(self, observations: Arrays) -> Arrays:
-        return self.noise_layout.for_acting(len(next(iter(observations.values()))), self.model.acting_noise())
-
-    def once(self, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
-        """Through torch and with arrays of its own, so from any thread."""
-        redraw(noise := self._room_for_noise(observations), rng)
-        self.policy.set_training_mode(False)
-        return self.engine(observations, noise)["rows"]
-
-    def bind(self, like: Arrays) -> Callable[[Arrays, np.random.Generator], np.ndarray]:
-        """As ``once``, through the engine, for observations of these shapes and dtypes."""
-        inputs = {key: np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype) for key, x in like.items()}
-        noise, set_training_mode = self._room_for_noise(like), self.policy.set_training_mode
-        run = self.engine.bind(inputs, noise)
-
-        def act(observations: Arrays, rng: np.random.Generator) -> np.ndarray:
-            for key, values in inputs.items():
-                values[...] = observations[key]
-            if noise:
-                redraw(noise, rng)
-            set_training_mode(False)
-            return run()["rows"].copy()
-
-        return act
 
 
 class Collector:
@@ -69,10 +26,10 @@ class Collector:
         self.resumes = False
         self._checked: CheckedEnv | None = None
         self._key: Any = None
-        self._env: VecEnv | None = None
+        self._station_key: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_key": None, "_acting": None, "_act": None}  # An engine holds addresses.
+        return vars(self) | dict.fromkeys(["_key", "_acting", "_station_key", "_station"])  # An engine holds addresses.
 
     @property
     def env(self) -> CheckedEnv:
@@ -120,28 +77,22 @@ class Collector:
     def acting(self) -> Acting:
         model = self.model
         if (model.policy, model.engine) != self._key:
-            self._acting, self._env, self._key = Acting(model, model.engine), None, (model.policy, model.engine)
+            self._acting, self._key = Acting(model, model.engine), (model.policy, model.engine)
         return self._acting
-
-    def act(self, observations: Arrays) -> np.ndarray:
-        model, acting = self.model, self.acting
-        if model.env is not self._env:
-            self._act, self._env = acting.bind(observations), model.env
-        return self._act(observations, model.rng)
 
     def sample_action(self, learning_starts: int, action_noise: Any, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same encoded for the buffer."""
-        model, progress, epsilon = self.model, self.model.progress, self.model.exploration_rate
-        codec, observations = model.policy.action_codec, model.policy.observation_codec.to_arrays(model._last_obs)
+        model, progress, acting = self.model, self.model.progress, self.acting
+        observations = acting.policy.observation_codec.to_arrays(model._last_obs)
+        if (key := (acting, model.env, model.rng)) != self._station_key:
+            self._station, self._station_key = Station(acting, observations, model.rng), key
         is_warming_up = model.num_timesteps < progress.warmup_start + learning_starts
         if is_warming_up and not (progress.is_fine_tuning or progress.is_pretrained or model.imitates):
-            rows, epsilon = np.zeros((n_envs, codec.width), np.float32), 1.0
+            rows = self._station.at_random(observations)
         else:
-            rows = self.act(observations)
-        if epsilon or MASK_KEY in observations:
-            randomize(rows, epsilon, codec, observations.get(MASK_KEY), model.rng)
+            rows = self._station.act(observations, model.exploration_rate)
         model.perturb_parameters(rows, action_noise, model.rng)
-        return codec.decode(rows), rows
+        return acting.policy.action_codec.decode(rows), rows
 
     def store(
         self, buffer: ReplayBuffer, rows: np.ndarray, new_obs: Any, reward: np.ndarray, dones: np.ndarray, infos: Any

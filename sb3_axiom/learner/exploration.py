@@ -1,7 +1,10 @@
 """Replacing greedy actions with random legal ones."""
 
+from functools import partial
+
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
 from sb3_axiom.jit import kernel
 from sb3_axiom.spaces import ActionCodec
 
@@ -15,30 +18,43 @@ def randomize(
 
     Each row has its own coin, and so has each branch of a discrete action. An action with parameters is drawn whole.
     """
-    legal = _NO_MASK if mask is None else np.ascontiguousarray(mask, np.bool_).reshape(len(rows), -1)
-    if not _randomize(rows, float(epsilon), codec.offsets, legal, rng.random((len(rows), 2, codec.width))):
-        codec.check_mask(legal)
+    legal = None if mask is None else np.ascontiguousarray(mask, np.bool_)
+    randomizing(rows, np.array([epsilon], float), codec, legal, rng)()
+
+
+def randomizing(
+    rows: np.ndarray, epsilon: np.ndarray, codec: ActionCodec, mask: np.ndarray | None, rng: np.random.Generator
+) -> Step:
+    """``randomize``, for whatever the arrays hold by then."""
+    legal = _NO_MASK if mask is None else mask.reshape(len(rows), -1)
+    uniform = np.zeros((2, codec.width))
+    return Call(_randomize, rows, epsilon, codec.offsets, legal, rng, uniform, on_failure=partial(codec.check_mask, legal))
 
 
 @kernel
-def _randomize(rows: np.ndarray, epsilon: float, offsets: np.ndarray, legal: np.ndarray, uniform: np.ndarray) -> bool:
-    """Returns whether every branch had a legal action."""
-    n_branches, width = len(offsets) - 1, rows.shape[1]
-    for i in range(len(rows)):
+def _randomize(
+    rows: np.ndarray, chance: np.ndarray, offsets: np.ndarray, legal: np.ndarray, rng: np.random.Generator,
+    uniform: np.ndarray,
+) -> bool:  # fmt: skip
+    """Returns whether a branch had no legal action."""
+    n_branches, width, epsilon = len(offsets) - 1, rows.shape[1], chance[0]
+    for i in range(len(rows) if epsilon or len(legal) else 0):
+        for n in range(2 * width):
+            uniform[n // width, n % width] = rng.random()
         for k in range(n_branches):
             count = 0
             for a in range(offsets[k], offsets[k + 1]):
                 count += not len(legal) or legal[i, a]
             if not count:
-                return False
-            if uniform[i, 0, k if width == n_branches else 0] < epsilon:
-                remaining = int(uniform[i, 1, k] * count)
+                return True
+            if uniform[0, k if width == n_branches else 0] < epsilon:
+                remaining = int(uniform[1, k] * count)
                 for a in range(offsets[k], offsets[k + 1]):
                     if not len(legal) or legal[i, a]:
                         if remaining == 0:
                             rows[i, k] = a - offsets[k]
                         remaining -= 1
-        if uniform[i, 0, 0] < epsilon:
+        if uniform[0, 0] < epsilon:
             for j in range(n_branches, width):
-                rows[i, j] = 2 * uniform[i, 1, j] - 1
-    return True
+                rows[i, j] = 2 * uniform[1, j] - 1
+    return False

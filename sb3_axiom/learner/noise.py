@@ -7,6 +7,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_axiom.calls import Call, Step
+from sb3_axiom.jit import kernel
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.networks.layers import LAYER_NOISE, Dropout, NoisyLinear
 from sb3_axiom.networks.preprocessing import Tensors
@@ -16,9 +18,20 @@ from sb3_axiom.spaces import Arrays
 WEIGHTS, DROPOUT = "noisy layers", "dropout layers"
 
 
-def redraw(noise: Arrays, rng: np.random.Generator) -> None:
-    for name, out in noise.items():
-        (rng.random if name == DROPOUT else rng.standard_normal)(dtype=np.float32, out=out)
+def redrawing(noise: Arrays, rng: np.random.Generator) -> list[Step]:
+    return [Call(_uniform if name == DROPOUT else _normal, rng, out.reshape(-1)) for name, out in noise.items()]
+
+
+@kernel
+def _uniform(rng: np.random.Generator, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = rng.random(dtype=np.float32)
+
+
+@kernel
+def _normal(rng: np.random.Generator, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = rng.standard_normal(dtype=np.float32)
 
 
 class NoiseLayout:
@@ -40,7 +53,7 @@ class NoiseLayout:
         return noise | ({WEIGHTS: np.zeros(self.n_online, np.float32)} if self.n_online else {})
 
     def for_update(self, batch_size: int, declared: Mapping[str, int]) -> Arrays:
-        """Room for the draws, which ``redraw`` fills."""
+        """Room for the draws, which ``redrawing`` fills."""
         noise: Arrays = {name: np.zeros((batch_size, width), np.float32) for name, width in declared.items()}
         if self.n_dropout:
             noise[DROPOUT] = np.zeros((batch_size, self.n_dropout), np.float32)

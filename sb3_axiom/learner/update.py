@@ -16,6 +16,8 @@ from sb3_axiom.replay import Batch
 
 #: Results that are not logged. A phase's own two follow its name.
 TD_ERRORS, FAILED, TOTAL, NORM = "TD errors", "has failed", " loss", " norm"
+#: For each phase, whether it runs, and whether its target moves afterwards.
+Plan = tuple[tuple[bool, bool], ...]
 
 
 class Update:
@@ -28,10 +30,9 @@ class Update:
         self.descents = [Descent(phase.optimizer, model.mixed_precision, model.engine != "torch") for phase in phases]
         self.noise_layout = NoiseLayout(phases, model.policy.dropout)
 
-    def run(self, plan: Sequence[tuple[bool, bool]], numbers: th.Tensor, *fields: Any) -> Tensors:
+    def run(self, plan: Plan, numbers: th.Tensor, *fields: Any) -> Tensors:
         """Once a loss or a gradient is not finite, nothing more is changed.
 
-        :param plan: For each phase, whether it runs, and whether its target moves afterwards.
         :param numbers: ``tau``, and the learning rate of each group of parameters.
         """
         model, batch, failed = self.model, Batch(*fields), False

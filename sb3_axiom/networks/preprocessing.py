@@ -36,7 +36,8 @@ class OneHot(nn.Module):
         self.register_buffer("values", th.from_numpy(np.concatenate(values)), persistent=False)
 
     def forward(self, values: th.Tensor) -> th.Tensor:
-        return (values.reshape(-1, self.leaf.size).long().index_select(1, self.entries) == self.values).float()
+        values = values.reshape(-1, self.leaf.size).long()
+        return ((values if self.leaf.size == 1 else values.index_select(1, self.entries)) == self.values).float()
 
 
 class Affine(nn.Module):

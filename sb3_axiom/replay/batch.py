@@ -75,6 +75,10 @@ class Drawn:
         info_keys: Sequence[str],
     ) -> None:
         self.size, self.uniform = size, np.zeros(size)
+        #: The rows at which the demonstrations begin, at which the others do, and at which those end.
+        self.bounds = np.array([0, 0, size])
+        #: What ``AxiomReplayBuffer.aim`` was told, in the order of the names in ``sampler``.
+        self.settings = np.zeros(8)
         #: Each transition's slot, and the rows of the pool at which its window begins and ends.
         self.slots, self.pool_rows = np.zeros(size, np.int64), np.zeros((2, size), np.int64)
         #: The reward, terminated, the discount and the importance weight.
@@ -86,8 +90,8 @@ class Drawn:
         self.observations = {
             x.name: np.zeros((2, size, *x.shape), np.float32 if x.name in as_floats else x.dtype) for x in leaves
         }
-        self.infos = {key: np.zeros(size) for key in info_keys}
-        self.extras = {key: np.zeros(size, np.float32) for key in info_keys}
+        #: The ``info`` fields, for rules and for losses.
+        self.infos, self.extras = (np.zeros((len(info_keys), size), dtype) for dtype in (np.float64, np.float32))
 
         first, last = ({key: values[n] for key, values in self.observations.items()} for n in range(2))
         rewards, terminated, discounts, weights = self.numbers
@@ -101,6 +105,13 @@ class Drawn:
             discounts,
             weights,
             self.is_demo,
-            self.extras,
+            dict(zip(info_keys, self.extras, strict=True)),
         )
-        self.rows = Rows(self.slots, self.is_demo, self.is_trap, self.infos)
+        self.rows = Rows(self.slots, self.is_demo, self.is_trap, dict(zip(info_keys, self.infos, strict=True)))
+
+    def take(self, batch: Batch, rows: Rows) -> None:
+        """Copy a draw that was made elsewhere."""
+        for own, given in zip((*self.batch[:-2], *self.rows), (*batch[:-2], *rows), strict=True):
+            for key in own if isinstance(own, dict) else [...]:
+                own[key][...] = given[key]
+        self.extras[...] = self.infos

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_axiom.calls import Cache, Call, Chain, Step
 from sb3_axiom.data import EncodedSteps, Transitions
 from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.files import check_format_version
@@ -22,8 +24,8 @@ from sb3_axiom.replay import statistics
 from sb3_axiom.replay.batch import Batch, Drawn, Rows
 from sb3_axiom.replay.experience import ExperienceReader
 from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap, apply_rule
-from sb3_axiom.replay.sampler import Sampler, demo_count
-from sb3_axiom.replay.storage import ROW, Storage
+from sb3_axiom.replay.sampler import BETA, FACTOR, Sampler, share_out
+from sb3_axiom.replay.storage import ROW, Arrival, Storage
 from sb3_axiom.replay.traps import TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
@@ -77,10 +79,11 @@ class AxiomReplayBuffer(ReplayBuffer):
         self.own_rules = [rule if isinstance(rule, PriorityRule) else FunctionRule(rule) for rule in priority_rules]
         self.experience = self._make_sampler(max(buffer_size, n_envs))
         self.demos: Sampler | None = None
-        self.n_sampled = {"demo": 0, "trap": 0, "nontrap": 0}
+        self.sampled = statistics.Sampled()
         #: Whether rewards are stored as they were before a VecNormalize inside a VecFrameStack. Release 0.1's were not.
         self.has_raw_rewards = True
         self._last_next_obs: Any = None
+        self._chains = Cache()
 
     def _make_sampler(self, capacity: int) -> Sampler:
         leaves, width = self.observation_codec.leaves, self.action_codec.width
@@ -111,6 +114,10 @@ class AxiomReplayBuffer(ReplayBuffer):
     @property
     def n_demo(self) -> int:
         return self.demos.storage.size if self.demos else 0
+
+    @property
+    def n_sampled(self) -> dict[str, int]:
+        return self.sampled.state_dict()
 
     @property
     def is_empty(self) -> bool:
@@ -165,17 +172,21 @@ class AxiomReplayBuffer(ReplayBuffer):
         :param envs: Add the steps of these envs only.
         :param as_given: For the trap rule: ``obs``, ``next_obs`` and ``reward`` in the environment's units.
         """
-        reader, storage = self.reader, self.experience.storage
-        steps = reader.steps(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination, envs)
+        reader, sampler = self.reader, self.experience
+        arrival = reader.read(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination, envs)
+        sampler.storage.make_room(len(infos), 2 * len(infos))
         if obs is not self._last_next_obs:
-            steps = reader.checked(steps)
-            storage.cut_where_different(steps.observations, envs)
-        judged = (
-            steps if as_given is None else reader.steps(*as_given[:2], action, as_given[2], done, infos, False, envs)
-        )
-        is_trap = reader.find_traps(judged, infos if envs is None else [infos[index] for index in envs])
-        if len(is_trap):
-            self._admit(self.experience, storage.add_step(steps, is_trap, envs, len(infos)), is_trap)
+            reader.check_choices(arrival.steps)
+            sampler.storage.cut_where_different(arrival.steps.observations, arrival.lanes)
+        if reader.traps is not None:
+            judged = arrival.steps if as_given is None else reader.as_given(arrival, *as_given)
+            arrival.is_trap[:] = reader.find_traps(judged, [infos[index] for index in arrival.lanes.tolist()])
+        layout, chain = self._chains.get(id(arrival), (None, None))
+        if layout != (now := (sampler, sampler.storage.version)):
+            self._chains[id(arrival)] = _, chain = now, Chain(sampler.adding(arrival))
+        chain()
+        if self.own_rules or self.trap_cap.active:
+            self._admit(sampler, arrival)
         self._last_next_obs = next_obs
 
     def expect(self, obs: Any) -> None:
@@ -191,26 +202,30 @@ class AxiomReplayBuffer(ReplayBuffer):
         count, capacity = len(steps.rewards), self.experience.storage.capacity
         if count > capacity:
             raise ValueError(f"{count:,} transitions do not fit in buffer_size={capacity:,}; raise buffer_size")
-        is_trap = self.reader.find_logged_traps(steps)
-        self._admit(self.experience, self.experience.storage.add_episodes(steps, is_trap), is_trap)
+        self._add_episodes(self.experience, steps, self.reader.find_logged_traps(steps))
 
     def set_demos(self, steps: EncodedSteps) -> None:
         """Hold these demonstrations, beside ``buffer_size`` other transitions."""
         self.demos = self._make_sampler(len(steps.rewards))
-        never_traps = np.zeros(len(steps.rewards), np.bool_)
-        self._admit(self.demos, self.demos.storage.add_episodes(steps, never_traps), never_traps)
+        self._add_episodes(self.demos, steps, np.zeros(len(steps.rewards), np.bool_))
 
-    def _admit(self, sampler: Sampler, slots: np.ndarray, is_trap: np.ndarray) -> None:
-        """Give new transitions the current maximum priority, as far as the rules let them have it."""
-        if sampler.tree is None:
+    def _add_episodes(self, sampler: Sampler, steps: EncodedSteps, is_trap: np.ndarray) -> None:
+        arrival = self.reader.arrival(steps, is_trap)
+        sampler.storage.cut()
+        sampler.storage.make_room(1, len(is_trap) + np.count_nonzero(steps.ends) + 1)
+        Chain(sampler.adding(arrival))()
+        self._admit(sampler, arrival)
+
+    def _admit(self, sampler: Sampler, arrival: Arrival) -> None:
+        """New transitions have the largest priority, which the rules may lower."""
+        slots, is_trap = arrival.slots.copy(), arrival.is_trap.copy()
+        if sampler.tree is None or not len(slots):
             return
-        priorities = np.empty(len(slots))
-        priorities.fill(sampler.tree.max or 1)
-        if self.trap_cap.active or self.own_rules:
-            rows = Rows(slots, np.full(len(slots), sampler is self.demos), is_trap, self._infos(sampler, slots))
-            for rule in (self.trap_cap, *self.own_rules):
-                priorities = np.asarray(rule.on_insert(priorities, rows))
-        sampler.prioritise(slots, priorities)
+        rows = Rows(slots, np.full(len(slots), sampler is self.demos), is_trap, self._infos(sampler, slots))
+        priorities = sampler.tree.priorities[slots]
+        for rule in (self.trap_cap, *self.own_rules):
+            priorities = np.asarray(rule.on_insert(priorities, rows))
+        sampler.tree.set(slots, priorities)
         if self.trap_cap.active and self.n_steps > 1 and is_trap.any():
             # The windows that begin just before a trap have become traps too.
             earlier = np.unique(sampler.storage.predecessors(slots[is_trap], self.n_steps - 1))
@@ -228,50 +243,85 @@ class AxiomReplayBuffer(ReplayBuffer):
         env: VecNormalize | None = None,
         reward_scale: float = 1.0,
     ) -> tuple[Batch, Rows]:
-        """As ``fill``, into new arrays."""
-        normalized = () if env is None else observation_moments(env)
-        drawn = Drawn(batch_size, self.observation_codec.leaves, normalized, self.action_codec, self.info_keys)
-        self.fill(drawn, rng, beta, env, reward_scale)
-        return drawn.batch, drawn.rows
-
-    def fill(
-        self, drawn: Drawn, rng: np.random.Generator, beta: float, env: VecNormalize | None, factor: float
-    ) -> None:
         """Draw a batch, demonstrations first.
 
         Importance weights are normalised within each of the two: correcting for the quota would cancel it.
 
         :param beta: The exponent of the importance weights.
         :param env: Normalises observations and rewards with its current statistics.
-        :param factor: On the rewards, after that.
+        :param reward_scale: On the rewards, after that.
         """
-        size, demos, n_demo, scale, limit = drawn.size, self.demos, 0, float(factor), math.inf
-        if demos:
-            n_demo = demo_count(size, self.demo_fraction, demos, self.experience, rng.random())
-            drawn.is_demo[:n_demo], drawn.is_demo[n_demo:] = True, False
-        elif not self.experience.storage.n_added:
-            raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
-        if env is not None and env.norm_reward:
-            scale, limit = scale / math.sqrt(env.ret_rms.var + env.epsilon), scale * float(env.clip_reward)
-        window = (self.n_steps, float(self.gamma), float(self.trap_penalty), scale, limit)
-        rng.random(out=drawn.uniform)
-        for sampler, start, stop in ((demos, 0, n_demo), (self.experience, n_demo, size)):
-            if sampler and start < stop:
-                sampler.draw(drawn, start, stop, float(beta), window)
-                self._read_observations(sampler.storage, drawn, start, stop, env)
-        n_traps = int(np.count_nonzero(drawn.is_trap)) if self.reader.n_traps else 0
-        sampled = self.n_sampled
-        sampled["demo"] += n_demo
-        sampled["trap"] += n_traps
-        sampled["nontrap"] += size - n_demo - n_traps
+        normalized = () if env is None else observation_moments(env)
+        drawn = Drawn(batch_size, self.observation_codec.leaves, normalized, self.action_codec, self.info_keys)
+        self.aim(drawn, beta, env, reward_scale)
+        for step in self._drawing(drawn, rng, env):
+            step()
+        return drawn.batch, drawn.rows
 
-    def _read_observations(self, storage: Storage, drawn: Drawn, start: int, stop: int, env: Any) -> None:
-        if env is None and stop - start == drawn.size:
-            for key, out in drawn.observations.items():
-                storage.columns[key].read_into(drawn.pool_rows, out)
-            return
-        for key, values in self._normalized(storage.observations(drawn.pool_rows[:, start:stop]), env).items():
-            drawn.observations[key][:, start:stop] = values
+    # The learner runs `draw` and `update_priorities` as their steps, unless a subclass has its own.
+
+    @property
+    def layout(self) -> Any:
+        """The steps hold for as long as this stays equal."""
+        td, sampler = self.td_priority, self.experience
+        rules = td.alpha, td.eps, td.demo_bonus, self.trap_cap.active, *self.own_rules
+        return sampler, sampler.storage.version, self.demos, rules, self.draw, self.update_priorities
+
+    def _is_overridden(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not _OWN[name]
+
+    def aim(self, drawn: Drawn, beta: float, env: VecNormalize | None, factor: float) -> None:
+        """Tell the steps of ``drawing`` the other arguments of ``draw``, and the settings as they are now."""
+        if not (self.demos or self.experience.storage.n_added):
+            raise ValueError("the replay buffer is empty: call learn() or add_transitions() first, or give demos")
+        scale, limit = factor, math.inf
+        if env is not None and env.norm_reward:
+            scale, limit = factor / math.sqrt(env.ret_rms.var + env.epsilon), factor * env.clip_reward
+        drawn.settings[:] = self.n_steps, self.gamma, self.trap_penalty, scale, limit, beta, self.demo_fraction, factor
+
+    def drawing(self, drawn: Drawn, rng: np.random.Generator, env: VecNormalize | None) -> list[Step]:
+        if self._is_overridden("draw"):
+            return [lambda: drawn.take(*self.draw(drawn.size, rng, drawn.settings[BETA], env, drawn.settings[FACTOR]))]
+        return self._drawing(drawn, rng, env)
+
+    def _drawing(self, drawn: Drawn, rng: np.random.Generator, env: VecNormalize | None) -> list[Step]:
+        steps: list[Step] = []
+        if self.demos:
+            states = *self.demos.state, *self.experience.state
+            steps.append(Call(share_out, *states, rng, drawn.settings, drawn.bounds, drawn.is_demo))
+        for sampler, span in ((self.demos, drawn.bounds[:2]), (self.experience, drawn.bounds[1:])):
+            if sampler is None:
+                continue
+            steps.append(sampler.drawing(drawn, span, rng))
+            if env is None:
+                columns = sampler.storage.columns.items()
+                steps += [column.reading(drawn.pool_rows, drawn.observations[key], span) for key, column in columns]
+            else:
+                steps.append(partial(self._read_normalized, sampler.storage, drawn, span, env))
+        return [*steps, self.sampled.counting(drawn.rows)]
+
+    def _read_normalized(self, storage: Storage, drawn: Drawn, span: np.ndarray, env: VecNormalize) -> None:
+        part = np.s_[:, span[0] : span[1]]
+        for key, values in self._normalized(storage.observations(drawn.pool_rows[part]), env).items():
+            drawn.observations[key][part] = values
+
+    def prioritising(self, rows: Rows, td_errors: np.ndarray) -> list[Step]:
+        if self._is_overridden("update_priorities"):
+            return [partial(self.update_priorities, rows, td_errors)]
+        return self._prioritising(rows, td_errors)
+
+    def _prioritising(self, rows: Rows, td_errors: np.ndarray) -> list[Step]:
+        if self.experience.tree is None:
+            return []
+        if td_errors.shape != rows.slots.shape:
+            raise ValueError(f"got TD errors of shape {td_errors.shape} for {len(rows.slots)} transitions")
+        priorities = np.empty(len(td_errors))
+        return [
+            self.td_priority.applying(td_errors, rows, priorities),
+            *self.trap_cap.applying(priorities, rows),
+            *[partial(apply_rule, rule, priorities, rows) for rule in self.own_rules],
+            *[x.prioritising(rows, priorities, x is self.demos) for x in (self.demos, self.experience) if x],
+        ]
 
     def _normalized(self, observations: Arrays, env: VecNormalize | None) -> Arrays:
         if env is None or not env.norm_obs:
@@ -293,18 +343,8 @@ class AxiomReplayBuffer(ReplayBuffer):
 
     def update_priorities(self, rows: Rows, td_errors: np.ndarray) -> None:
         """Pass a batch's TD errors down the chain of rules. Without ``per`` there is nothing to do."""
-        if self.experience.tree is None:
-            return
-        if not math.isfinite(sum(td_errors.tolist())):
-            raise FloatingPointError("a TD error is NaN or infinite; the priorities are unchanged")
-        priorities = self.trap_cap(self.td_priority(td_errors, rows), rows)
-        for rule in self.own_rules:
-            priorities = apply_rule(rule, priorities, rows)
-        n_demo = 0
-        if self.demos and self.demos.tree:
-            n_demo = int(np.count_nonzero(rows.is_demo))
-            self.demos.tree.set(rows.slots[:n_demo], priorities[:n_demo])
-        self.experience.tree.set(rows.slots[n_demo:], priorities[n_demo:])
+        for step in self._prioritising(rows, td_errors):
+            step()
 
     def unmeasured(self, everything: bool, env: VecNormalize | None) -> Iterator[tuple[Arrays, np.ndarray]]:
         """The observations and rewards that were added since the last call, or all of them, in chunks."""
@@ -365,7 +405,8 @@ class AxiomReplayBuffer(ReplayBuffer):
             if state[name] is not None:
                 setattr(self, name, self._make_sampler(state[name]["storage"]["capacity"]))
                 getattr(self, name).load_state_dict(state[name])
-        self.n_sampled, self.reader.n_traps, self._last_next_obs = dict(state["n_sampled"]), state["n_traps"], None
+        self.sampled.load_state_dict(state["n_sampled"])
+        self.reader.n_traps, self._last_next_obs = state["n_traps"], None
         self.has_raw_rewards = state.get("has_raw_rewards", False)
         self.trap_cap.load_state_dict(state["trap_cap"])
         for rule, (name, rule_state) in zip(self.own_rules, state["rules"], strict=False):
@@ -404,3 +445,6 @@ class AxiomReplayBuffer(ReplayBuffer):
         clone = object.__new__(type(self))
         clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return clone
+
+
+_OWN = {name: vars(AxiomReplayBuffer)[name] for name in ("draw", "update_priorities")}

@@ -1,11 +1,14 @@
 """Reading what arrives at the replay buffer: SB3's arguments to ``add``, ``info`` fields, and traps."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from sb3_axiom.calls import Cache
 from sb3_axiom.data import EncodedSteps, Transitions
+from sb3_axiom.replay.storage import Arrival
 from sb3_axiom.replay.traps import CounterTrap, InfoTrap, TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
@@ -23,10 +26,11 @@ class ExperienceReader:
         self.traps, self.info_keys = traps, list(info_keys)
         #: How many trap steps have been read.
         self.n_traps = 0
+        self._arrivals = Cache()
         if isinstance(traps, CounterTrap):
             traps.check_keys([] if observations.is_plain else [leaf.name for leaf in observations.inputs])
 
-    def steps(
+    def read(
         self,
         obs: Any,
         next_obs: Any,
@@ -36,40 +40,61 @@ class ExperienceReader:
         infos: list[dict[str, Any]],
         handle_timeouts: bool,
         envs: np.ndarray | None = None,
-    ) -> EncodedSteps:
-        """One row for each env, or for each of ``envs``."""
+    ) -> Arrival:
+        """One row for each env, or for each of ``envs``, in arrays that the next call for as many overwrites."""
+        to_arrays, key = self.observation_codec.to_arrays, (len(infos), None if envs is None else len(envs))
+        first, last = to_arrays(obs), to_arrays(next_obs)
+        arrival = self._arrivals.get(key) or self._arrivals.setdefault(key, self._blank(len(infos if envs is None else envs)))
         if envs is not None:
-            codec, infos = self.observation_codec, [infos[index] for index in envs]
-            obs, next_obs = (
-                codec.from_arrays({key: x[envs] for key, x in codec.to_arrays(batch).items()})
-                for batch in (obs, next_obs)
-            )
-            action, reward, done = action[envs], reward[envs], done[envs]
-        ends = terminated = np.asarray(done, np.bool_).ravel()
+            first, last, infos = _of_envs(first, envs), _of_envs(last, envs), [infos[index] for index in envs]
+            action, reward, done, arrival.lanes[:] = action[envs], reward[envs], done[envs], envs
+        observations, actions, rewards, next_observations, terminated, ends, fields = arrival.steps
+        for name, out in observations.items():
+            _fill(out, first[name])
+            _fill(next_observations[name], last[name])
+        _fill(actions, action)
+        _fill(rewards, reward)
+        _fill(ends, done)
+        terminated[:] = ends
         if handle_timeouts and any(ends.tolist()):
-            terminated = ends & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
-        return EncodedSteps(
-            self.observation_codec.to_arrays(obs),
-            np.ascontiguousarray(action, np.float32).reshape(len(ends), self.action_codec.width),
-            np.asarray(reward, np.float32).reshape(len(ends)),
-            self.observation_codec.to_arrays(next_obs),
-            terminated,
-            ends,
-            {key: _field(infos, key) for key in self.info_keys},
-        )
+            terminated &= ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
+        for name, out in fields.items():
+            out[:] = _field(infos, name)
+        return arrival
 
-    def checked(self, steps: EncodedSteps) -> EncodedSteps:
-        """Steps that may have been put together by hand, with their shapes and choices made safe for the kernels."""
+    def _blank(self, size: int) -> Arrival:
+        first, last = ({x.name: np.zeros((size, *x.shape), x.dtype) for x in self.observation_codec.leaves} for _ in "12")
+        actions, (terminated, ends) = np.zeros((size, self.action_codec.width)), np.zeros((2, size), np.bool_)
+        steps = EncodedSteps(first, actions, np.zeros(size), last, terminated, ends, {})
+        return self.arrival(steps, np.zeros(size, np.bool_))._replace(lanes=np.arange(size))
+
+    def arrival(self, steps: EncodedSteps, is_trap: np.ndarray) -> Arrival:
+        """Of episodes that lie end to end."""
+        size, fitted = len(is_trap), partial(np.require, requirements="CWE")
+        first, last = (
+            {x.name: fitted(arrays[x.name], x.dtype).reshape(size, *x.shape) for x in self.observation_codec.leaves}
+            for arrays in (steps.observations, steps.next_observations)
+        )
+        infos = np.zeros((size, len(self.info_keys)))
+        for column, key in enumerate(self.info_keys):
+            infos[:, column] = steps.infos.get(key, 0)
+        steps = EncodedSteps(
+            first, fitted(steps.actions, np.float32), fitted(steps.rewards, np.float32), last,
+            fitted(steps.terminated, np.bool_), fitted(steps.ends, np.bool_), dict(zip(self.info_keys, infos.T, strict=True)),
+        )  # fmt: skip
+        return Arrival(steps, infos, is_trap, np.zeros(size, np.int64), np.zeros(size, np.int64))
+
+    def check_choices(self, steps: EncodedSteps) -> None:
+        """For steps that may have been put together by hand."""
         choices = steps.actions[:, : self.action_codec.n_branches]
         if not ((choices >= 0) & (choices < self.action_codec.branches)).all():
             raise ValueError(f"the replay buffer takes choices counted from 0, and got {choices.tolist()}")
 
-        def shaped(arrays: Arrays) -> Arrays:
-            return {x.name: np.reshape(arrays[x.name], (len(choices), *x.shape)) for x in self.observation_codec.leaves}
-
-        return steps._replace(
-            observations=shaped(steps.observations), next_observations=shaped(steps.next_observations)
-        )
+    def as_given(self, arrival: Arrival, obs: Any, next_obs: Any, reward: np.ndarray) -> EncodedSteps:
+        """The steps, with those of all envs' observations and rewards that belong to them in place of their own."""
+        first, last = (_of_envs(self.observation_codec.to_arrays(x), arrival.lanes) for x in (obs, next_obs))
+        rewards = np.asarray(reward, np.float32)[arrival.lanes]
+        return arrival.steps._replace(observations=first, next_observations=last, rewards=rewards)
 
     def find_traps(self, steps: EncodedSteps, infos: Iterable[dict[str, Any]]) -> np.ndarray:
         is_trap = np.zeros(len(steps.ends), np.bool_)
@@ -92,7 +117,7 @@ class ExperienceReader:
         """One observation: by leaf name for the counter rule, and for any other as the env gave it."""
         if isinstance(self.traps, InfoTrap):
             return None
-        values = {key: batch[row] for key, batch in arrays.items()}
+        values = {key: batch[row].copy() for key, batch in arrays.items()}
         return values if isinstance(self.traps, CounterTrap) else self.observation_codec.nested(values)
 
     def to_transitions(self, steps: EncodedSteps) -> Transitions:
@@ -106,6 +131,15 @@ class ExperienceReader:
             truncations=steps.ends & ~steps.terminated,
             infos=steps.infos,
         )
+
+
+def _fill(out: np.ndarray, values: Any) -> None:
+    """Never by broadcasting."""
+    out[...] = values if getattr(values, "shape", None) == out.shape else np.reshape(values, out.shape)
+
+
+def _of_envs(observations: Arrays, envs: np.ndarray) -> Arrays:
+    return {key: values[envs] for key, values in observations.items()}
 
 
 def _field(infos: list[dict[str, Any]], key: str) -> np.ndarray:

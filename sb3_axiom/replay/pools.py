@@ -1,15 +1,21 @@
 """What holds one leaf of every stored observation, by row."""
 
 import math
+from functools import partial
 
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
+from sb3_axiom.jit import kernel
 from sb3_axiom.spaces import Arrays, Leaf
 from sb3_axiom.spaces.leaves import channels_last
 
+#: In place of a row: this value is not to be written.
+NOWHERE = -1
+
 
 class Pool:
-    """Values in the leaf's own dtype. Memory is taken at the first write.
+    """Values in the leaf's own dtype.
 
     :param expected_rows: How many rows to make room for; more are added when needed.
     """
@@ -19,31 +25,37 @@ class Pool:
         self.expected_bytes = expected_rows * leaf.size * leaf.dtype.itemsize
         self.values = np.zeros((0, *leaf.shape), leaf.dtype)
 
-    def write(self, rows: np.ndarray, values: np.ndarray, n_rows: int) -> None:
-        """:param n_rows: A bound on every row in use, these included."""
+    def grow(self, n_rows: int) -> None:
+        """Have at least so many rows."""
         if n_rows > len(self.values):
             grown = np.zeros((max(self.expected_rows, n_rows + n_rows // 8), *self.values.shape[1:]), self.values.dtype)
             grown[: len(self.values)] = self.values
             self.values = grown
-        if len(rows) == 1:  # Several times as quick as indexing with an array.
-            self.values[rows.item()] = values[0]
-        else:
-            self.values[rows] = values
+
+    def writing(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        """The step that puts whatever ``values`` holds by then into those rows. It holds until the pool grows."""
+        return Call(_put, _as_table(self.values).view(np.uint8), rows, _as_table(values).view(np.uint8))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.values.take(rows, axis=0)
 
-    def read_into(self, rows: np.ndarray, out: np.ndarray) -> None:
-        if out.dtype == self.values.dtype:
-            self.values.take(rows, 0, out, "clip")  # With any other mode, NumPy goes through a copy.
-        else:
-            out[...] = self.read(rows)
+    def reading(self, rows: np.ndarray, out: np.ndarray, span: np.ndarray) -> Step:
+        """As ``writing``, for ``out[:, start:stop] = read(rows[:, start:stop])`` with ``start, stop = span``."""
+        values, table = _as_table(self.values), _as_table(out, 2)
+        if values.dtype == out.dtype:
+            return Call(_take, values.view(np.uint8), rows, table.view(np.uint8), span)
+        if values.dtype == np.float16:  # numba has none.
+            return partial(self._read_into, rows, out, span)
+        return Call(_take, values, rows, table, span)
+
+    def _read_into(self, rows: np.ndarray, out: np.ndarray, span: np.ndarray) -> None:
+        out[:, slice(*span)] = self.read(rows[:, slice(*span)])
 
     def state_dict(self, n_rows: int) -> Arrays:
         return {"values": self.values[:n_rows]}
 
     def load_state_dict(self, state: Arrays) -> None:
-        self.values = state["values"]
+        self.values = np.require(state["values"], requirements="CW")
 
 
 class FramePool(Pool):
@@ -75,12 +87,18 @@ class FramePool(Pool):
     def _shared(self, frame: bytes) -> bytes:
         return self._recent.setdefault(frame := self._older.get(frame, frame), frame)
 
-    def write(self, rows: np.ndarray, values: np.ndarray, n_rows: int) -> None:
+    def writing(self, rows: np.ndarray, values: np.ndarray) -> Step:
+        return partial(self._write, rows, np.moveaxis(values, self.axis + 1, 1))
+
+    def _write(self, rows: np.ndarray, stacks: np.ndarray) -> None:
         if len(self._recent) >= self.N_RECENT:
             self._older, self._recent = self._recent, {}
-        stacks = np.moveaxis(values.astype(np.uint8, copy=False), self.axis + 1, 1)
-        references = [[self._shared(frame.tobytes()) for frame in stack] for stack in stacks]
-        super().write(rows, np.array(references, object), n_rows)
+        for row, stack in zip(rows.tolist(), stacks, strict=True):
+            if row != NOWHERE:
+                self.values[row] = np.array([self._shared(frame.tobytes()) for frame in stack], object)
+
+    def reading(self, rows: np.ndarray, out: np.ndarray, span: np.ndarray) -> Step:
+        return partial(self._read_into, rows, out, span)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         references = super().read(rows)
@@ -102,3 +120,26 @@ def make_pool(leaf: Leaf, expected_rows: int) -> Pool:
     is_image = leaf.dtype == np.uint8 and len(leaf.shape) >= 3
     is_large = is_image and leaf.size >= 1024 * leaf.shape[FramePool.frame_axis(leaf)]
     return (FramePool if is_large else Pool)(leaf, expected_rows)
+
+
+def _as_table(values: np.ndarray, n_axes: int = 1) -> np.ndarray:
+    """A view with the axes of one observation as one."""
+    return values.reshape(*values.shape[:n_axes], math.prod(values.shape[n_axes:]))
+
+
+@kernel
+def _put(pool: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    for i in range(len(rows)):
+        if rows[i] != NOWHERE:
+            source, target = values[i], pool[rows[i]]
+            for j in range(len(source)):
+                target[j] = source[j]
+
+
+@kernel
+def _take(pool: np.ndarray, rows: np.ndarray, out: np.ndarray, span: np.ndarray) -> None:
+    for end in range(2):
+        for i in range(span[0], span[1]):
+            source, target = pool[rows[end, i]], out[end, i]
+            for j in range(len(source)):
+                target[j] = source[j]

@@ -1,10 +1,12 @@
 """The chain that turns a batch's TD errors into its priorities."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
 from sb3_axiom.jit import kernel
 from sb3_axiom.replay.batch import Rows
 
@@ -41,18 +43,18 @@ class FunctionRule(PriorityRule):
         return self.function(priorities, rows)
 
 
-def apply_rule(rule: PriorityRule, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-    """Call a user's rule, with errors that name it."""
+def apply_rule(rule: PriorityRule, priorities: np.ndarray, rows: Rows) -> None:
+    """Call a user's rule, in place, and with errors that name it."""
     name = getattr(getattr(rule, "function", None), "__name__", type(rule).__name__)
     try:
-        result = np.asarray(rule(priorities, rows), np.float64)
+        result = np.asarray(rule(priorities.copy(), rows), np.float64)
     except KeyError as error:
         raise ValueError(f"the priority rule {name} found no {error}; info_keys gives it {list(rows.info)}") from error
     if result.shape != priorities.shape or not ((result > 0) & (result < np.inf)).all():
         raise ValueError(
             f"the priority rule {name} must return {len(priorities)} positive finite numbers, not {result}"
         )
-    return result
+    priorities[:] = result
 
 
 class TdPriority(PriorityRule):
@@ -63,8 +65,12 @@ class TdPriority(PriorityRule):
 
     def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
         result = np.empty(len(priorities))
-        _from_errors(priorities, rows.is_demo, float(self.eps), float(self.demo_bonus), float(self.alpha), result)
+        self.applying(priorities, rows, result)()
         return result
+
+    def applying(self, td_errors: np.ndarray, rows: Rows, out: np.ndarray) -> Step:
+        numbers = map(float, (self.eps, self.demo_bonus, self.alpha))
+        return Call(_from_errors, td_errors, rows.is_demo, *numbers, out, on_failure=_refuse_errors)
 
 
 class TrapCap(PriorityRule):
@@ -79,22 +85,31 @@ class TrapCap(PriorityRule):
     def __init__(self, active: bool, window: int = 512) -> None:
         self.active = active
         self.recent = np.zeros(window)
-        self.n_seen = 0
+        self.n_seen = np.zeros(1, np.int64)
         self.n_capped = 0
-        self._median: float | None = None
+        self._median = 0, 1.0  # With the ``n_seen`` that it is of.
 
     @property
     def median(self) -> float:
         """The cap in force. It starts at 1, the priority of the first transitions."""
-        if self._median is None:
-            ordered = np.sort(self.recent[: self.n_seen]) if self.n_seen else np.ones(1)
-            self._median = float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
-        return self._median
+        if (n_seen := self.n_seen.item()) != self._median[0]:
+            ordered = np.sort(self.recent[:n_seen])
+            self._median = n_seen, float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+        return self._median[1]
 
     def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-        self.n_seen = _remember(priorities, rows.is_trap, rows.is_demo, self.recent, self.n_seen)
-        self._median = None
-        return self.on_insert(priorities, rows)
+        priorities = priorities.astype(np.float64)
+        for step in self.applying(priorities, rows):
+            step()
+        return priorities
+
+    def applying(self, priorities: np.ndarray, rows: Rows) -> list[Step]:
+        """In place."""
+        remember = Call(_remember, priorities, rows.is_trap, rows.is_demo, self.recent, self.n_seen)
+        return [remember, partial(self._cap, priorities, rows)] if self.active else [remember]
+
+    def _cap(self, priorities: np.ndarray, rows: Rows) -> None:
+        priorities[:] = self.on_insert(priorities, rows)
 
     def on_insert(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
         if not (self.active and rows.is_trap.any()):
@@ -104,26 +119,34 @@ class TrapCap(PriorityRule):
         return np.where(capped, self.median, priorities)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": self.recent, "n_seen": self.n_seen, "n_capped": self.n_capped}
+        return {"recent": self.recent, "n_seen": self.n_seen.item(), "n_capped": self.n_capped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.recent, self.n_seen, self.n_capped = state["recent"], state["n_seen"], state["n_capped"]
-        self._median = None
+        self.recent[:], self.n_seen[:], self.n_capped = state["recent"], state["n_seen"], state["n_capped"]
+        self._median = 0, 1.0
+
+
+def _refuse_errors() -> None:
+    raise FloatingPointError("a TD error is NaN or infinite; the priorities are unchanged")
 
 
 @kernel
 def _from_errors(
     errors: np.ndarray, is_demo: np.ndarray, eps: float, bonus: float, alpha: float, out: np.ndarray
-) -> None:
+) -> bool:
     for i in range(len(errors)):
+        if not abs(errors[i]) < np.inf:
+            return True
         out[i] = (abs(float(errors[i])) + eps + bonus * is_demo[i]) ** alpha
+    return False
 
 
 @kernel
-def _remember(priorities: np.ndarray, is_trap: np.ndarray, is_demo: np.ndarray, recent: np.ndarray, n_seen: int) -> int:
-    """Write the ordinary priorities into the ring ``recent``. Returns the new count."""
+def _remember(
+    priorities: np.ndarray, is_trap: np.ndarray, is_demo: np.ndarray, recent: np.ndarray, n_seen: np.ndarray
+) -> None:
+    """Write the ordinary priorities into the ring ``recent``."""
     for i in range(len(priorities)):
         if not (is_trap[i] or is_demo[i]):
-            recent[n_seen % len(recent)] = priorities[i]
-            n_seen += 1
-    return n_seen
+            recent[n_seen[0] % len(recent)] = priorities[i]
+            n_seen[0] += 1

@@ -5,65 +5,60 @@ from typing import Any
 
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.batch import Drawn
-from sb3_axiom.replay.storage import ADDED, Storage, WindowRule, walk
-from sb3_axiom.replay.sum_tree import SumTree, draw_strata
+from sb3_axiom.replay.batch import Drawn, Rows
+from sb3_axiom.replay.storage import ADDED, Arrival, Storage, walk
+from sb3_axiom.replay.sum_tree import MAX, SUM, SumTree, draw_strata, set_leaves
+
+# The entries of `Drawn.settings`. Those from N_STEPS to LIMIT are a `WindowRule`.
+N_STEPS, GAMMA, PENALTY, SCALE, LIMIT, BETA, DEMO_FRACTION, FACTOR = range(8)
 
 _NO_TREE = np.zeros((0, 2))
 
 
 class Sampler:
-    """:param prioritised: Draw in proportion to priority, and not uniformly."""
+    """Its steps work on whatever their arrays hold by then, and hold for one ``version`` of the storage.
+
+    :param prioritised: Draw in proportion to priority, and not uniformly.
+    """
 
     def __init__(self, storage: Storage, prioritised: bool) -> None:
         self.storage = storage
         self.tree = SumTree(storage.capacity) if prioritised else None
         #: How many of the transitions ever added the model's scaling has taken in.
         self.n_measured = 0
-        #: How many have been given a priority.
-        self.n_prioritised = 0
 
-    def prioritise(self, slots: np.ndarray, priorities: np.ndarray) -> None:
-        """The first priorities, of the transitions that have just been added."""
-        assert self.tree is not None
-        if self.n_prioritised + len(slots) < self.storage.n_added:
-            self._settle()
-        self.tree.set(slots, priorities)
-        self.n_prioritised = self.storage.n_added
-
-    def _settle(self) -> None:
-        """Ctrl-C may come between storing a transition and giving it a priority, without which it is never drawn."""
-        storage = self.storage
-        if self.tree and self.n_prioritised < storage.n_added:
-            slots = (
-                np.arange(max(self.n_prioritised, storage.n_added - storage.size), storage.n_added) % storage.capacity
-            )
-            self.tree.set(slots, np.full(len(slots), self.tree.max or 1))
-            self.n_prioritised = storage.n_added
+    @property
+    def state(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """What the kernels here know a sampler by."""
+        return self.tree.nodes if self.tree else _NO_TREE, self.storage.counts, self.storage.capacity
 
     @property
     def mass(self) -> float:
         """The sum of the priorities, each being 1 where draws are uniform."""
         return self.tree.total if self.tree else self.storage.size
 
-    def draw(self, drawn: Drawn, start: int, stop: int, beta: float, window: WindowRule) -> None:
-        """Fill some rows of a draw from its uniform numbers, but for their observations."""
-        storage, nodes = self.storage, _NO_TREE
-        if self.tree:
-            self._settle()
-            nodes = self.tree.nodes
-        _draw(
-            nodes, storage.counts, storage.links, storage.rewards, storage.actions, drawn.uniform, start, stop, beta, window,
-            drawn.slots, drawn.pool_rows, drawn.numbers, drawn.is_trap, drawn.choices, drawn.parameters,
+    def adding(self, arrival: Arrival) -> list[Step]:
+        """New transitions get the largest priority that there is."""
+        steps, slots = self.storage.adding(arrival), arrival.slots
+        return [*steps, Call(_give_maximum, self.tree.nodes, slots, np.empty(len(slots)))] if self.tree else steps
+
+    def drawing(self, drawn: Drawn, span: np.ndarray, rng: np.random.Generator) -> Step:
+        """Fills the rows from ``span[0]`` to ``span[1]``, but for their observations."""
+        storage = self.storage
+        return Call(
+            _draw, *self.state, storage.links, storage.rewards, storage.actions, storage.infos, rng, span, drawn.settings,
+            drawn.uniform, drawn.slots, drawn.pool_rows, drawn.numbers, drawn.is_trap, drawn.choices, drawn.parameters,
+            drawn.infos, drawn.extras,
         )  # fmt: skip
-        for column, key in enumerate(drawn.infos):
-            drawn.extras[key][start:stop] = drawn.infos[key][start:stop] = storage.infos[
-                drawn.slots[start:stop], column
-            ]
+
+    def prioritising(self, rows: Rows, priorities: np.ndarray, holds_demos: bool) -> Step:
+        """For its own part of a batch."""
+        assert self.tree is not None
+        return Call(_set_part, self.tree.nodes, rows.slots, priorities, rows.is_demo, int(holds_demos))
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle()
         priorities = self.tree.priorities[: self.storage.size] if self.tree else None
         return {"storage": self.storage.state_dict(), "priorities": priorities, "n_measured": self.n_measured}
 
@@ -75,28 +70,37 @@ class Sampler:
             self.tree.set(
                 np.arange(len(priorities)), np.where(priorities > 0, priorities, priorities.max(initial=0) or 1)
             )
-            self.n_prioritised = self.storage.n_added
 
 
-def demo_count(batch_size: int, fraction: float, demos: Sampler, experience: Sampler, uniform: float) -> int:
-    """How much of a batch is demonstrations: ``fraction``, or their share of all priority if that is larger."""
-    share = demos.mass / (demos.mass + experience.mass)
-    count = max(math.ceil(fraction * batch_size - 1e-9), int(share * batch_size + uniform))
-    return min(count, batch_size - bool(experience.storage.size and fraction < 1 < batch_size))
+@kernel
+def share_out(
+    demo_nodes: np.ndarray, demo_counts: np.ndarray, demo_capacity: int, nodes: np.ndarray, counts: np.ndarray,
+    capacity: int, rng: np.random.Generator, settings: np.ndarray, bounds: np.ndarray, is_demo: np.ndarray,
+) -> None:  # fmt: skip
+    """How much of a batch is demonstrations: their fraction, or their share of all priority if that is larger."""
+    demo_mass = demo_nodes[1, SUM] if len(demo_nodes) else min(demo_counts[ADDED], demo_capacity)
+    mass = nodes[1, SUM] if len(nodes) else min(counts[ADDED], capacity)
+    size, fraction = len(is_demo), settings[DEMO_FRACTION]
+    count = max(math.ceil(fraction * size - 1e-9), int(demo_mass / (demo_mass + mass) * size + rng.random()))
+    bounds[1] = min(count, size - (counts[ADDED] > 0 and fraction < 1 < size))
+    for i in range(size):
+        is_demo[i] = i < bounds[1]
 
 
 @kernel
 def _draw(
-    nodes: np.ndarray, counts: np.ndarray, links: np.ndarray, rewards: np.ndarray, actions: np.ndarray,
-    uniform: np.ndarray, start: int, stop: int, beta: float, window: WindowRule,
+    nodes: np.ndarray, counts: np.ndarray, capacity: int, links: np.ndarray, rewards: np.ndarray, actions: np.ndarray,
+    infos: np.ndarray, rng: np.random.Generator, span: np.ndarray, settings: np.ndarray, uniform: np.ndarray,
     slots: np.ndarray, pool_rows: np.ndarray, numbers: np.ndarray, is_trap: np.ndarray,
-    choices: np.ndarray, parameters: np.ndarray,
+    choices: np.ndarray, parameters: np.ndarray, drawn_infos: np.ndarray, extras: np.ndarray,
 ) -> None:  # fmt: skip
+    start, stop = span[0], span[1]
+    for i in range(start, stop):
+        uniform[i] = rng.random()
+        slots[i], numbers[3, i] = int(uniform[i] * min(counts[ADDED], capacity)), 1
     if len(nodes):
-        draw_strata(nodes, uniform[start:stop], beta, slots[start:stop], numbers[3, start:stop])
-    else:
-        for i in range(start, stop):
-            slots[i], numbers[3, i] = int(uniform[i] * min(counts[ADDED], len(links))), 1
+        draw_strata(nodes, uniform[start:stop], settings[BETA], slots[start:stop], numbers[3, start:stop])
+    window = int(settings[N_STEPS]), settings[GAMMA], settings[PENALTY], settings[SCALE], settings[LIMIT]
     walk(links, rewards, slots, start, stop, window, pool_rows, numbers, is_trap)
     n_branches = choices.shape[1]
     for i in range(start, stop):
@@ -104,3 +108,21 @@ def _draw(
             choices[i, j] = actions[slots[i], j]
         for j in range(parameters.shape[1]):
             parameters[i, j] = actions[slots[i], n_branches + j]
+        for j in range(len(extras)):
+            extras[j, i] = drawn_infos[j, i] = infos[slots[i], j]
+
+
+@kernel
+def _give_maximum(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> None:
+    for i in range(len(slots)):
+        priorities[i] = nodes[1, MAX] if nodes[1, MAX] > 0 else 1.0
+    set_leaves(nodes, slots, priorities)
+
+
+@kernel
+def _set_part(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray, is_demo: np.ndarray, of_demos: int) -> None:
+    n_demo = 0
+    for flag in is_demo:
+        n_demo += flag
+    start, stop = (0, n_demo) if of_demos else (n_demo, len(slots))
+    set_leaves(nodes, slots[start:stop], priorities[start:stop])

@@ -5,11 +5,38 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
+from sb3_axiom.jit import kernel
+from sb3_axiom.replay.batch import Rows
 from sb3_axiom.replay.rules import TrapCap
 from sb3_axiom.replay.sampler import Sampler
 
 #: The mean priorities are taken over at most this many transitions, evenly spaced.
 MAX_SLOTS = 100_000
+
+
+class Sampled:
+    """How many transitions of each kind have been drawn."""
+
+    KINDS = ("demo", "trap", "nontrap")
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(len(self.KINDS), np.int64)
+
+    def counting(self, rows: Rows) -> Step:
+        return Call(_count, rows.is_demo, rows.is_trap, self._counts)
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(zip(self.KINDS, self._counts.tolist(), strict=True))
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._counts[:] = [state[kind] for kind in self.KINDS]
+
+
+@kernel
+def _count(is_demo: np.ndarray, is_trap: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(is_demo)):
+        counts[0 if is_demo[i] else 1 if is_trap[i] else 2] += 1
 
 
 def mean_priorities(experience: Sampler, n_steps: int, has_traps: bool) -> tuple[float, float]:

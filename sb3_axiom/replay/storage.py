@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_axiom.calls import Call, Step
 from sb3_axiom.data import EncodedSteps
 from sb3_axiom.jit import kernel
-from sb3_axiom.replay.pools import make_pool
+from sb3_axiom.replay.pools import NOWHERE, make_pool
 from sb3_axiom.spaces import Arrays, Leaf
 
 # The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
@@ -21,8 +22,6 @@ ROW, NEXT_ROW, FOLLOWING, PREVIOUS, TERMINATED, ENDED, TRAP = range(7)
 ADDED, USED, FREE = range(3)
 # A lane is an episode under way: the row it has reached, and the number of the transition that led there.
 CLOSED = -1
-# In place of each row's lane: the rows take the lanes in turn.
-_IN_TURN = np.zeros(0, np.int64)
 MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for each slot.
 
 #: ``n_steps, gamma, penalty, scale, limit``: a step's reward is ``clip((r - penalty * trap) * scale, ±limit)``.
@@ -35,6 +34,19 @@ class Windows(NamedTuple):
     rows: np.ndarray  # [2, windows]: where each begins and ends
     numbers: np.ndarray  # [3, windows]: discounted reward, terminated, discount
     is_trap: np.ndarray
+
+
+class Arrival(NamedTuple):
+    """Transitions on their way in, in contiguous arrays of the storage's own dtypes."""
+
+    #: Its ``infos`` are the columns of those below.
+    steps: EncodedSteps
+    infos: np.ndarray
+    is_trap: np.ndarray
+    #: The episode under way that each goes on with: its env's.
+    lanes: np.ndarray
+    #: Where they have been put.
+    slots: np.ndarray
 
 
 class Storage:
@@ -56,6 +68,9 @@ class Storage:
         self.free = np.zeros(0, np.int32)
         self.counts = np.zeros(3, np.int64)
         self.lanes = np.zeros((0, 2), np.int64)
+        #: Raised whenever an array is replaced, which outdates the steps that were made for it.
+        self.version = 0
+        self._n_rows = 0
 
     @property
     def n_added(self) -> int:
@@ -70,20 +85,32 @@ class Storage:
         tables = self.links.nbytes + self.actions.nbytes + self.rewards.nbytes + self.infos.nbytes
         return tables + sum(column.expected_bytes for column in self.columns.values())
 
-    def add_step(
-        self, steps: EncodedSteps, is_trap: np.ndarray, envs: np.ndarray | None = None, n_envs: int = 0
-    ) -> np.ndarray:
-        """Add one transition for each env, or for ``envs`` of ``n_envs``, going on from the last. Returns their slots."""
-        if len(self.lanes) != (n_envs := len(is_trap) if envs is None else n_envs):
-            self._open_lanes(n_envs)
-        lanes = self.lanes if envs is None else self.lanes[envs]
-        starts = [index for index, (row, _) in enumerate(lanes.tolist()) if row == CLOSED]
-        return self._add(steps, is_trap, starts, _IN_TURN if envs is None else envs.astype(np.int64))
+    def make_room(self, n_lanes: int, n_rows: int) -> None:
+        """For so many episodes at a time, and so many new observations."""
+        if len(self.lanes) != n_lanes:
+            self.cut()
+            self.lanes, self.version = np.full((n_lanes, 2), CLOSED), self.version + 1
+        if (n_rows := self.counts.item(USED) + n_rows) > self._n_rows:
+            for column in self.columns.values():
+                column.grow(n_rows)
+            self._n_rows, self.version = min(len(x.values) for x in self.columns.values()), self.version + 1
+            free, self.free = self.free[: self.counts[FREE]], np.zeros(self._n_rows, np.int32)
+            self.free[: len(free)] = free
 
-    def add_episodes(self, steps: EncodedSteps, is_trap: np.ndarray) -> np.ndarray:
-        """Add episodes that lie end to end, no more than ``capacity`` transitions. Returns their slots."""
-        self._open_lanes(1)
-        return self._add(steps, is_trap, np.flatnonzero(np.roll(steps.ends, 1)), _IN_TURN)
+    def adding(self, arrival: Arrival) -> list[Step]:
+        """The steps that add whatever ``arrival`` holds by then, once ``make_room`` has been called for it."""
+        steps, infos, is_trap, lanes, slots = arrival
+        # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
+        rows = np.empty((2, len(slots)), np.int64)
+        ends = zip(rows, (steps.observations, steps.next_observations), strict=True)
+        return [
+            Call(_reserve, self.free, self.counts, self.lanes, lanes, steps.ends, rows),
+            *[column.writing(own, values[key]) for own, values in ends for key, column in self.columns.items()],
+            Call(
+                _link, self.links, self.actions, self.rewards, self.infos, self.free, self.counts, self.lanes, lanes,
+                rows, steps.actions, steps.rewards, infos, steps.terminated, steps.ends, is_trap, slots,
+            ),
+        ]  # fmt: skip
 
     def cut(self, lanes: Iterable[int] | None = None) -> None:
         """End the episodes under way in these envs, or in all. They keep their last observation to bootstrap from."""
@@ -96,45 +123,13 @@ class Storage:
                 self.free[self.counts[FREE]] = row
                 self.counts[FREE] += 1
 
-    def cut_where_different(self, observations: Arrays, envs: np.ndarray | None = None) -> None:
-        """End the episodes that have not reached these observations, one for each env or for each of ``envs``."""
-        for index, lane in enumerate(range(len(next(iter(observations.values())))) if envs is None else envs.tolist()):
-            if lane < len(self.lanes) and (row := self.lanes.item(lane, 0)) != CLOSED:
+    def cut_where_different(self, observations: Arrays, lanes: np.ndarray) -> None:
+        """End the episodes that have not reached these observations, one for each of the lanes."""
+        for index, lane in enumerate(lanes.tolist()):
+            if (row := self.lanes.item(lane, 0)) != CLOSED:
                 reached = self.observations(np.array([row]))
-                if any(
-                    (value[0] != observations[key][index].astype(value.dtype)).any() for key, value in reached.items()
-                ):
+                if any((value[0] != observations[key][index]).any() for key, value in reached.items()):
                     self.cut([lane])
-
-    def _open_lanes(self, count: int) -> None:
-        self.cut()
-        self.lanes = np.full((count, 2), CLOSED)
-
-    def _add(
-        self, steps: EncodedSteps, is_trap: np.ndarray, starts: np.ndarray | list[int], envs: np.ndarray
-    ) -> np.ndarray:
-        # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
-        next_rows = first_rows = self._write(steps.next_observations, len(is_trap))
-        if len(starts):
-            first_rows = self._write({key: steps.observations[key][starts] for key in self.columns}, len(starts))
-        infos = np.empty((len(is_trap), len(self.info_keys)))
-        for column, key in enumerate(self.info_keys):
-            infos[:, column] = steps.infos.get(key, 0)
-        slots = np.empty(len(is_trap), np.int64)
-        _link(
-            self.links, self.actions, self.rewards, self.infos, self.free, self.counts, self.lanes, envs,
-            first_rows, next_rows, steps.actions, steps.rewards, infos, steps.terminated, steps.ends, is_trap, slots,
-        )  # fmt: skip
-        return slots
-
-    def _write(self, observations: Arrays, count: int) -> np.ndarray:
-        rows = np.empty(count, np.int64)
-        n_rows = _reserve(self.free, self.counts, rows)
-        if n_rows > len(self.free):
-            self.free = np.concatenate([self.free, np.zeros(n_rows, np.int32)])
-        for key, column in self.columns.items():
-            column.write(rows, observations[key], n_rows)
-        return rows
 
     def observations(self, rows: np.ndarray, keys: Iterable[str] | None = None) -> Arrays:
         return {key: self.columns[key].read(rows) for key in (self.columns if keys is None else keys)}
@@ -186,12 +181,14 @@ class Storage:
             "info_keys": self.info_keys,
             "columns": {key: column.state_dict(self.counts.item(USED)) for key, column in self.columns.items()},
             **{name: getattr(self, name)[: self.size] for name in ("links", "actions", "rewards", "infos")},
-            **{name: getattr(self, name) for name in ("free", "counts", "lanes")},
+            "free": self.free[: self.counts.item(USED)],
+            **{name: getattr(self, name) for name in ("counts", "lanes")},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over the arrays of a storage with the same capacity."""
-        self.free, self.counts, self.lanes = state["free"], state["counts"], state["lanes"]
+        self.free, self.counts, self.lanes = (np.array(state[name]) for name in ("free", "counts", "lanes"))
+        self._n_rows, self.version = 0, self.version + 1
         for name in ("links", "actions", "rewards"):
             getattr(self, name)[: self.size] = state[name]
         for column, key in enumerate(self.info_keys):
@@ -202,27 +199,33 @@ class Storage:
 
 
 @kernel
-def _reserve(free: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> int:
-    for i in range(len(rows)):
-        if counts[FREE]:
-            counts[FREE] -= 1
-            rows[i] = free[counts[FREE]]
-        else:
-            rows[i] = counts[USED]
-            counts[USED] += 1
-    return int(counts[USED])
+def _reserve(
+    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, own_lanes: np.ndarray, ends: np.ndarray, rows: np.ndarray
+) -> None:
+    """A row for where each step leads and, if it begins an episode, for where it starts."""
+    for i in range(len(ends)):
+        is_second = i > 0 and own_lanes[i] == own_lanes[i - 1]
+        begins = ends[i - 1] if is_second else lanes[own_lanes[i], 0] == CLOSED
+        rows[0, i] = NOWHERE
+        for end in range(0 if begins else 1, 2):
+            if counts[FREE]:
+                counts[FREE] -= 1
+                rows[end, i] = free[counts[FREE]]
+            else:
+                rows[end, i] = counts[USED]
+                counts[USED] += 1
 
 
 @kernel
 def _link(
     links: np.ndarray, actions: np.ndarray, rewards: np.ndarray, infos: np.ndarray,
-    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, envs: np.ndarray, first_rows: np.ndarray, next_rows: np.ndarray,
+    free: np.ndarray, counts: np.ndarray, lanes: np.ndarray, own_lanes: np.ndarray, rows: np.ndarray,
     new_actions: np.ndarray, new_rewards: np.ndarray, new_infos: np.ndarray,
     terminated: np.ndarray, ends: np.ndarray, is_trap: np.ndarray, slots: np.ndarray,
 ) -> None:  # fmt: skip
-    capacity, n_started = len(links), 0
+    capacity = len(links)
     for i in range(len(slots)):
-        number, lane = counts[ADDED], envs[i] if len(envs) else i % len(lanes)
+        number, lane = counts[ADDED], own_lanes[i]
         slot = slots[i] = number % capacity
         if number >= capacity:
             for column in range(ROW, NEXT_ROW + links[slot, ENDED]):
@@ -231,18 +234,17 @@ def _link(
         row, last = lanes[lane, 0], lanes[lane, 1]
         links[slot, FOLLOWING] = links[slot, PREVIOUS] = -1
         if row == CLOSED:
-            row = first_rows[n_started]
-            n_started += 1
+            row = rows[0, i]
         elif last > number - capacity:
             links[last % capacity, FOLLOWING], links[slot, PREVIOUS] = slot, last % capacity
-        links[slot, ROW], links[slot, NEXT_ROW] = row, next_rows[i]
+        links[slot, ROW], links[slot, NEXT_ROW] = row, rows[1, i]
         links[slot, TERMINATED], links[slot, ENDED], links[slot, TRAP] = terminated[i], ends[i], is_trap[i]
         rewards[slot] = new_rewards[i]
         for j in range(actions.shape[1]):
             actions[slot, j] = new_actions[i, j]
         for j in range(infos.shape[1]):
             infos[slot, j] = new_infos[i, j]
-        lanes[lane, 0], lanes[lane, 1] = CLOSED if ends[i] else next_rows[i], number
+        lanes[lane, 0], lanes[lane, 1] = CLOSED if ends[i] else rows[1, i], number
         counts[ADDED] += 1
 
 

@@ -36,7 +36,7 @@ class SumTree:
         """Set all of the priorities or, if one is not a positive finite number, none."""
         if priorities.shape != slots.shape:
             raise ValueError(f"got priorities of shape {priorities.shape} for {len(slots)} transitions")
-        bad = _set(self.nodes, slots, priorities.astype(np.float64, copy=False))
+        bad = set_leaves(self.nodes, slots, priorities.astype(np.float64, copy=False))
         if bad >= 0:
             raise ValueError(f"priority {priorities[bad]} for slot {slots[bad]} is not a positive finite number")
 
@@ -45,7 +45,7 @@ class SumTree:
 
 
 @kernel
-def _set(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> int:
+def set_leaves(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> int:
     first_leaf = len(nodes) // 2
     for i in range(len(slots)):
         if not 0 < priorities[i] < np.inf:
@@ -64,9 +64,12 @@ def _set(nodes: np.ndarray, slots: np.ndarray, priorities: np.ndarray) -> int:
 
 @kernel
 def draw_strata(nodes: np.ndarray, uniform: np.ndarray, beta: float, slots: np.ndarray, weights: np.ndarray) -> None:
-    """One slot from each of ``len(uniform)`` equal strata, and their importance weights, the largest being 1."""
+    """One slot from each of ``len(uniform)`` equal strata, and their importance weights, the largest being 1.
+
+    ``uniform`` is used up.
+    """
     count, first_leaf = len(uniform), len(nodes) // 2
-    mass = np.empty(count)
+    mass = uniform
     for i in range(count):
         slots[i], mass[i] = 1, (i + uniform[i]) / count * nodes[1, SUM]
     while count and slots[0] < first_leaf:

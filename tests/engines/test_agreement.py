@@ -1,5 +1,6 @@
 """The test that holds the two engines together: the same weights, batch and noise give the same update."""
 
+import copy
 from itertools import combinations
 
 import numpy as np
@@ -10,6 +11,7 @@ from axiom_munchausen import MunchausenDQN
 from gymnasium import spaces
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, record_demos
+from sb3_axiom.learner.acting import Station
 from tests.envs import Masked, Random, actions_of, box, small
 
 MIXED = spaces.Dict(
@@ -96,6 +98,10 @@ def make(cls, names, engine):
     return small(cls, env, engine=engine, gradient_steps=0, learning_rate=1e-3, **options)
 
 
+def joined(tensors):
+    return th.cat([tensor.detach().ravel() for tensor in tensors]).numpy()
+
+
 def close(fused, reference, tolerance):
     np.testing.assert_allclose(fused, reference, rtol=0, atol=tolerance * max(np.abs(reference).max(initial=0), 1e-3))
 
@@ -109,44 +115,37 @@ def test_the_engines_make_the_same_update(cls, names):
         model.policy.load_from_vector(start)  # Targets differ from the online networks, and no layer is zero.
         model.learn(24)
     is_faint = {}
-    for is_first in (True, False):
-        fused.train(1)
-        reference.train(1)
+    for _ in range(2):
+        for model in (fused, reference):
+            model.train(1)
+            model.move_targets()
         for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
-            gradients = [
-                np.concatenate([p.grad.numpy().ravel() for p in x.network.parameters()]) for x in (ours, theirs)
-            ]
-            if is_first:
-                close(*gradients, 2e-4)
-            # Behind a saturated tanh, 1 − y² is 0 or 1e-7 by the last bit of y, which differs between CPUs and libraries.
-            # The gradient is then as small as Adam's eps, and that bit decides a good part of a step.
+            gradients = [joined(p.grad for p in x.network.parameters()) for x in (ours, theirs)]
+            close(*gradients, 2e-4)
+            # Adam's first moment is a running mean of the clipped gradients.
+            moments = [joined(x.optimizer.state[p]["exp_avg"] for p in x.network.parameters()) for x in (ours, theirs)]
+            close(*moments, 2e-4)
+            # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding. And behind a saturated tanh,
+            # 1 − y² is 0 or 1e-7 by the last bit of y, which differs between CPUs and libraries. The gradient is then as
+            # small as Adam's eps, and that bit decides a good part of a step.
             size = np.abs(gradients).max(axis=0)
             is_faint[ours.name] = is_faint.get(ours.name, False) | ((size > 0) & (size < 1e-6))
+            is_sound = ~is_faint[ours.name] & (np.abs(moments[1]) >= 1e-4 * np.abs(moments[1]).max())
+            for network in ("network", "target")[: 1 + (ours.target is not None)]:
+                vectors = [joined(getattr(x, network).parameters()) for x in (ours, theirs)]
+                np.testing.assert_allclose(vectors[0][is_sound], vectors[1][is_sound], rtol=0, atol=2e-5)
         logged = {key: value for key, value in reference.logger.name_to_value.items() if key.startswith("train/")}
         assert {key: fused.logger.name_to_value[key] for key in logged} == pytest.approx(logged, rel=2e-4, abs=1e-5)
+        fused.policy.load_from_vector(reference.policy.parameters_to_vector())  # So that those few do not spread.
     assert (fused.active_engine, reference.active_engine) == ("fused", "torch")
-    for model in (fused, reference):
-        model.move_targets()
-
-    for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
-        # Adam's first moment is a running mean of the clipped gradients.
-        moments = [
-            np.concatenate([x.optimizer.state[p]["exp_avg"].numpy().ravel() for p in x.network.parameters()])
-            for x in (ours, theirs)
-        ]
-        assert np.abs(moments[1]).max() > 0
-        close(*moments, 2e-4)
-        # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding.
-        is_sound = np.abs(moments[1]) > 1e-4 * np.abs(moments[1]).max()
-        is_sound &= ~is_faint[ours.name]
-        for network in ("network", "target")[: 1 + (ours.target is not None)]:
-            vectors = [
-                th.cat([p.detach().ravel() for p in getattr(x, network).parameters()]).numpy() for x in (ours, theirs)
-            ]
-            np.testing.assert_allclose(vectors[0][is_sound], vectors[1][is_sound], rtol=0, atol=2e-5)
+    for phase in reference.phases():
+        assert joined(phase.optimizer.state[p]["exp_avg"] for p in phase.network.parameters()).any()
     if fused.per:
         close(fused.replay_buffer.experience.tree.priorities, reference.replay_buffer.experience.tree.priorities, 1e-3)
 
     observations = reference.replay_buffer.draw(9, np.random.default_rng(0))[0].observations
     acting = fused.collector.acting
-    close(*(act(observations, np.random.default_rng(1)) for act in (acting.bind(observations), acting.once)), 1e-5)
+    station = Station(acting, observations, rng := np.random.default_rng(1))
+    for _ in range(3):  # The first two are recorded.
+        expected = acting.once(observations, copy.deepcopy(rng))
+        close(station.act(observations, 0.0), expected, 1e-5)

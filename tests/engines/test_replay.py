@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from sb3_axiom.engines.fused.fuse import optimized
 from sb3_axiom.engines.fused.lower import Lowering
 from sb3_axiom.engines.fused.program import Program, plan_memory
+from sb3_axiom.engines.fused.team import Team
 from sb3_axiom.engines.record import Recording
 
 SPECIAL = th.tensor([np.nan, np.inf, -np.inf, 0.0, 1.0, -1.0])
@@ -21,7 +22,7 @@ def captured(function, inputs):
     with Recording() as recording:
         results = function(*inputs)
     assert recording.doubt is None
-    return Program(optimized(Lowering(recording, results).steps)), results
+    return Program(optimized(Lowering(recording, results).steps), Team(1)), results
 
 
 def check(function, inputs, fresh, **tolerance):
@@ -181,7 +182,7 @@ def test_what_networks_are_made_of_needs_no_call_of_torch_forward_or_backward(ki
 
     th.manual_seed(0)
     inputs = [[(3 * th.randn(11, 43)).requires_grad_()] for _ in range(2)]
-    assert check(function, *inputs, rtol=1e-4, atol=2e-4).n_torch_calls == 0
+    assert check(function, *inputs, rtol=1e-4, atol=2e-4).is_native
 
 
 @pytest.mark.parametrize("function", [th.exp, th.expm1, th.log, th.log1p, th.tanh, th.sigmoid, th.erf])

@@ -4,25 +4,36 @@
 gives them their memory and runs them. The matrix products are in ``kernels``.
 """
 
+from typing import Any
+
 import torch as th
 
 from sb3_axiom.engines.capturing import Binding, CapturingEngine
-from sb3_axiom.engines.eager import Run, to_arrays
+from sb3_axiom.engines.eager import Replay, Run, to_arrays
 from sb3_axiom.engines.fused.fuse import optimized
 from sb3_axiom.engines.fused.lower import Lowering
 from sb3_axiom.engines.fused.program import Program
+from sb3_axiom.engines.fused.team import Team
 from sb3_axiom.engines.record import Recording
-from sb3_axiom.spaces import Arrays
 
 
 class FusedEngine(CapturingEngine):
     name = "fused"
 
-    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Run:
-        program, arrays = Program(optimized(Lowering(recording, results.values()).steps)), to_arrays(results)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._team = Team(th.get_num_threads())
 
-        def replay() -> Arrays:
-            program()
-            return arrays
+    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Replay:
+        return Replay([Program(optimized(Lowering(recording, results.values()).steps), self._team)], to_arrays(results))
 
-        return replay
+    def replay_of(self, run: Run, n_runs: int = 1) -> Replay | None:
+        if self._team.is_needed:
+            self._team.gather()
+        return super().replay_of(run, n_runs)
+
+    def review(self) -> None:
+        super().review()
+        if self._team.size != th.get_num_threads():
+            self._team = Team(th.get_num_threads())
+            self._programs.clear()

@@ -1,6 +1,6 @@
 """A loop nest as LLVM vector code.
 
-A kernel is ``int32 f(int64* table, int64* table)``. The table holds its addresses, so one kernel serves every loop of the
+A kernel is ``int64 f(int64* table, int64)``. The table holds its addresses, so one kernel serves every loop of the
 same form. It gives 1 if an index was out of range, before anything is written there.
 """
 
@@ -22,7 +22,7 @@ TYPES = {
     **{dtype: ir.IntType(8 * dtype.itemsize) for dtype in (th.int64, th.int32, th.int16, th.int8, th.uint8)},
     th.bool: ir.IntType(1),
 }
-KERNEL = ir.FunctionType(I32, [I64.as_pointer()] * 2)
+KERNEL = ir.FunctionType(I64, [I64.as_pointer(), I64])
 _REDUCTIONS = ("sum", "max", "min")
 _STORES = ("set", "add to", *_REDUCTIONS)
 
@@ -136,13 +136,13 @@ class Emitter:
         function = ir.Function(module, KERNEL, name)
         self.builder = builder = ir.IRBuilder(function.append_basic_block())
         self.out_of_range = function.append_basic_block()
-        ir.IRBuilder(self.out_of_range).ret(I32(1))
+        ir.IRBuilder(self.out_of_range).ret(I64(1))
         numbers = {each.data[0] for each in kernel.code if each.op in ("load", "count", *_STORES)}
         self.table = {n: builder.load(builder.gep(function.args[0], [I64(n)])) for n in sorted(numbers)}
         self.stores = [each for each in kernel.code if each.op in _STORES]
         self.kept, self.reduced, self.vector, self.width = _schedule(kernel)
         self._nest({}, 1, {}, [])
-        builder.ret(I32(0))
+        builder.ret(I64(0))
 
     def _nest(self, point: dict[int, Any], width: int, values: dict[int, Any], totals: list[Any]) -> list[Any]:
         """All that is inside the loops that are open at ``point``. Each value is computed as far out as it can be."""

@@ -188,8 +188,8 @@ class Loop:
 class Routine(NamedTuple):
     """A call on whole tensors: of a compiled kernel, or of torch."""
 
-    #: The kernel's address, or what makes the call of torch from the tensors.
-    function: Any
+    #: Makes the call from the tensors.
+    bind: Callable[..., Callable[[], None]]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     #: It draws random numbers, and so runs even if nothing reads its outputs.
@@ -202,6 +202,10 @@ class Routine(NamedTuple):
     @property
     def writes(self) -> set[Buffer]:
         return {view.buffer for view in self.outputs}
+
+
+class Product(Routine):
+    """``out = a @ b + bias``, for those three inputs."""
 
 
 Step = Loop | Routine

@@ -1,16 +1,16 @@
-"""Compiling kernels for this CPU, and running a list of them in one call."""
+"""Compiling loops for this CPU."""
 
-import ctypes
 import threading
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
-from sb3_axiom.engines.fused.codegen import I32, I64, KERNEL, Emitter, Kernel, repeat
-from sb3_axiom.engines.fused.kernels.simd import CPU_FEATURES, CPU_NAME
+from sb3_axiom import jit
+from sb3_axiom.calls import Call, Chain
+from sb3_axiom.engines.fused.codegen import Emitter, Kernel
+from sb3_axiom.engines.fused.kernels import refuse_index
 
 #: How many kernels are remembered for other programs to use. A program keeps its own alive.
 MAX_KERNELS = 4096
@@ -25,20 +25,6 @@ class Compiled(NamedTuple):
 _compiled: dict[Kernel, Compiled] = {}
 _lock = threading.Lock()
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
-
-
-def _load(module: ir.Module) -> Any:
-    """The code is written as it should run, so LLVM's optimiser, which would take most of the time, is left out."""
-    # A context of its own, since the global one would keep every constant for good.
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(CPU_NAME, CPU_FEATURES, opt=2, jit=True)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return engine
-
 
 def compiled(kernels: Iterable[Kernel]) -> dict[Kernel, Compiled]:
     with _lock:
@@ -47,7 +33,7 @@ def compiled(kernels: Iterable[Kernel]) -> dict[Kernel, Compiled]:
             module = ir.Module()
             for n, kernel in enumerate(missing):
                 Emitter(module, f"loop{n}", kernel)
-            engine = _load(module)
+            engine = jit.load(module)
             found |= {x: Compiled(engine.get_function_address(f"loop{n}"), engine) for n, x in enumerate(missing)}
         _compiled.update(found)  # type: ignore[arg-type]
         for kernel in list(_compiled)[:-MAX_KERNELS]:
@@ -55,26 +41,12 @@ def compiled(kernels: Iterable[Kernel]) -> dict[Kernel, Compiled]:
         return found  # type: ignore[return-value]
 
 
-@cache
-def runner() -> Callable[[int, int], int]:
-    """``run(calls, count)``, for an array of kernels' addresses, each followed by its table's. It releases the GIL.
+class LoopCall(Call):
+    """A loop's code, and the addresses that it works on."""
 
-    It gives 0, or the status of the first kernel that failed.
-    """
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(I32, [I64.as_pointer(), I64]), "run")
-    builder, (calls, count) = ir.IRBuilder(function.append_basic_block()), function.args
+    def __init__(self, code: Compiled, table: Sequence[int], owners: Any) -> None:
+        super().__init__(code, np.array(table, np.int64), on_failure=refuse_index)
+        self.entry, self.owners = (code.address, self.arguments[0].ctypes.data), owners
 
-    def call(index: Any, _: Any) -> list[Any]:
-        kernel, table = (builder.load(builder.gep(calls, [builder.add(index, I64(n))])) for n in (0, 1))
-        status = builder.call(builder.inttoptr(kernel, KERNEL.as_pointer()), [builder.inttoptr(table, calls.type)] * 2)
-        with builder.if_then(builder.icmp_signed("!=", status, I32(0)), likely=False):
-            builder.ret(status)
-        return []
-
-    repeat(builder, 0, 2, builder.mul(count, I64(2)), [], call)
-    builder.ret(I32(0))
-    engine = _load(module)
-    run: Any = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address("run"))
-    run.owner = engine
-    return run
+    def __call__(self) -> None:
+        Chain([self])()

@@ -1,16 +1,15 @@
 """Steps, given their memory and their code."""
 
-from collections.abc import Callable
-from functools import partial
-from itertools import accumulate, groupby
 from typing import Any
 
-import numpy as np
 import torch as th
 
+from sb3_axiom import calls
 from sb3_axiom.engines.fused import native
 from sb3_axiom.engines.fused.codegen import kernel_of
-from sb3_axiom.engines.fused.loops import Buffer, Loop, Step, View
+from sb3_axiom.engines.fused.loops import Buffer, Loop, Routine, Step, View
+from sb3_axiom.engines.fused.split import parts_of
+from sb3_axiom.engines.fused.team import Team
 
 _ALIGNMENT = 64
 
@@ -33,42 +32,27 @@ def plan_memory(steps: list[Step]) -> dict[Buffer, int]:
     return offsets
 
 
-class Program:
+class Program(calls.Chain):
     """Runs the steps. Those between two calls of torch are one native call."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[Step], team: Team) -> None:
         self._offsets = plan_memory(steps)
         size = max((offset + buffer.n_bytes for buffer, offset in self._offsets.items()), default=0)
         self._memory = th.zeros(size + _ALIGNMENT, dtype=th.uint8).untyped_storage()
-        loops = {id(step): kernel_of(step) for step in steps if isinstance(step, Loop)}
+        groups = [parts_of(step, team.size) for step in steps]
+        loops = {id(step): kernel_of(step) for parts in groups for step in parts if isinstance(step, Loop)}
         code = native.compiled(kernel for kernel, _ in loops.values())
-        #: What the addresses point into.
-        self._kept: list[Any] = [code, {buffer for step in steps for buffer in step.reads | step.writes}]
-        self._parts: list[Callable[[], int | None]] = []
-        #: How many steps run through torch.
-        self.n_torch_calls = 0
-        for is_torch, group in groupby(steps, lambda step: callable(getattr(step, "function", None))):
-            calls: list[tuple[Any, list[int]]] = []
-            for step in group:
-                if isinstance(step, Loop):
-                    kernel, places = loops[id(step)]
-                    calls.append((code[kernel].address, [self._address(*place) for place in places]))
-                elif is_torch:
-                    self._parts.append(step.function(*map(self._tensor, step.inputs + step.outputs)))
-                    self.n_torch_calls += 1
-                else:
-                    calls.append(
-                        (step.function, [n for view in step.inputs + step.outputs for n in self._matrix(view)])
-                    )
-            if calls:
-                self._add_native(calls)
 
-    def _add_native(self, calls: list[tuple[int, list[int]]]) -> None:
-        tables = np.array([n for _, table in calls for n in table], np.int64)
-        starts = accumulate((8 * len(table) for _, table in calls), initial=tables.ctypes.data)
-        order = np.array([(address, start) for (address, _), start in zip(calls, starts, strict=False)], np.int64)
-        self._kept += [tables, order]
-        self._parts.append(partial(native.runner(), order.ctypes.data, len(calls)))
+        def bound(step: Step) -> calls.Step:
+            if isinstance(step, Routine):
+                return step.bind(*map(self._tensor, step.inputs + step.outputs))
+            kernel, places = loops[id(step)]
+            return native.LoopCall(code[kernel], [self._address(*place) for place in places], (self._memory, places))
+
+        def joined(parts: list[Any]) -> calls.Step:
+            return team.sharing(parts) if min(team.size, len(parts)) > 1 else calls.Chain(parts)
+
+        super().__init__(joined(list(map(bound, parts))) for parts in groups)
 
     def _address(self, buffer: Buffer | None, offset: int) -> int:
         if buffer is None:
@@ -77,19 +61,8 @@ class Program:
             return self._memory.data_ptr() + self._offsets[buffer] + offset
         return buffer.storage.data_ptr() + offset
 
-    def _matrix(self, view: View) -> list[int]:
-        """As ``kernels.matmul.matrix_at`` reads it."""
-        size, missing = view.dtype.itemsize, 2 - len(view.shape)
-        strides = [stride * size for stride in (0,) * missing + view.strides]
-        return [self._address(view.buffer, view.offset * size), *(1,) * missing, *view.shape, *strides]
-
     def _tensor(self, view: View) -> th.Tensor:
         storage, offset = view.buffer.storage, view.offset
         if storage is None:
             storage, offset = self._memory, offset + self._offsets[view.buffer] // view.dtype.itemsize
         return th.empty(0, dtype=view.dtype).set_(storage, offset, view.shape, view.strides)
-
-    def __call__(self) -> None:
-        for part in self._parts:
-            if part():
-                raise IndexError("an index is out of range in a gather, scatter or index; engine='torch' shows where")

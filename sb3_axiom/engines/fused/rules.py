@@ -11,12 +11,13 @@ from typing import Any
 import torch as th
 
 from sb3_axiom.engines.fused.elementwise import clamp
-from sb3_axiom.engines.fused.kernels import address_of
+from sb3_axiom.engines.fused.kernels import binder
 from sb3_axiom.engines.fused.loops import (
     Access,
     Expr,
     Loop,
     NoLoweringError,
+    Product,
     Routine,
     Step,
     Store,
@@ -132,7 +133,7 @@ def _product(out: View, a: View, b: View, bias: View | None = None) -> Steps:
                 View(each.buffer, each.dtype, each.offset + n * each.strides[0], each.shape[-2:], each.strides[-2:])
                 for each in (a, b, out)
             )
-            yield Routine(address_of("matmul"), (x, y, row or y._replace(shape=(0,), strides=(1,))), (z,))
+            yield Product(binder("matmul"), (x, y, row or y._replace(shape=(0,), strides=(1,))), (z,))
     if bias is not None:
         yield assign(out, out.load() + bias.load(out.shape))
 
@@ -185,7 +186,7 @@ def _kernel(name: str, outs: View | Sequence[View], *arguments: Any) -> Steps:
     inputs = tuple(each for each in arguments if isinstance(each, View))
     if any(view.dtype not in (th.float32, th.int64) for view in inputs):
         raise NoLoweringError
-    yield Routine(address_of(name), inputs, (outs,) if isinstance(outs, View) else tuple(outs))
+    yield Routine(binder(name), inputs, (outs,) if isinstance(outs, View) else tuple(outs))
 
 
 RULES: dict[str, Callable[..., Steps]] = {

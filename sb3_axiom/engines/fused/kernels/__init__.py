@@ -1,20 +1,24 @@
 """The kernels that are written by hand, in numba: products whose speed depends on how their operands are packed."""
 
-from functools import cache
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
-from sb3_axiom.jit import c_function
+import torch as th
+
+from sb3_axiom.calls import Call
 
 _HOMES = {"matmul": "matmul", "chosen": "chosen", "chosen_backward": "chosen"}
 
 
-@cache
-def _compiled(name: str) -> Any:
-    entry = getattr(import_module(f"{__name__}.{_HOMES[name]}"), f"call_{name}")
-    return c_function(entry, "int32(CPointer(voidptr), CPointer(int64))")
+def binder(name: str) -> Callable[..., Call]:
+    """What makes the call of a kernel from its tensors. It is compiled, or read from the cache, at its first use."""
+    kernel = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def bind(*tensors: th.Tensor) -> Call:
+        return Call(kernel, *(tensor.numpy() for tensor in tensors), on_failure=refuse_index)
+
+    return bind
 
 
-def address_of(name: str) -> int:
-    """A kernel's entry point, which is compiled or read from the cache at its first use."""
-    return _compiled(name).address
+def refuse_index() -> None:
+    raise IndexError("an index is out of range in a gather, scatter or index; engine='torch' shows where")

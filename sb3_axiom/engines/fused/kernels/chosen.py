@@ -3,13 +3,10 @@
 Row ``i * actions + a`` of ``weight`` is quantile i of action a.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 
 from sb3_axiom.engines.fused.kernels.matmul import matmul
-from sb3_axiom.jit import vector_kernel
+from sb3_axiom.jit import typed_kernel, vector_kernel
 
 Array = np.ndarray
 
@@ -42,14 +39,8 @@ def _scatter_add(x: Array, rows: Array, out: Array) -> None:
             out[row, j] += x[i, j]
 
 
-@vector_kernel
-def _dense(addresses: Any, table: Any, number: int) -> Array:
-    return numba.carray(addresses[5 * number], (table[5 * number + 1], table[5 * number + 2]), np.float32)
-
-
-def call_chosen(addresses: Any, table: Any) -> int:
-    hidden, weight, out = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
-    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
+@typed_kernel("i8(f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1])")
+def chosen(hidden: Array, weight: Array, actions: Array, out: Array) -> int:
     n_actions, spare = len(weight) // out.shape[1], np.empty(actions.size, np.int64)
     inputs, outputs = (
         np.empty((actions.size, hidden.shape[1]), np.float32),
@@ -66,10 +57,8 @@ def call_chosen(addresses: Any, table: Any) -> int:
     return n_found < actions.size
 
 
-def call_chosen_backward(addresses: Any, table: Any) -> int:
-    hidden, weight, dy = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
-    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
-    dhidden, dweight = _dense(addresses, table, 4), _dense(addresses, table, 5)
+@typed_kernel("void(f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])")
+def chosen_backward(hidden: Array, weight: Array, actions: Array, dy: Array, dhidden: Array, dweight: Array) -> None:
     n_actions, spare = len(weight) // dy.shape[1], np.empty(actions.size, np.int64)
     inputs, outputs = (
         np.empty((actions.size, hidden.shape[1]), np.float32),
@@ -85,4 +74,3 @@ def call_chosen_backward(addresses: Any, table: Any) -> int:
             _scatter_add(inputs, rows, dhidden)
         else:
             dweight[a::n_actions] = 0
-    return 0

@@ -5,15 +5,12 @@ numba's own vectoriser cannot keep a tile of results in registers. Arguments are
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils, config
-from numba.core.codegen import get_host_cpu_features
+from numba.core import cgutils
 
-# numba's settings are there where the user has it compile for another CPU than this.
-_NAME, _FEATURES = getattr(config, "CPU_NAME", None), getattr(config, "CPU_FEATURES", None)
-CPU_NAME = binding.get_host_cpu_name() if _NAME is None else _NAME
-CPU_FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
+from sb3_axiom.jit import CPU_FEATURES
+
 #: Floats in a vector, and rows in a tile two vectors wide: as many as the registers hold.
 LANES, TILE_ROWS = (16, 8) if "+avx512f" in CPU_FEATURES else (8, 6)
 PANEL_WIDTH = 2 * LANES
@@ -47,16 +44,27 @@ def _splat(builder: ir.IRBuilder, value: Any) -> Any:
     return _shuffle(builder, vector, vector, [0] * LANES)
 
 
+def _masked(builder: ir.IRBuilder, count: Any, address: Any, value: Any = None) -> Any:
+    """Load or store the first ``count`` floats of a vector."""
+    lanes = ir.VectorType(_INT32, LANES)
+    first = builder.insert_element(lanes(ir.Undefined), builder.trunc(count, _INT32), _INT32(0))
+    mask = builder.icmp_signed("<", lanes(list(range(LANES))), _shuffle(builder, first, first, [0] * LANES))
+    place = [builder.inttoptr(address, _VECTOR.as_pointer()), _INT32(4), mask]
+    name, arguments = ("load", [*place, _VECTOR(None)]) if value is None else ("store", [value, *place])
+    kind = ir.FunctionType(_VECTOR if value is None else ir.VoidType(), [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), arguments)
+
+
 def _tile(n_vectors: int) -> Any:
     @intrinsic
     def tile(
-        context: Any, a: Any, a_rows: Any, a_columns: Any, n_rows: Any, panel: Any, depth: Any,
-        start: Any, start_rows: Any, out: Any, out_rows: Any,
+        context: Any, a: Any, a_rows: Any, a_columns: Any, n_rows: Any, panel: Any, panel_rows: Any, depth: Any,
+        width: Any, start: Any, start_rows: Any, out: Any, out_rows: Any,
     ) -> Any:  # fmt: skip
-        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows and ``n_vectors * LANES`` columns."""
+        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows, and a ``width`` that takes ``n_vectors`` vectors."""
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            a, a_rows, a_columns, n_rows, panel, depth, start, start_rows, out, out_rows = arguments
+            a, a_rows, a_columns, n_rows, panel, panel_rows, depth, width, start, start_rows, out, out_rows = arguments
             # A short tile computes its last row several times over.
             last = builder.sub(n_rows, _INT64(1))
             rows = [
@@ -67,23 +75,37 @@ def _tile(n_vectors: int) -> Any:
             def cell(base: Any, stride: Any, r: int, v: int) -> Any:
                 return _at(builder, _at(builder, base, rows[r], stride), v, 4 * LANES)
 
-            sums = {
-                at: cgutils.alloca_once_value(builder, _load(builder, cell(start, start_rows, *at))) for at in cells
-            }
+            sums = {at: cgutils.alloca_once(builder, _VECTOR) for at in cells}
+            rest = builder.sub(width, _INT64((n_vectors - 1) * LANES))
+
+            def for_each_cell(whole: Any, ragged: Any) -> None:
+                """Some CPUs mask slowly, so only a ragged tile's last vector is masked."""
+                with builder.if_else(builder.icmp_signed("==", rest, _INT64(LANES))) as branches:
+                    for branch, move_last in zip(branches, (whole, ragged), strict=True):
+                        with branch:
+                            for at in cells:
+                                (move_last if at[1] == n_vectors - 1 else whole)(at)
+
+            for_each_cell(
+                lambda at: builder.store(_load(builder, cell(start, start_rows, *at)), sums[at]),
+                lambda at: builder.store(_masked(builder, rest, cell(start, start_rows, *at)), sums[at]),
+            )
             a_starts = [_at(builder, a, row, a_rows) for row in rows]
             with cgutils.for_range(builder, depth) as loop:
-                panel_row = _at(builder, panel, loop.index, 4 * PANEL_WIDTH)
+                panel_row = _at(builder, panel, loop.index, panel_rows)
                 right = [_load(builder, _at(builder, panel_row, v, 4 * LANES)) for v in range(n_vectors)]
                 for r in range(TILE_ROWS):
                     left = _splat(builder, _load(builder, _at(builder, a_starts[r], loop.index, a_columns), _FLOAT))
                     for v in range(n_vectors):
                         product = builder.fmul(left, right[v], flags=["contract"])
                         builder.store(builder.fadd(builder.load(sums[r, v]), product, flags=["contract"]), sums[r, v])
-            for at in cells:
-                _store(builder, builder.load(sums[at]), cell(out, out_rows, *at))
+            for_each_cell(
+                lambda at: _store(builder, builder.load(sums[at]), cell(out, out_rows, *at)),
+                lambda at: _masked(builder, rest, cell(out, out_rows, *at), builder.load(sums[at])),
+            )
             return context.get_dummy_value()
 
-        return types.void(*[types.int64] * 10), generate
+        return types.void(*[types.int64] * 12), generate
 
     return tile
 
@@ -118,3 +140,25 @@ def transpose_block(context: Any, source: Any, source_rows: Any, panel: Any) -> 
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def any_nonzero(context: Any, address: Any) -> Any:
+    """Of ``LANES`` floats."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        flags = builder.bitcast(builder.fcmp_unordered("!=", _load(builder, arguments[0]), _VECTOR(None)), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", flags, flags.type(0))
+
+    return types.boolean(types.int64), generate
+
+
+@intrinsic
+def contiguous(context: Any, array: Any) -> Any:
+    """The same array, which the caller knows to be contiguous, so that a loop over it is vectorised."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        context.nrt.incref(builder, array, arguments[0])
+        return arguments[0]
+
+    return array.copy(layout="C")(array), generate

@@ -1,0 +1,64 @@
+"""Large steps in parts that can run at the same time, with results that are the same to the bit for any number of threads."""
+
+import math
+
+from sb3_axiom.engines.fused.kernels.simd import PANEL_WIDTH, TILE_ROWS
+from sb3_axiom.engines.fused.loops import Expr, Loop, Product, Step, View
+
+#: The least that pays for handing a part to another thread: multiplications of a product, and values of a loop.
+PRODUCT_SIZE, LOOP_SIZE = 2**20, 2**15
+MAX_LOOP_PARTS = 8
+
+
+def parts_of(step: Step, n_threads: int) -> list[Step]:
+    if isinstance(step, Loop):
+        return _loop_parts(step.simplified) or [step]
+    return _product_parts(step, n_threads) if isinstance(step, Product) else [step]
+
+
+def _product_parts(product: Product, n_threads: int) -> list[Step]:
+    """Each entry is summed in one order, however the product is cut. Rows keep a thread's activations in its own cache."""
+    (a, b, bias), (out,) = product.inputs, product.outputs
+    axis = int(out.shape[0] < min(out.shape[1], 64 * n_threads))
+    unit = (TILE_ROWS, PANEL_WIDTH)[axis]
+    n_units = math.ceil(out.shape[axis] / unit)
+    n_parts = max(1, min(n_threads, n_units, math.prod(out.shape) * a.shape[1] // PRODUCT_SIZE))
+    parts: list[Step] = []
+    for n in range(n_parts):
+        cut = unit * (n_units * n // n_parts), unit * (n_units * (n + 1) // n_parts)
+        inputs = (a, _narrowed(b, 1, *cut), _narrowed(bias, 0, *cut)) if axis else (_narrowed(a, 0, *cut), b, bias)
+        parts.append(product._replace(inputs=inputs, outputs=(_narrowed(out, axis, *cut),)))
+    return parts
+
+
+def _narrowed(view: View, axis: int, start: int, stop: int) -> View:
+    shape = list(view.shape)
+    start, shape[axis] = min(start, shape[axis]), max(min(stop, shape[axis]) - start, 0)
+    return view._replace(offset=view.offset + start * view.strides[axis], shape=tuple(shape))
+
+
+def _loop_parts(loop: Loop) -> list[Step]:
+    """The order of a sum follows the loop's shape, so a loop is cut in the same way for one thread as for many."""
+    places = [store.place for store in loop.stores]
+    size = math.prod(loop.shape) * max(len(loop.nodes) // 8, 1)
+    n_parts = math.gcd(*loop.shape[:1], MAX_LOOP_PARTS, 2 ** max(size // LOOP_SIZE, 1).bit_length() // 2)
+    if n_parts == 1 or not all(_keeps_apart(place, loop) for place in places):
+        return []
+    length = loop.shape[0] // n_parts
+
+    def part(start: int) -> Loop:
+        def moved(load: Expr) -> Expr:
+            offset = load.data.offset + start * load.data.strides[0]
+            return Expr("load", load.dtype, load.args, load.data._replace(offset=offset))
+
+        return loop.rewritten(moved, (length, *loop.shape[1:]))
+
+    return [part(n * length) for n in range(n_parts)]
+
+
+def _keeps_apart(place: Expr, loop: Loop) -> bool:
+    """Whether what is stored at one index of the first axis is neither stored nor read at another."""
+    buffer, _, strides, lookups = place.data
+    reach = sum((size - 1) * stride for size, stride in zip(loop.shape[1:], strides[1:], strict=True))
+    others = [*loop.loads, *(store.place for store in loop.stores)]
+    return not lookups and strides[0] > reach and all(x.data == place.data for x in others if x.data.buffer is buffer)

@@ -1,0 +1,113 @@
+"""Threads that take parts of a program's large steps. Whatever no helper takes, the caller runs itself."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from sb3_axiom.calls import Call, Chain
+from sb3_axiom.engines.fused.kernels import refuse_index
+from sb3_axiom.engines.fused.kernels.simd import intrinsic
+from sb3_axiom.jit import CPU_FEATURES, call_address, read_address, threaded_kernel
+
+# The words of a team's board, a cache line apart. PARTS is the address of the step's entries.
+UNCLAIMED, FINISHED, PARTS, FAILED, STALLED = range(0, 40, 8)
+_HAS_PAUSE = "+sse2" in CPU_FEATURES
+#: About a millisecond of waiting. A helper then ends; the caller then takes it that a helper has lost its core.
+PATIENCE = 20_000 if _HAS_PAUSE else 1_000_000
+#: For how many runs the caller works alone after that.
+REST = 100
+
+
+class Team:
+    """A step's parts write to different places, so the result does not depend on who runs which."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self._board = size, np.zeros(40, np.int64)
+        self._helpers: list[threading.Thread] = []
+        self.is_needed, self._rest = False, 0
+
+    def sharing(self, parts: Sequence[Call]) -> Call:
+        """One step that runs the parts, with neighbours on one thread."""
+        n_shares, self.is_needed = min(self.size, len(parts)), True
+        bounds = [len(parts) * n // n_shares for n in range(n_shares + 1)]
+        shares = [Chain(parts[start:stop]).as_call() for start, stop in zip(bounds, bounds[1:], strict=False)]
+        step = Call(_share, self._board, np.array([share.entry for share in shares]), on_failure=refuse_index)
+        step.owners = shares
+        return step
+
+    def gather(self) -> None:
+        """Start the helpers that have ended. While runs follow closely on one another, none does."""
+        self._rest = REST if self._board[STALLED] else max(self._rest - 1, 0)
+        self._board[STALLED] = 0
+        self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        while len(self._helpers) < self.size - 1 and not self._rest:
+            self._helpers.append(threading.Thread(target=_help, args=(self._board,), name="sb3-axiom"))
+            self._helpers[-1].start()
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def atomic(context: Any, board: Any, index: Any, value: Any) -> Any:
+        """Gives what the word held."""
+
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            word = builder.gep(context.make_array(board)(context, builder, arguments[0]).data, [arguments[1]])
+            if operation == "load":
+                return builder.load_atomic(word, "acquire", 8)
+            return builder.atomic_rmw(operation, word, arguments[2], "acq_rel")
+
+        return types.int64(board, types.int64, types.int64), generate
+
+    return atomic
+
+
+_load, _add, _exchange = map(_atomic, ("load", "add", "xchg"))
+
+
+@intrinsic
+def _pause(context: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        if _HAS_PAUSE:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(builder.module.declare_intrinsic("llvm.x86.sse2.pause", fnty=kind), [])
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+@threaded_kernel
+def _take_part(board: np.ndarray) -> bool:
+    """Returns whether there was one. The board does not change before a part that was claimed is finished."""
+    number = _add(board, UNCLAIMED, -1) if _load(board, UNCLAIMED, 0) > 0 else 0
+    if number > 0:
+        entry = board[PARTS] + 16 * (number - 1)
+        if call_address(read_address(entry), read_address(entry + 8), 0):
+            board[FAILED] = 1
+        _add(board, FINISHED, 1)
+    return number > 0
+
+
+@threaded_kernel
+def _share(board: np.ndarray, entries: np.ndarray) -> int:
+    board[PARTS], board[FINISHED], board[FAILED] = entries.ctypes.data, 0, 0
+    _exchange(board, UNCLAIMED, len(entries))
+    n_waits = 0
+    while _load(board, FINISHED, 0) < len(entries):
+        if not _take_part(board):
+            n_waits += 1
+            _pause()
+    if n_waits > PATIENCE:
+        board[STALLED] = 1
+    return board[FAILED]
+
+
+@threaded_kernel
+def _help(board: np.ndarray) -> None:
+    n_waits = 0
+    while n_waits < PATIENCE and not board[STALLED]:
+        n_waits = 0 if _take_part(board) else n_waits + 1
+        _pause()
