@@ -8,7 +8,7 @@ from sb3_axiom import calls
 from sb3_axiom.engines.fused import native
 from sb3_axiom.engines.fused.codegen import kernel_of
 from sb3_axiom.engines.fused.loops import Buffer, Loop, Routine, Step, View
-from sb3_axiom.engines.fused.split import parts_of
+from sb3_axiom.engines.fused.split import split
 from sb3_axiom.engines.fused.team import Team
 
 _ALIGNMENT = 64
@@ -39,7 +39,7 @@ class Program(calls.Chain):
         self._offsets = plan_memory(steps)
         size = max((offset + buffer.n_bytes for buffer, offset in self._offsets.items()), default=0)
         self._memory = th.zeros(size + _ALIGNMENT, dtype=th.uint8).untyped_storage()
-        groups = [parts_of(step, team.size) for step in steps]
+        groups = split(steps, team.size)
         loops = {id(step): kernel_of(step) for parts in groups for step in parts if isinstance(step, Loop)}
         code = native.compiled(kernel for kernel, _ in loops.values())
 

@@ -7,10 +7,22 @@ from sb3_axiom.engines.fused.loops import Expr, Loop, Product, Step, View
 
 #: The least that pays for handing a part to another thread: multiplications of a product, and values of a loop.
 PRODUCT_SIZE, LOOP_SIZE = 2**20, 2**15
+#: The multiplications below which a program stays whole: its weights would spend longer moving between the cores' caches.
+PROGRAM_SIZE = 2**24
 MAX_LOOP_PARTS = 8
 
 
-def parts_of(step: Step, n_threads: int) -> list[Step]:
+def split(steps: list[Step], n_threads: int) -> list[list[Step]]:
+    """Each step's parts."""
+    size = sum(_size_of(step) for step in steps if isinstance(step, Product))
+    return [_parts_of(step, n_threads) if size >= PROGRAM_SIZE else [step] for step in steps]
+
+
+def _size_of(product: Product) -> int:
+    return math.prod(product.outputs[0].shape) * product.inputs[0].shape[1]
+
+
+def _parts_of(step: Step, n_threads: int) -> list[Step]:
     if isinstance(step, Loop):
         return _loop_parts(step.simplified) or [step]
     return _product_parts(step, n_threads) if isinstance(step, Product) else [step]
@@ -22,7 +34,7 @@ def _product_parts(product: Product, n_threads: int) -> list[Step]:
     axis = int(out.shape[0] < min(out.shape[1], 64 * n_threads))
     unit = (TILE_ROWS, PANEL_WIDTH)[axis]
     n_units = math.ceil(out.shape[axis] / unit)
-    n_parts = max(1, min(n_threads, n_units, math.prod(out.shape) * a.shape[1] // PRODUCT_SIZE))
+    n_parts = max(1, min(n_threads, n_units, _size_of(product) // PRODUCT_SIZE))
     parts: list[Step] = []
     for n in range(n_parts):
         cut = unit * (n_units * n // n_parts), unit * (n_units * (n + 1) // n_parts)

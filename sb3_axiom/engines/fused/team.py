@@ -1,7 +1,10 @@
 """Threads that take parts of a program's large steps. Whatever no helper takes, the caller runs itself."""
 
 import threading
+import timeit
 from collections.abc import Sequence
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,10 @@ from sb3_axiom.jit import CPU_FEATURES, call_address, read_address, threaded_ker
 
 # The words of a team's board, a cache line apart. PARTS is the address of the step's entries.
 UNCLAIMED, FINISHED, PARTS, FAILED, STALLED = range(0, 40, 8)
-_HAS_PAUSE = "+sse2" in CPU_FEATURES
-#: About a millisecond of waiting. A helper then ends; the caller then takes it that a helper has lost its core.
-PATIENCE = 20_000 if _HAS_PAUSE else 1_000_000
-#: For how many runs the caller works alone after that.
-REST = 100
+#: After waiting so many seconds a helper ends, and the caller takes it that a helper has lost its core.
+PATIENCE = 0.002
+#: It then works alone for a while, which doubles as long as that goes on happening, up to so many runs.
+LONGEST_REST = 1000
 
 
 class Team:
@@ -28,25 +30,36 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size, self._board = size, np.zeros(40, np.int64)
         self._helpers: list[threading.Thread] = []
-        self.is_needed, self._rest = False, 0
+        self.is_needed, self._rest, self._next_rest = False, 0, 1.0
 
     def sharing(self, parts: Sequence[Call]) -> Call:
         """One step that runs the parts, with neighbours on one thread."""
         n_shares, self.is_needed = min(self.size, len(parts)), True
         bounds = [len(parts) * n // n_shares for n in range(n_shares + 1)]
-        shares = [Chain(parts[start:stop]).as_call() for start, stop in zip(bounds, bounds[1:], strict=False)]
-        step = Call(_share, self._board, np.array([share.entry for share in shares]), on_failure=refuse_index)
+        shares = [Chain(parts[start:stop]).as_call() for start, stop in pairwise(bounds)]
+        step = Call(_share, self._board, np.array([share.entry for share in shares]), _most_waits(), on_failure=refuse_index)
         step.owners = shares
         return step
 
     def gather(self) -> None:
         """Start the helpers that have ended. While runs follow closely on one another, none does."""
-        self._rest = REST if self._board[STALLED] else max(self._rest - 1, 0)
-        self._board[STALLED] = 0
+        if self._board[STALLED]:
+            self._board[STALLED], self._rest = 0, int(self._next_rest)
+            self._next_rest = min(2 * self._next_rest, LONGEST_REST)
+        elif self._rest:
+            self._rest -= 1
+        else:
+            self._next_rest = max(0.98 * self._next_rest, 1)
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         while len(self._helpers) < self.size - 1 and not self._rest:
-            self._helpers.append(threading.Thread(target=_help, args=(self._board,), name="sb3-axiom"))
+            self._helpers.append(threading.Thread(target=_help, args=(self._board, _most_waits()), name="sb3-axiom"))
             self._helpers[-1].start()
+
+
+@cache
+def _most_waits() -> int:
+    """``PATIENCE`` in turns of a waiting loop, which has no clock."""
+    return int(PATIENCE / min(timeit.repeat(partial(_help, np.zeros(40, np.int64), 1000), number=1)) * 1000)
 
 
 def _atomic(operation: str) -> Any:
@@ -71,7 +84,7 @@ _load, _add, _exchange = map(_atomic, ("load", "add", "xchg"))
 @intrinsic
 def _pause(context: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        if _HAS_PAUSE:
+        if "+sse2" in CPU_FEATURES:
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(builder.module.declare_intrinsic("llvm.x86.sse2.pause", fnty=kind), [])
         return context.get_dummy_value()
@@ -92,7 +105,7 @@ def _take_part(board: np.ndarray) -> bool:
 
 
 @threaded_kernel
-def _share(board: np.ndarray, entries: np.ndarray) -> int:
+def _share(board: np.ndarray, entries: np.ndarray, most_waits: int) -> int:
     board[PARTS], board[FINISHED], board[FAILED] = entries.ctypes.data, 0, 0
     _exchange(board, UNCLAIMED, len(entries))
     n_waits = 0
@@ -100,14 +113,14 @@ def _share(board: np.ndarray, entries: np.ndarray) -> int:
         if not _take_part(board):
             n_waits += 1
             _pause()
-    if n_waits > PATIENCE:
+    if n_waits > most_waits:
         board[STALLED] = 1
     return board[FAILED]
 
 
 @threaded_kernel
-def _help(board: np.ndarray) -> None:
+def _help(board: np.ndarray, most_waits: int) -> None:
     n_waits = 0
-    while n_waits < PATIENCE and not board[STALLED]:
+    while n_waits < most_waits and not board[STALLED]:
         n_waits = 0 if _take_part(board) else n_waits + 1
         _pause()
