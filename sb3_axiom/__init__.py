@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN
     from sb3_axiom.algorithms.hybrid import AxiomHybrid as AxiomHybrid
     from sb3_axiom.algorithms.qrdqn import AxiomQRDQN as AxiomQRDQN
+    from sb3_axiom.algorithms.sac import AxiomSAC as AxiomSAC
     from sb3_axiom.algorithms.td3 import AxiomTD3 as AxiomTD3
     from sb3_axiom.data import Transitions as Transitions
     from sb3_axiom.data import record_demos as record_demos
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "AxiomDQN": "algorithms.dqn",
     "AxiomQRDQN": "algorithms.qrdqn",
+    "AxiomSAC": "algorithms.sac",
     "AxiomTD3": "algorithms.td3",
     "AxiomDDPG": "algorithms.ddpg",
     "AxiomHybrid": "algorithms.hybrid",

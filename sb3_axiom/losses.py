@@ -16,6 +16,14 @@ def td_loss(q_tm1: th.Tensor, target: th.Tensor, kind: str) -> th.Tensor:
     return (F.smooth_l1_loss if kind == "huber" else F.mse_loss)(q_tm1, target, reduction="none")
 
 
+def pessimistic(values: th.Tensor, pessimism: float) -> th.Tensor:
+    """Of ``[batch, critics]`` values: their mean at a ``pessimism`` of 0, their minimum at 1, and in between a mix."""
+    if pessimism == 0:
+        return values.mean(dim=1)
+    least = values.min(dim=1).values
+    return least if pessimism == 1 else values.mean(dim=1).lerp(least, pessimism)
+
+
 def margin_loss(legal_q: th.Tensor, expert_choices: th.Tensor, margin: float) -> th.Tensor:
     """``max_a[Q(s, a) + margin·(a ≠ a_E)] − Q(s, a_E)``, averaged over branches (Hester et al. 2018).
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
 
@@ -21,6 +21,7 @@ ACTIONS = {
     AxiomQRDQN: spaces.MultiDiscrete([3, 2]),
     AxiomTD3: box(2, low=0.0, high=10.0),
     AxiomDDPG: box(1, low=-2.0, high=2.0),
+    AxiomSAC: box(2, low=-3.0, high=1.0),
     AxiomHybrid: spaces.Tuple([spaces.Discrete(3), spaces.Tuple([box(2, high=5.0), box(0), box(1)])]),
 }
 ALGORITHMS = list(ACTIONS)

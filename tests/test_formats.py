@@ -21,7 +21,7 @@ def actions(model):
     return codec.encode(codec.split(model.predict(observations, deterministic=True)[0]))
 
 
-@pytest.mark.parametrize("cls", ALGORITHMS)
+@pytest.mark.parametrize("cls", [cls for cls in ALGORITHMS if cls.__name__ in EXPECTED])
 def test_a_model(cls):
     model = cls.load(FIXTURES / f"{cls.__name__}.zip", Random(None, actions_of(cls)))
     np.testing.assert_allclose(actions(model), EXPECTED[cls.__name__], atol=1e-5)

@@ -28,7 +28,7 @@ def install(monkeypatch):
 
 def test_the_built_in_algorithms_come_through_the_entry_point():
     offered = dict(registry.answers("axiom_algorithms"))
-    assert list(offered["builtin"]) == ["dqn", "qrdqn", "td3", "ddpg", "hybrid"]
+    assert list(offered["builtin"]) == ["dqn", "qrdqn", "td3", "ddpg", "sac", "hybrid"]
     assert registry.algorithm("dqn") is AxiomDQN
     with pytest.raises(ValueError, match="did you mean 'qrdqn'"):
         registry.algorithm("qr-dqn")

@@ -43,7 +43,7 @@ from sb3_axiom.spaces.description import describe, flatten
 
 Self = TypeVar("Self", bound="AxiomAlgorithm")
 
-_CLASSES = {"discrete": "AxiomDQN or AxiomQRDQN", "continuous": "AxiomTD3 or AxiomDDPG", "hybrid": "AxiomHybrid"}
+_CLASSES = {"discrete": "AxiomDQN or AxiomQRDQN", "continuous": "AxiomTD3 or AxiomSAC", "hybrid": "AxiomHybrid"}
 _FOR_SB3 = (
     *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq", "gradient_steps"),
     *("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps", "stats_window_size"),
@@ -153,7 +153,7 @@ class AxiomAlgorithm(Saved):
         else:
             model = cls(file.policy_class, env, **arguments)
             file.check_spaces(model.policy)
-        file.fill(model.phases())
+        file.fill(model.policy, model.phases())
         model.num_timesteps = model.progress.lifetime_steps = data["num_timesteps"]
         model._episode_num = model.progress.lifetime_episodes = data["_episode_num"]
         model._n_updates, model.exploration_rate = data["_n_updates"], data.get("exploration_rate", 0.0)

@@ -48,7 +48,7 @@ def add_experiment_flags(parser: argparse.ArgumentParser, many: bool = False) ->
     """
     add = parser.add_argument
     several: dict[str, Any] = {"nargs": "+"} if many else {}
-    add("--algo", help="dqn, qrdqn, td3, ddpg, hybrid, sb3_ppo, ...; 'sb3-axiom plugins' lists them all", **several)
+    add("--algo", help="dqn, qrdqn, sac, td3, hybrid, sb3_ppo, ...; 'sb3-axiom plugins' lists them all", **several)
     add("--env", help="the environment's id", **several)
     add("-conf", "--conf-file", metavar="FILE", help="a zoo config (default: the installed one)", **several)
     add("-params", "--hyperparams", help="hyperparameters that replace the config's", **PAIRS)

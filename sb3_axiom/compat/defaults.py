@@ -32,9 +32,8 @@ def sb3_arguments(
     usual = NatureCNN if policy_name(policy) == "CnnPolicy" else None
     is_cnn = policy_kwargs.get("features_extractor_class", usual) is NatureCNN
     if policy_kwargs.get("net_arch") is None:
-        policy_kwargs["net_arch"] = (
-            ([] if is_cnn else [64, 64]) if is_discrete else ([256, 256] if is_cnn else [400, 300])
-        )
+        for_parameters = [256, 256] if is_cnn or family == "AxiomSAC" else [400, 300]
+        policy_kwargs["net_arch"] = ([] if is_cnn else [64, 64]) if is_discrete else for_parameters
     if family == "AxiomQRDQN" and "optimizer_class" not in policy_kwargs:
         policy_kwargs.setdefault("optimizer_kwargs", {"eps": 0.01 / arguments["batch_size"]})
     return arguments | {"policy_kwargs": policy_kwargs}

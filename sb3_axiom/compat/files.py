@@ -3,12 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_axiom.learner import files
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.policies import AxiomPolicy
+from sb3_axiom.policies.sac import SDE_KEYS, SACPolicy
 
 #: For each of our classes: the package of the stock policy, and its names for the networks of our phases.
 _COUNTERPARTS: dict[str, tuple[str | None, dict[str, str]]] = {
@@ -16,6 +18,7 @@ _COUNTERPARTS: dict[str, tuple[str | None, dict[str, str]]] = {
     "AxiomQRDQN": ("sb3_contrib.qrdqn", {"critic": "quantile_net"}),
     "AxiomTD3": ("stable_baselines3.td3", {"critic": "critic", "actor": "actor"}),
     "AxiomDDPG": ("stable_baselines3.td3", {"critic": "critic", "actor": "actor"}),
+    "AxiomSAC": ("stable_baselines3.sac", {"critic": "critic", "actor": "actor"}),
 }
 
 
@@ -25,7 +28,7 @@ class StockFile:
     def __init__(self, path: Any, family: str) -> None:
         if header := files.read_header(path):
             raise ValueError(f"{path} was saved by sb3-axiom; open it with {header['family']}.load")
-        self.data, self._parameters = files.read_zip(path, device="cpu")
+        self.data, self._parameters, self._variables = files.read_zip(path, device="cpu")
         self.policy_class = self.data["policy_class"]
         package, self._networks = _COUNTERPARTS.get(family, (None, {}))
         if not self.policy_class.__module__.startswith(f"{package}."):
@@ -41,6 +44,11 @@ class StockFile:
             saved |= {"replay_buffer_class": None, "replay_buffer_kwargs": kept}
         if "action_noise" in saved:
             saved["action_noise"] = getattr(saved["action_noise"], "base_noise", saved["action_noise"])
+        if "use_sde" in saved and not saved["use_sde"]:
+            # SB3 keeps settings that lie idle, and puts its own number in the place of "auto".
+            saved["policy_kwargs"] = {key: x for key, x in saved["policy_kwargs"].items() if key not in SDE_KEYS}
+            idle = ["sde_sample_freq", "use_sde_at_warmup", *["target_entropy"] * ("ent_coef_tensor" in self._variables)]
+            saved = {name: value for name, value in saved.items() if name not in idle}
         return saved
 
     def check_spaces(self, policy: AxiomPolicy) -> None:
@@ -57,13 +65,20 @@ class StockFile:
                 f"{list(inputs.parts)}"
             )
 
-    def fill(self, phases: Sequence[Phase]) -> None:
+    def fill(self, policy: AxiomPolicy, phases: Sequence[Phase]) -> None:
         """Give the phases' networks, targets and optimisers their saved state."""
         for phase in (phase for phase in phases if phase.name in self._networks):
-            name, optimizer = self._networks[phase.name], phase.optimizer
+            name = self._networks[phase.name]
             for network, prefix in ((phase.network, f"{name}."), (phase.target, f"{name}_target.")):
                 if network is not None:  # The layers come in the same order, under other names.
                     weights = [value for key, value in self._parameters["policy"].items() if key.startswith(prefix)]
                     network.load_state_dict(dict(zip(network.state_dict(), weights, strict=True)))
-            state = self._parameters[f"{name}.optimizer" if "actor" in self._networks else "policy.optimizer"]["state"]
-            optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+            self._fill_optimizer(phase.optimizer, f"{name}.optimizer" if "actor" in self._networks else "policy.optimizer")
+        if isinstance(policy, SACPolicy) and "log_ent_coef" in self._variables:
+            policy.log_ent_coef.data.copy_(self._variables["log_ent_coef"])
+            policy.first_ent_coef.fill_(float(self.data["ent_coef"].partition("_")[2] or 1))
+            self._fill_optimizer(policy.ent_coef_optimizer, "ent_coef_optimizer")
+
+    def _fill_optimizer(self, optimizer: th.optim.Optimizer, name: str) -> None:
+        state = self._parameters[name]["state"]
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -66,14 +66,14 @@ def read_header(path: Any) -> dict[str, Any] | None:
     return header
 
 
-def read_zip(path: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The attributes and the state dicts in SB3's part of a zip."""
+def read_zip(path: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The attributes, the state dicts and the loose tensors in SB3's part of a zip."""
     with open_zip(path) as archive:
         source: Any = archive.filename if isinstance(path, str | os.PathLike) else path
-        data, parameters, _ = load_from_zip_file(source, **options)
+        data, parameters, variables = load_from_zip_file(source, **options)
     if not data or "observation_space" not in data or "policy" not in parameters:
         raise ValueError(f"{path} is a zip file, but not a saved model")
-    return data, parameters
+    return data, parameters, variables or {}
 
 
 def read_checkpoint(path: Any) -> dict[str, Any]:

@@ -171,7 +171,7 @@ class Saved(AlgorithmSpec):
         replaced = {
             name: x for name, x in custom_objects.items() if name == "policy_kwargs" or name not in cls._structural()
         }
-        data, parameters = files.read_zip(
+        data, parameters, _ = files.read_zip(
             path, device=device, custom_objects=replaced, print_system_info=print_system_info
         )
         if force_reset and env is not None:

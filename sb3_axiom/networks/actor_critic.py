@@ -1,5 +1,6 @@
 """Networks for actions with continuous parameters."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head, Network
+from sb3_axiom.networks.layers import Head, Linear, Network
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
 
@@ -28,6 +29,36 @@ class Actor(Network):
         return self.preactivations(observations).tanh()
 
 
+class GaussianActor(Actor):
+    """A Gaussian under a tanh, with a σ that depends on the state. ``forward`` gives the tanh of its mean."""
+
+    #: SB3's limits of log σ.
+    LOG_STD_RANGE = (-20, 2)
+
+    def __init__(self, encoder: Encoder, head: Head) -> None:
+        super().__init__(encoder, head)
+        self.log_std = Linear(head.output.in_features, head.output.out_features)
+
+    def sample(self, observations: Tensors, normal: th.Tensor) -> "Sample":
+        """:param normal: ``[batch, parameters]`` standard normal draws."""
+        hidden = self.head.hidden(self.encoder(observations))
+        mean, log_std = self.head.output(hidden).float(), self.log_std(hidden).float().clamp(*self.LOG_STD_RANGE)
+        return Sample(mean, log_std, normal)
+
+
+class Sample:
+    """A reparameterised draw from a ``GaussianActor``."""
+
+    def __init__(self, mean: th.Tensor, log_std: th.Tensor, normal: th.Tensor) -> None:
+        self.mean, self.log_std, self.normal = mean, log_std, normal
+        self.parameters = mean.addcmul(log_std.exp(), normal).tanh()
+
+    def log_prob(self) -> th.Tensor:
+        """``[batch]``: the Gaussian's log-density, less the log of the tanh's slope, which has SB3's floor."""
+        gaussian = -0.5 * self.normal.square() - self.log_std - 0.5 * math.log(2 * math.pi)
+        return (gaussian - (1 - self.parameters.square() + 1e-6).log()).sum(dim=1)
+
+
 class Critic(Network):
     """Several Q-networks on one encoder, each of the features and the parameters.
 
@@ -35,6 +66,7 @@ class Critic(Network):
 
     :param ownership: ``[actions, parameters]``, from ``ActionCodec``; None where all choices share the parameters.
     :param trains_encoder: False where the encoder is the actor's, and only the actor's loss trains it, as in SB3.
+    :param gain: The factor on the networks' outputs.
     """
 
     ownership: th.Tensor | None
@@ -46,9 +78,11 @@ class Critic(Network):
         networks: Iterable[ValueNetwork],
         ownership: np.ndarray | None = None,
         trains_encoder: bool = True,
+        gain: float = 1.0,
     ) -> None:
         super().__init__()
         self.encoder, self.networks, self.trains_encoder = encoder, nn.ModuleList(networks), trains_encoder
+        self.gain = gain
         self.register_buffer("ownership", None if ownership is None else th.from_numpy(ownership), persistent=False)
 
     def features(self, observations: Tensors) -> th.Tensor:
@@ -61,7 +95,10 @@ class Critic(Network):
             parameters = parameters * self.ownership[choices[:, 0]]
         inputs = th.cat([features, parameters], dim=1)
         passes = [network(inputs) for network in self.networks]
-        return th.cat([values.chosen(choices) if choices.shape[1] else values.means() for values in passes], dim=1)
+        return self._gained(th.cat([x.chosen(choices) if choices.shape[1] else x.means() for x in passes], dim=1))
+
+    def _gained(self, values: th.Tensor) -> th.Tensor:
+        return values if self.gain == 1 else values * self.gain
 
     def of(self, observations: Tensors, choices: th.Tensor, parameters: th.Tensor) -> th.Tensor:
         """As ``forward``, from raw observations."""
@@ -70,10 +107,11 @@ class Critic(Network):
     def scores(self, features: th.Tensor, parameters: th.Tensor) -> th.Tensor:
         """``[batch, actions]``: the first network's value of every choice."""
         if self.ownership is None:
-            return self.networks[0](th.cat([features, parameters], dim=1)).means()
+            return self._gained(self.networks[0](th.cat([features, parameters], dim=1)).means())
         n_actions = len(self.ownership)
         # expand() and a strided slice would do here, but the tract runtime cannot load their export.
         repeated = features.repeat(1, n_actions).reshape(-1, features.shape[1])
         values = self.networks[0](th.cat([repeated, (parameters[:, None] * self.ownership).flatten(0, 1)], 1)).means()
         diagonal = th.arange(0, n_actions * n_actions, n_actions + 1, device=values.device)
-        return values.reshape(-1, n_actions * n_actions).index_select(1, diagonal)  # Pass k's value of choice k.
+        # Pass k's value of choice k.
+        return self._gained(values.reshape(-1, n_actions * n_actions).index_select(1, diagonal))

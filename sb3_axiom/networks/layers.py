@@ -7,7 +7,7 @@ on the same draws, and keeps ``predict`` from switching exploration off.
 import math
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -98,6 +98,13 @@ class Dropout(nn.Module):
         return (inputs.view(len(keep), -1, self.width) * keep[:, None]).view_as(inputs)
 
 
+class Residual(nn.Sequential):
+    """Layers whose output is added to their input."""
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return inputs + super().forward(inputs)
+
+
 @dataclass(frozen=True)
 class LayerStyle:
     """How a network's layers are built."""
@@ -107,6 +114,7 @@ class LayerStyle:
     dropout: bool = False
     #: None for layers without noise.
     sigma_init: float | None = None
+    residual: bool = False
 
     def linear(self, n_inputs: int, n_outputs: int) -> Linear:
         return (
@@ -117,6 +125,8 @@ class LayerStyle:
 
     def stack(self, n_inputs: int, widths: Sequence[int]) -> nn.Sequential:
         """Hidden layers: linear, then LayerNorm, the activation and dropout."""
+        if self.residual and widths:
+            return self._residual_stack(n_inputs, *widths)
         layers: list[nn.Module] = []
         for fan_in, width in zip([n_inputs, *widths], widths, strict=False):
             layers.append(self.linear(fan_in, width))
@@ -124,6 +134,12 @@ class LayerStyle:
             layers.append(self.activation_fn())
             layers += [Dropout(width)] if self.dropout else []
         return nn.Sequential(*layers)
+
+    def _residual_stack(self, n_inputs: int, width: int, *inner_widths: int) -> nn.Sequential:
+        """A linear layer to ``width``, a block for each inner width, and a LayerNorm (Lee et al. 2024)."""
+        first, inside = self.linear(n_inputs, width), replace(self, residual=False, layer_norm=False)
+        blocks = [Residual(nn.LayerNorm(width), *inside.stack(width, [x]), self.linear(x, width)) for x in inner_widths]
+        return nn.Sequential(first, *blocks, nn.LayerNorm(width))
 
 
 class Head(nn.Module):

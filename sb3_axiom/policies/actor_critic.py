@@ -18,19 +18,23 @@ from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 
 
-class ActorCriticPolicy(AxiomPolicy):
-    """The policy of ``AxiomTD3`` and ``AxiomDDPG``. ``net_arch`` may be ``dict(pi=[...], qf=[...])``, as in SB3.
+class ContinuousPolicy(AxiomPolicy):
+    """An actor, and critics that judge its parameters. ``net_arch`` may be ``dict(pi=[...], qf=[...])``, as in SB3.
 
     :param n_critics: How many Q-networks the target takes its minimum over.
     :param share_features_extractor: Give the critics the actor's features extractor.
+    :param residual: Build the critics of residual blocks (Lee et al. 2024). Their first width is then that of a linear
+        layer, and each further one is that inside a block.
+    :param value_gain: The factor on the critics' outputs. A value is the sum of many rewards, and a network whose last
+        hidden layer is normalised would take thousands of updates to grow that large.
     """
 
     actor: Actor = submodule()
-    actor_target: Actor = submodule()
     critic: Critic = submodule()
     critic_target: Critic = submodule()
 
     default_arch = (256, 256)
+    actor_class = Actor
 
     def __init__(
         self,
@@ -40,22 +44,23 @@ class ActorCriticPolicy(AxiomPolicy):
         *args: Any,
         n_critics: int = 2,
         share_features_extractor: bool = False,
+        residual: bool = False,
+        value_gain: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
+        self.residual, self.value_gain = residual, value_gain
         #: With no choice to make, a critic scores one action.
         self.branches = Branches(self.action_codec.branches if self.action_codec.n_branches else [1])
         arch = self.default_arch if self.net_arch is None else self.net_arch
         self.net_arch = arch if isinstance(arch, dict) else list(arch)
-        self.actor, self.actor_target = self.make_actor(), self.make_actor()
-        self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
-        for network, target in ((self.actor, self.actor_target), (self.critic, self.critic_target)):
-            target.eval().load_state_dict(network.state_dict())
-        # As in SB3, each network carries its optimiser.
-        self.actor.optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
-        self.critic.optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
+        self._build(lr_schedule)
         self.warn_of_idle_options()
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        """Make the networks. As in SB3, each carries its optimiser."""
+        raise NotImplementedError
 
     @classmethod
     def check_net_arch(cls, net_arch: Any) -> None:
@@ -69,7 +74,7 @@ class ActorCriticPolicy(AxiomPolicy):
     def make_actor(self) -> Actor:
         encoder, (widths, _) = self.make_encoder(), get_actor_critic_arch(self.net_arch)
         style = replace(self.style, sigma_init=None)
-        return Actor(encoder, Head(encoder.features_dim, widths, self.action_codec.n_parameters, style))
+        return self.actor_class(encoder, Head(encoder.features_dim, widths, self.action_codec.n_parameters, style))
 
     def make_critic(self, actor: Actor) -> Critic:
         encoder: Encoder = actor.encoder if self.share_features_extractor else self.make_encoder()
@@ -77,14 +82,29 @@ class ActorCriticPolicy(AxiomPolicy):
             encoder.features_dim + self.action_codec.n_parameters,
             get_actor_critic_arch(self.net_arch),
         )
+        style = replace(self.style, residual=self.residual)
         networks = [
-            ValueNetwork(n_inputs, self.branches.sizes, widths, self.head_arch or [], self.style, self.dueling)
+            ValueNetwork(n_inputs, self.branches.sizes, widths, self.head_arch or [], style, self.dueling)
             for _ in range(self.n_critics)
         ]
-        return Critic(encoder, networks, self.action_codec.ownership, not self.share_features_extractor)
+        return Critic(encoder, networks, self.action_codec.ownership, not self.share_features_extractor, self.value_gain)
 
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         return {"parameters": self.actor(observations)}
+
+
+class ActorCriticPolicy(ContinuousPolicy):
+    """The policy of ``AxiomTD3`` and ``AxiomDDPG``: the actor has a target too."""
+
+    actor_target: Actor = submodule()
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.actor, self.actor_target = self.make_actor(), self.make_actor()
+        self.critic, self.critic_target = self.make_critic(self.actor), self.make_critic(self.actor_target)
+        for network, target in ((self.actor, self.actor_target), (self.critic, self.critic_target)):
+            target.eval().load_state_dict(network.state_dict())
+        self.actor.optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
+        self.critic.optimizer = self.make_optimizer(self.critic.parameters(), lr_schedule)
 
 
 class HybridPolicy(ActorCriticPolicy):

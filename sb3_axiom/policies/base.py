@@ -29,7 +29,7 @@ EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInpu
 
 _CHECKS: dict[str, checks.Check] = {
     **dict.fromkeys(
-        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor"], checks.check_flag
+        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual"], checks.check_flag
     ),
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
     "n_critics": checks.positive_count,
@@ -37,6 +37,7 @@ _CHECKS: dict[str, checks.Check] = {
     "head_arch": checks.optional(checks.check_widths),
     "dropout": partial(checks.check_number, high=0.99),
     "sigma_init": checks.size,
+    "value_gain": checks.positive_size,
     "activation_fn": checks.subclass_of(nn.Module),
     "optimizer_class": checks.unless(callable, checks.subclass_of(th.optim.Optimizer)),
     "features_extractor_class": checks.subclass_of(BaseFeaturesExtractor),
@@ -212,11 +213,15 @@ class AxiomPolicy(Network, BasePolicy):
         parts = [outputs[name].float() for name in ("choices", "parameters") if name in outputs]
         return th.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
+    def _rows(self, observations: Tensors, deterministic: bool) -> th.Tensor:
+        """The encoded actions behind SB3's calls. Only a policy that samples looks at ``deterministic``."""
+        return self.greedy(observations)
+
     def forward(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         return self._predict(observation, deterministic)
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
-        rows = self.greedy(self.observation_codec.to_arrays(observation))  # type: ignore[arg-type]
+        rows = self._rows(self.observation_codec.to_arrays(observation), deterministic)  # type: ignore[arg-type]
         return rows if self.action_codec.n_parameters else rows.long().squeeze(1)
 
     def check_observation(self, observation: Any, action_masks: Any = None) -> tuple[Arrays, bool]:
@@ -243,11 +248,11 @@ class AxiomPolicy(Network, BasePolicy):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """The greedy action. As in SB3, exploration belongs to the algorithm's ``predict``."""
+        """The greedy action, or SAC's sample. As in SB3, other exploration belongs to the algorithm's ``predict``."""
         arrays, is_batch = self.check_observation(observation, action_masks)
         self.set_training_mode(False)
         with th.no_grad():
-            actions = self.action_codec.decode(self.greedy(self.to_tensors(arrays)).cpu().numpy())
+            actions = self.action_codec.decode(self._rows(self.to_tensors(arrays), deterministic).cpu().numpy())
         return actions if is_batch else self.action_codec.single(actions), state
 
     @th.no_grad()
@@ -264,11 +269,12 @@ class AxiomPolicy(Network, BasePolicy):
             scale.measure(rewards)
         before, scale.factor = scale.factor, scale.proposal(is_first) if reward_scale == "auto" else float(reward_scale)
         if scale.factor != before and not is_first:
-            outputs = [
-                layer for module in self.modules() if isinstance(module, ValueNetwork) for layer in module.outputs
-            ]
-            for parameter in nn.ModuleList(outputs).parameters():
-                parameter.mul_(scale.factor / before)
+            self._rescale_values(scale.factor / before)
+
+    def _rescale_values(self, ratio: float) -> None:
+        outputs = [layer for module in self.modules() if isinstance(module, ValueNetwork) for layer in module.outputs]
+        for parameter in nn.ModuleList(outputs).parameters():
+            parameter.mul_(ratio)
 
     @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:

@@ -19,7 +19,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_axiom import AxiomDQN, AxiomHybrid, record_demos
+from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, record_demos
 from tests.envs import ALGORITHMS, Random, actions_of, box, small, weights
 
 pytestmark = pytest.mark.parametrize("cls", ALGORITHMS)
@@ -51,7 +51,7 @@ def everything(cls):
 
 
 def greedy(model, observations=OBSERVATIONS):
-    codec = model.policy.action_codec
+    codec = getattr(model, "policy", model).action_codec
     actions = model.predict(observations, deterministic=True)[0]
     return codec.encode(codec.split(actions))
 
@@ -103,9 +103,7 @@ def test_save_and_load(cls, tmp_path):
         th.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict())
         assert loaded.info() == model.info()
     model.policy.save(tmp_path / "policy")
-    assert repr(type(model.policy).load(tmp_path / "policy").predict(OBSERVATIONS)) == repr(
-        model.policy.predict(OBSERVATIONS)
-    )
+    np.testing.assert_array_equal(greedy(type(model.policy).load(tmp_path / "policy")), greedy(model))
 
 
 def test_a_copy_trains_by_itself(cls):
@@ -176,8 +174,10 @@ def test_fine_tuning_keeps_exploration_low_and_warms_up_from_the_policy(cls, tmp
         {"parameter_noise": 1e-9} if cls is AxiomHybrid else {"noisy": False} if cls.action_kind == "discrete" else {}
     )
     small(cls, **quiet).learn(30).save(tmp_path / "model")
-    model = cls.load(tmp_path / "model", env_of(cls), learning_rate=1e-5, batch_size=4).learn(16)
-    stored = model.replay_buffer.experience.storage.to_steps()
+    model = cls.load(tmp_path / "model", env_of(cls), learning_rate=1e-5, batch_size=4)
+    if cls is AxiomSAC:
+        th.nn.init.constant_(model.actor.log_std.bias, -30)
+    stored = model.learn(16).replay_buffer.experience.storage.to_steps()
     np.testing.assert_allclose(stored.actions, greedy(model, stored.observations["obs"]), atol=1e-5)
     assert model.learn(20).logger.name_to_value["train/learning_rate"] == 1e-5
     with pytest.raises(TypeError, match="did you mean 'learning_rate'"):
@@ -355,7 +355,8 @@ def test_info_is_json_with_no_local_path(cls, tmp_path):
     )
     info = model.info()
     assert (info["algorithm"], info["steps"], info["switches"]["demos"]) == (cls.__name__, 30, True)
-    assert info["n_parameters"] * 2 == weights(model).size
+    targets = [x for name, x in model.policy.named_parameters() if "_target." in name]
+    assert info["n_parameters"] == weights(model).size - sum(x.numel() for x in targets) < weights(model).size
     assert tmp_path.name not in json.dumps(info, allow_nan=False)
 
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, Transitions, record_demos
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3, Transitions, record_demos
 from tests.envs import Bandit, Chain, box, small
 
 OFF = {"double": False, "dueling": False, "per": False, "noisy": False, "n_steps": 1}
@@ -159,7 +159,7 @@ def test_when_rewards_outgrow_their_scale_values_are_kept():
     np.testing.assert_allclose(model.q_values([0.5]), before, rtol=1e-4)
 
 
-@pytest.mark.parametrize("cls", [AxiomTD3, AxiomDDPG])
+@pytest.mark.parametrize("cls", [AxiomTD3, AxiomDDPG, AxiomSAC])
 def test_continuous_actions_find_the_optimum_in_the_envs_units(cls):
     def make_env():
         return Bandit(box(1, low=100.0, high=200.0), lambda obs, action, rng: -abs(action[0] - 150 - 30 * obs[0]))
@@ -167,14 +167,15 @@ def test_continuous_actions_find_the_optimum_in_the_envs_units(cls):
     assert mean_return(learner(cls, make_env(), 2500, learning_starts=300), make_env) > -1.5
 
 
-def test_demonstrations_are_cloned_in_the_envs_units():
+@pytest.mark.parametrize("cls", [AxiomTD3, AxiomSAC])
+def test_demonstrations_are_cloned_in_the_envs_units(cls):
     env = Bandit(box(1, low=-2.0, high=2.0), lambda obs, action, rng: 1.0)
     demos = record_demos(env, lambda obs: 1.5 * obs, 100, seed=0)
     # The critic has seen no other actions, so the Q term is a guess; the weight keeps it from mattering.
     model = small(
-        AxiomTD3, env, demos=demos, bc_weight=10.0, batch_size=32, policy_kwargs={"net_arch": [32, 32]}
+        cls, env, demos=demos, bc_weight=10.0, batch_size=32, policy_kwargs={"net_arch": [32, 32]}
     ).learn(0)
-    np.testing.assert_allclose(model.predict([[-0.8], [0.6]])[0], [[-1.2], [0.9]], atol=0.1)
+    np.testing.assert_allclose(model.predict([[-0.8], [0.6]], deterministic=True)[0], [[-1.2], [0.9]], atol=0.1)
 
 
 @pytest.mark.parametrize("cls", [AxiomDQN, AxiomQRDQN])

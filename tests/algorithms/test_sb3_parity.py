@@ -1,6 +1,7 @@
 """With SB3's defaults, the same weights and the same batch, an update is SB3's."""
 
 import inspect
+from itertools import cycle
 
 import gymnasium as gym
 import numpy as np
@@ -8,18 +9,18 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from sb3_contrib import QRDQN
-from stable_baselines3 import DDPG, DQN, TD3, HerReplayBuffer
+from stable_baselines3 import DDPG, DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import polyak_update
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomTD3
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3
 from sb3_axiom.learner.noise import redraw
 from sb3_axiom.replay import Drawn
 from tests.envs import Random, box, small, weights
 
-PAIRS = [(AxiomDQN, DQN), (AxiomQRDQN, QRDQN), (AxiomTD3, TD3), (AxiomDDPG, DDPG)]
+PAIRS = [(AxiomDQN, DQN), (AxiomQRDQN, QRDQN), (AxiomTD3, TD3), (AxiomDDPG, DDPG), (AxiomSAC, SAC)]
 DICT = spaces.Dict(a=box(2), b=spaces.Discrete(3), c=spaces.MultiBinary(2), d=spaces.MultiDiscrete([2, 3]))
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 
@@ -33,6 +34,12 @@ class Normed(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
+class Dense(Normed):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        del self.layers[1]
+
+
 def env_for(cls, observations=None):
     return Random(observations, spaces.Discrete(3) if cls.action_kind == "discrete" else box(2, high=4.0))
 
@@ -43,12 +50,14 @@ def test_the_constructor_takes_sb3s_arguments_in_sb3s_order(ours, stock):
     assert list(inspect.signature(ours).parameters)[: len(theirs)] == list(theirs)
     model = ours.with_sb3_defaults("MlpPolicy", env_for(ours), device="auto")
     reference = stock("MlpPolicy", env_for(ours))
+    if stock is SAC:
+        reference.target_entropy = "auto"  # SB3 has replaced it with the number.
     for name in theirs.keys() - {"policy", "env", "policy_kwargs", "replay_buffer_class", "_init_setup_model"}:
         assert getattr(model, name) == getattr(reference, name, theirs[name].default), name
     assert [p.shape for p in model.policy.parameters()].count((64, 64)) == [
         p.shape for p in reference.policy.parameters()
     ].count((64, 64))
-    assert weights(model).size == weights(reference).size
+    assert weights(model).size == weights(reference).size + (stock is SAC)  # Our policy holds the temperature.
     assert not any(value is True for value in model.info()["switches"].values())
 
 
@@ -59,7 +68,7 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
     model = ours.from_sb3(tmp_path / "stock", env_for(ours, observations), engine=engine)
     model.learn(10)
 
-    # Both get our batches, and the same noise on the target's actions.
+    # Both get our batches, and the same noise on the actions.
     codec, fill, queue = model.policy.observation_codec, model.replay_buffer.fill, []
     monkeypatch.setattr(
         model.replay_buffer, "fill", lambda drawn, _, *rest: fill(drawn, np.random.default_rng(0), *rest)
@@ -77,6 +86,8 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
         "sb3_axiom.learner.updater.redraw", lambda noise, rng: redraw(noise, rng) or queue.append(noise)
     )
     monkeypatch.setattr(th.Tensor, "normal_", lambda _, mean, std: th.from_numpy(queue.pop()["smoothing"]) * std)
+    draws = cycle(["action", "next_action"])
+    monkeypatch.setattr(th.distributions.normal, "_standard_normal", lambda *_, **__: th.tensor(queue[-1][next(draws)]))
 
     before = weights(model)
     for _ in range(2):
@@ -93,8 +104,12 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
         networks = [getattr(reference, names["critic"] + suffix) for suffix in ("", "_target")]
         polyak_update(networks[0].parameters(), networks[1].parameters(), 0.3)
         polyak_update(reference.batch_norm_stats, reference.batch_norm_stats_target, 1.0)
+    if getattr(reference, "log_ent_coef", None) is not None:
+        th.testing.assert_close(model.log_ent_coef, reference.log_ent_coef, atol=1e-7, rtol=0)
     for phase in model.phases():
         for network, suffix in ((phase.network, ""), (phase.target, "_target")):
+            if network is None:
+                continue
             expected = getattr(reference, names[phase.name] + suffix).state_dict()
             th.testing.assert_close(list(network.state_dict().values()), list(expected.values()), atol=2e-6, rtol=1e-5)
     return model
@@ -121,6 +136,9 @@ def test_an_update_equals_sb3s(ours, stock, engine, tmp_path, monkeypatch):
             TD3,
             {"policy_kwargs": {"features_extractor_class": Normed, "net_arch": [8], "share_features_extractor": True}},
         ),
+        (AxiomSAC, SAC, {"ent_coef": 0.2, "n_steps": 3, "policy_kwargs": {"log_std_init": -2, "net_arch": [8]}}),
+        (AxiomSAC, SAC, {"ent_coef": "auto_0.1", "target_entropy": 0.5, "policy_kwargs": {"n_critics": 3, "net_arch": []}}),
+        (AxiomSAC, SAC, {"policy_kwargs": {"features_extractor_class": Dense, "share_features_extractor": True}}),
     ],
 )
 def test_so_it_does_with_other_policies(ours, stock, options, tmp_path, monkeypatch):

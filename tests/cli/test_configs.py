@@ -157,13 +157,16 @@ def env_ids(file):
     return [{"atari": "PongNoFrameskip-v4", "default": "Unlisted-v0"}.get(name, name) for name in read_yaml(file)]
 
 
-@pytest.mark.parametrize("algo", ["dqn", "qrdqn", "td3", "ddpg"])
+@pytest.mark.parametrize("algo", ["dqn", "qrdqn", "td3", "ddpg", "sac"])
 @pytest.mark.parametrize("defaults", ["axiom", "sb3"])
-def test_every_block_of_rl_zoo(succeed, algo, defaults):
+def test_every_block_of_rl_zoo(succeed, refuse, algo, defaults):
     file = Path(importlib.util.find_spec("rl_zoo3").origin).with_name("hyperparams") / f"{algo}.yml"
     for env, block in zip(env_ids(file), yaml.safe_load(file.read_text()).values(), strict=True):
-        printed = succeed("train", "--algo", algo, "--env", env, "-conf", file, "--defaults", defaults, "--dry-run")
-        resolved = yaml.safe_load(printed)
+        words = ["train", "--algo", algo, "--env", env, "-conf", file, "--defaults", defaults, "--dry-run"]
+        if block.get("use_sde"):
+            assert "is for gSDE, which AxiomSAC does not have" in refuse(*words)
+            continue
+        resolved = yaml.safe_load(succeed(*words))
         numbers = {key: value for key, value in block.items() if isinstance(value, int | float)}
         assert resolved.items() >= numbers.items()
         assert type(resolved["n_timesteps"]) is type(resolved["buffer_size"]) is int

@@ -69,6 +69,7 @@ def rl_zoo(tmp_path_factory):
         *(train("axiom_dqn", env) for env in ("ZooPicture-v0", "ZooWordy-v0")),
         train("axiom_qrdqn", "ZooPicture-v0", "-params", "normalize:True"),
         train("axiom_td3", "Pendulum-v1", "--eval-freq", "-1"),
+        train("axiom_sac", "Pendulum-v1", *search),
         train("axiom_qrdqn", "ZooTicker-v0", *search),
         train("axiom_ddpg", "Pendulum-v1", *search),
         train("axiom_hybrid", "ZooMixed-v0", *search),
@@ -84,7 +85,7 @@ def test_rl_zoo_trains_plays_and_searches_wherever_it_has_a_search_space(rl_zoo)
     _, printed = rl_zoo
     (raised,) = re.findall("Raised: (.*)", printed)
     assert raised.startswith("axiom_hybrid ValueError") and "sb3-axiom tune" in raised
-    assert "Mean reward" in printed and printed.count("Best trial:") == 2
+    assert "Mean reward" in printed and printed.count("Best trial:") == 3
 
 
 def test_we_read_its_run(succeed, rl_zoo):
@@ -144,6 +145,7 @@ def test_its_damaged_statistics_are_named(refuse, rl_zoo, tmp_path):
         *((algo, env) for algo in ("td3", "ddpg") for env in ("Pendulum-v1", "MountainCarContinuous-v0")),
         *((algo, env) for algo in ("td3", "ddpg") for env in ("LunarLanderContinuous-v3", "Hopper-v4")),
         *((algo, env) for algo in ("td3", "ddpg") for env in ("BipedalWalker-v3", "BipedalWalkerHardcore-v3")),
+        *(("sac", env) for env in ("Pendulum-v1", "LunarLanderContinuous-v3", "Hopper-v4", "BipedalWalkerHardcore-v3")),
     ],
 )
 def test_rl_zoo_s_blocks_train(succeed, tmp_path, algo, env):

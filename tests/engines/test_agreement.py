@@ -9,7 +9,7 @@ from axiom_iql import IQL
 from axiom_munchausen import MunchausenDQN
 from gymnasium import spaces
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, record_demos
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3, record_demos
 from tests.envs import Masked, Random, actions_of, box, small
 
 MIXED = spaces.Dict(
@@ -41,10 +41,15 @@ SHARED = {
     "policy_kwargs": {"shared_components": True},
 }
 Q_LEARNING = {"branches": {"actions": spaces.MultiDiscrete([4, 1, 2])}, "shared": SHARED, "polyak": {"tau": 0.3}}
+CRITICS = {
+    "critics": {"policy_kwargs": {"n_critics": 3, "share_features_extractor": True}},
+    "residual": {"policy_kwargs": {"residual": True, "value_gain": 3.0}},
+}
 SWITCHES = {
     AxiomDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"huber": {"td_loss": "huber"}},
     AxiomQRDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"risk": {"risk": 0.4, "kappa": 0.3}},
-    AxiomTD3: EVERY_FAMILY | {"critics": {"policy_kwargs": {"n_critics": 3, "share_features_extractor": True}}},
+    AxiomTD3: EVERY_FAMILY | CRITICS,
+    AxiomSAC: EVERY_FAMILY | CRITICS | {"fixed": {"ent_coef": 0.3, "pessimism": 0.4, "actor_pessimism": 1.0}},
     AxiomHybrid: EVERY_FAMILY
     | CHOICE
     | {"one_vector": {"actions": spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2), box(2)])}},
@@ -68,7 +73,7 @@ def cases():
         # Every pair of switches, in few runs: cut them into four groups, and turn on each two of those.
         groups = [names[start::4] for start in range(4)]
         sets = [[], *([name] for name in [*names, *OTHERS]), *(a + b for a, b in combinations(groups, 2)), names]
-        if not cls.__module__.startswith("sb3_axiom"):
+        if cls is AxiomSAC or not cls.__module__.startswith("sb3_axiom"):  # Each switch alone is another class's.
             sets = [[], *(a + b for a, b in combinations(groups, 2))]
         for chosen in [*sets, [name for name in names if name not in ("shared", "one_vector", "tanh")]]:
             yield pytest.param(cls, chosen, id=f"{cls.__name__}-{'+'.join(chosen) or 'plain'}")
@@ -96,6 +101,10 @@ def make(cls, names, engine):
     return small(cls, env, engine=engine, gradient_steps=0, learning_rate=1e-3, **options)
 
 
+def trained(phase):
+    return phase.optimizer.param_groups[0]["params"]
+
+
 def close(fused, reference, tolerance):
     np.testing.assert_allclose(fused, reference, rtol=0, atol=tolerance * max(np.abs(reference).max(initial=0), 1e-3))
 
@@ -113,9 +122,7 @@ def test_the_engines_make_the_same_update(cls, names):
         fused.train(1)
         reference.train(1)
         for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
-            gradients = [
-                np.concatenate([p.grad.numpy().ravel() for p in x.network.parameters()]) for x in (ours, theirs)
-            ]
+            gradients = [np.concatenate([p.grad.numpy().ravel() for p in trained(x)]) for x in (ours, theirs)]
             if is_first:
                 close(*gradients, 2e-4)
             # Behind a saturated tanh, 1 − y² is 0 or 1e-7 by the last bit of y, which differs between CPUs and libraries.
@@ -131,7 +138,7 @@ def test_the_engines_make_the_same_update(cls, names):
     for ours, theirs in zip(fused.phases(), reference.phases(), strict=True):
         # Adam's first moment is a running mean of the clipped gradients.
         moments = [
-            np.concatenate([x.optimizer.state[p]["exp_avg"].numpy().ravel() for p in x.network.parameters()])
+            np.concatenate([x.optimizer.state[p]["exp_avg"].numpy().ravel() for p in trained(x)])
             for x in (ours, theirs)
         ]
         assert np.abs(moments[1]).max() > 0
@@ -139,10 +146,8 @@ def test_the_engines_make_the_same_update(cls, names):
         # Where a gradient is 0 but for rounding, Adam makes a whole step of the rounding.
         is_sound = np.abs(moments[1]) > 1e-4 * np.abs(moments[1]).max()
         is_sound &= ~is_faint[ours.name]
-        for network in ("network", "target")[: 1 + (ours.target is not None)]:
-            vectors = [
-                th.cat([p.detach().ravel() for p in getattr(x, network).parameters()]).numpy() for x in (ours, theirs)
-            ]
+        for parameters in (trained, lambda x: x.target.parameters())[: 1 + (ours.target is not None)]:
+            vectors = [th.cat([p.detach().ravel() for p in parameters(x)]).numpy() for x in (ours, theirs)]
             np.testing.assert_allclose(vectors[0][is_sound], vectors[1][is_sound], rtol=0, atol=2e-5)
     if fused.per:
         close(fused.replay_buffer.experience.tree.priorities, reference.replay_buffer.experience.tree.priorities, 1e-3)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from sb3_contrib import QRDQN, TQC, MaskablePPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, export_onnx
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3, export_onnx
 from tests.envs import ACTIONS, CHOOSERS, box
 from tests.export.helpers import STOCK_ACTIONS, Extractor, assert_file_acts_as_model, image, trained, vec_env
 
@@ -47,6 +47,7 @@ QUICK = {
     (AxiomQRDQN, "grid-of-choices", True, True),
     (AxiomTD3, "vector", True, False),
     (AxiomDDPG, "tuple", False, False),
+    (AxiomSAC, "nested", True, False),
     (AxiomHybrid, "dict", True, True),
     (DQN, "image", False, False),
     (QRDQN, "discrete", False, False),

@@ -1,0 +1,112 @@
+"""What the algorithms with continuous parameters share: the critics' loss, cloning and action noise."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.noise import ActionNoise
+
+from sb3_axiom import checks, losses
+from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.learner.config import argument
+from sb3_axiom.learner.phases import Loss
+from sb3_axiom.networks.actor_critic import Actor, Critic
+from sb3_axiom.policies.actor_critic import ContinuousPolicy
+from sb3_axiom.replay import Batch
+
+_check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or None')
+
+
+class ContinuousAlgorithm(AxiomAlgorithm):
+    """
+    :param policy_delay: Update the actor once in so many updates.
+    :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
+    :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
+    :param bc_weight: The weight of behaviour cloning on the demonstrations (Fujimoto and Gu 2021).
+    """
+
+    action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
+    policy_delay: int = argument(2, checks.positive_count)
+    pessimism: float = argument(1.0, checks.share)
+    per: bool = argument(False, checks.check_flag, changes="on load")
+    td_loss: str | None = argument(None, losses.check_td_loss)
+    bc_weight: float = argument(1.0, checks.size, needs="demos")
+
+    policy: ContinuousPolicy
+    action_kind = "continuous"
+    sb3_defaults: ClassVar = AxiomAlgorithm.sb3_defaults | {
+        "buffer_size": 1_000_000,
+        "learning_starts": 100,
+        "batch_size": 256,
+        "tau": 0.005,
+        "gamma": 0.99,
+        "train_freq": 1,
+        "gradient_steps": 1,
+        "action_noise": None,
+        "n_steps": 1,
+        "pessimism": 1.0,
+    }
+    #: σ of ``action_noise="auto"``.
+    parameter_noise = 0.1
+
+    @property
+    def actor(self) -> Actor:  # type: ignore[override]
+        return self.policy.actor
+
+    @property
+    def critic(self) -> Critic:
+        return self.policy.critic
+
+    @property
+    def critic_target(self) -> Critic:
+        return self.policy.critic_target
+
+    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
+
+    def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
+        values = self.critic.of(batch.observations, batch.choices, batch.parameters)
+        sample_losses = losses.td_loss(values, target.expand_as(values), self._td_loss_kind).sum(dim=1)
+        td_errors = (values.detach() - target).abs().amax(dim=1)
+        metrics = {"td_error": td_errors.mean(), "q_mean": values.detach()[:, 0].mean()}
+        return Loss((batch.weights * sample_losses).mean(), metrics, td_errors)
+
+    def _with_cloning(self, loss: Loss, batch: Batch, parameters: th.Tensor, q: th.Tensor) -> Loss:
+        """Where there are demonstrations: the actor's loss in units of the values, plus its error on them."""
+        if not self.imitates:
+            return loss
+        errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
+        cloning = self._cloning_weight * losses.mean_over(errors, batch.is_demo)
+        return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + cloning, {**loss.metrics, "bc_loss": cloning})
+
+    def _own(self, choices: th.Tensor) -> th.Tensor | float:
+        """1 for the parameters that belong to each sample's choice."""
+        return 1.0
+
+    @property
+    def _cloning_weight(self) -> float:
+        return self.bc_weight / self.policy.action_codec.n_parameters
+
+    @property
+    def _td_loss_kind(self) -> str:
+        return self.td_loss or ("huber" if self.per else "mse")
+
+    def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
+        if action_noise is None:
+            return
+        parameters = rows[:, self.policy.action_codec.n_branches :]
+        noise = action_noise() if callable(action_noise) else rng.normal(0, self.parameter_noise, parameters.shape)
+        if np.size(noise) not in (len(rows), parameters.size):
+            raise ValueError(
+                f"action_noise gives shape {np.shape(noise)}, and an action has {parameters.shape[1]} parameters"
+            )
+        parameters += np.reshape(noise, (len(rows), -1))
+        np.minimum(np.maximum(parameters, -1, out=parameters), 1, out=parameters)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        names, variables = super()._get_torch_save_params()  # Under SB3's names.
+        return [
+            x.removeprefix("policy.") if x in ("policy.actor.optimizer", "policy.critic.optimizer") else x
+            for x in names
+        ], variables
