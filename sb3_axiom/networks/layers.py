@@ -123,6 +123,10 @@ class LayerStyle:
             else NoisyLinear(n_inputs, n_outputs, self.sigma_init)
         )
 
+    def width_after(self, n_inputs: int, widths: Sequence[int]) -> int:
+        """How many outputs ``stack`` has."""
+        return widths[0 if self.residual else -1] if widths else n_inputs
+
     def stack(self, n_inputs: int, widths: Sequence[int]) -> nn.Sequential:
         """Hidden layers: linear, then LayerNorm, the activation and dropout."""
         if self.residual and widths:
@@ -151,7 +155,7 @@ class Head(nn.Module):
     def __init__(self, n_inputs: int, widths: Sequence[int], n_outputs: int, style: LayerStyle) -> None:
         super().__init__()
         self.hidden = style.stack(n_inputs, widths)
-        self.output = style.linear([n_inputs, *widths][-1], n_outputs)
+        self.output = style.linear(style.width_after(n_inputs, widths), n_outputs)
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return self.output(self.hidden(inputs))

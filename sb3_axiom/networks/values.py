@@ -39,7 +39,7 @@ class ValueNetwork(nn.Module):
         super().__init__()
         self.branches, self.n_quantiles = Branches(sizes), n_quantiles
         self.trunk = (replace(style, sigma_init=None) if dueling else style).stack(n_inputs, net_arch)
-        width = [n_inputs, *net_arch][-1]
+        width, style = style.width_after(n_inputs, net_arch), replace(style, residual=False)
         self.advantage = Head(width, head_arch, n_quantiles * self.branches.n_actions, style)
         self.value = Head(width, head_arch, n_quantiles, style) if dueling else None
 
