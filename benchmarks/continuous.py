@@ -25,14 +25,19 @@ def arguments(cls, settings):
     if isinstance(options.get("learning_rate"), list):
         options["learning_rate"] = FallingRate(*options["learning_rate"])
     if "weight_decay" in network:
-        network |= {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": network.pop("weight_decay")}}
+        network |= {
+            "optimizer_class": th.optim.AdamW,
+            "optimizer_kwargs": {"weight_decay": network.pop("weight_decay")},
+        }
     return options | {"policy_kwargs": network}
 
 
 def run(algo, task, steps, seed, settings):
     env, cls = Monitor(gym.make(task)), CLASSES[algo]
     start = time.process_time()
-    model = cls("MlpPolicy", env, seed=seed, device="cpu", **(arguments(cls, settings) if settings else {})).learn(steps)
+    model = cls("MlpPolicy", env, seed=seed, device="cpu", **(arguments(cls, settings) if settings else {})).learn(
+        steps
+    )
     seconds = time.process_time() - start
     returns, tenth = np.array(env.get_episode_rewards()), (np.cumsum(env.get_episode_lengths()) - 1) * N_POINTS // steps
     training = [round(returns[tenth == x].mean()) if x in tenth else None for x in range(N_POINTS)]

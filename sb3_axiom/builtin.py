@@ -13,7 +13,14 @@ from sb3_axiom.hookspecs import hookimpl
 def axiom_algorithms() -> dict[str, type]:
     from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3
 
-    return {"dqn": AxiomDQN, "qrdqn": AxiomQRDQN, "td3": AxiomTD3, "ddpg": AxiomDDPG, "sac": AxiomSAC, "hybrid": AxiomHybrid}
+    return {
+        "dqn": AxiomDQN,
+        "qrdqn": AxiomQRDQN,
+        "td3": AxiomTD3,
+        "ddpg": AxiomDDPG,
+        "sac": AxiomSAC,
+        "hybrid": AxiomHybrid,
+    }
 
 
 @hookimpl

@@ -20,6 +20,8 @@ from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies.sac import NO_SDE, SACPolicy
 from sb3_axiom.replay import Batch
 
+FALLING_RATE = FallingRate(1e-3, 2e-4)
+
 
 def _auto(value: Any) -> float | None:
     """1 for "auto", x for "auto_x", and None for a number."""
@@ -78,7 +80,7 @@ class AxiomSAC(ContinuousAlgorithm):
         self,
         policy: str | type[SACPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = FallingRate(1e-3, 2e-4),
+        learning_rate: float | Schedule = FALLING_RATE,
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,
         batch_size: int = 128,

@@ -15,7 +15,7 @@ from sb3_axiom.policies import ActorCriticPolicy
 class AxiomTD3(ActorCriticAlgorithm):
     """TD3 for Box actions.
 
-    It takes every argument of SB3's ``TD3``, with the same meaning, and the keywords of ``ActorCriticAlgorithm`` and
+    It takes every argument of SB3's ``TD3``, with the same meaning, and the keywords of ``ContinuousAlgorithm`` and
     ``AlgorithmSpec``.
 
     :param action_noise: One of SB3's, None, or "auto" for Gaussian noise of 0.1 on actions scaled to [-1, 1].

@@ -47,7 +47,11 @@ class StockFile:
         if "use_sde" in saved and not saved["use_sde"]:
             # SB3 keeps settings that lie idle, and puts its own number in the place of "auto".
             saved["policy_kwargs"] = {key: x for key, x in saved["policy_kwargs"].items() if key not in SDE_KEYS}
-            idle = ["sde_sample_freq", "use_sde_at_warmup", *["target_entropy"] * ("ent_coef_tensor" in self._variables)]
+            idle = [
+                "sde_sample_freq",
+                "use_sde_at_warmup",
+                *["target_entropy"] * ("ent_coef_tensor" in self._variables),
+            ]
             saved = {name: value for name, value in saved.items() if name not in idle}
         return saved
 
@@ -73,7 +77,9 @@ class StockFile:
                 if network is not None:  # The layers come in the same order, under other names.
                     weights = [value for key, value in self._parameters["policy"].items() if key.startswith(prefix)]
                     network.load_state_dict(dict(zip(network.state_dict(), weights, strict=True)))
-            self._fill_optimizer(phase.optimizer, f"{name}.optimizer" if "actor" in self._networks else "policy.optimizer")
+            self._fill_optimizer(
+                phase.optimizer, f"{name}.optimizer" if "actor" in self._networks else "policy.optimizer"
+            )
         if isinstance(policy, SACPolicy) and "log_ent_coef" in self._variables:
             policy.log_ent_coef.data.copy_(self._variables["log_ent_coef"])
             policy.first_ent_coef.fill_(float(self.data["ent_coef"].partition("_")[2] or 1))

@@ -135,7 +135,7 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
         return {}
 
     def explore(self, observations: Tensors, noise: Tensors) -> th.Tensor:
-        """The encoded actions that training takes, before ε and ``perturb_parameters``. An engine runs it, as it does a loss."""
+        """The encoded actions that training takes, before ε and ``perturb_parameters``. It is recorded, as a loss is."""
         return self.policy.greedy(observations)
 
     def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:

@@ -87,7 +87,9 @@ class ContinuousPolicy(AxiomPolicy):
             ValueNetwork(n_inputs, self.branches.sizes, widths, self.head_arch or [], style, self.dueling)
             for _ in range(self.n_critics)
         ]
-        return Critic(encoder, networks, self.action_codec.ownership, not self.share_features_extractor, self.value_gain)
+        return Critic(
+            encoder, networks, self.action_codec.ownership, not self.share_features_extractor, self.value_gain
+        )
 
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         return {"parameters": self.actor(observations)}

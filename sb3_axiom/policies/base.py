@@ -29,7 +29,8 @@ EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInpu
 
 _CHECKS: dict[str, checks.Check] = {
     **dict.fromkeys(
-        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual"], checks.check_flag
+        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual"],
+        checks.check_flag,
     ),
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
     "n_critics": checks.positive_count,

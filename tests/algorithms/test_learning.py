@@ -172,9 +172,7 @@ def test_demonstrations_are_cloned_in_the_envs_units(cls):
     env = Bandit(box(1, low=-2.0, high=2.0), lambda obs, action, rng: 1.0)
     demos = record_demos(env, lambda obs: 1.5 * obs, 100, seed=0)
     # The critic has seen no other actions, so the Q term is a guess; the weight keeps it from mattering.
-    model = small(
-        cls, env, demos=demos, bc_weight=10.0, batch_size=32, policy_kwargs={"net_arch": [32, 32]}
-    ).learn(0)
+    model = small(cls, env, demos=demos, bc_weight=10.0, batch_size=32, policy_kwargs={"net_arch": [32, 32]}).learn(0)
     np.testing.assert_allclose(model.predict([[-0.8], [0.6]], deterministic=True)[0], [[-1.2], [0.9]], atol=0.1)
 
 

@@ -137,7 +137,11 @@ def test_an_update_equals_sb3s(ours, stock, engine, tmp_path, monkeypatch):
             {"policy_kwargs": {"features_extractor_class": Normed, "net_arch": [8], "share_features_extractor": True}},
         ),
         (AxiomSAC, SAC, {"ent_coef": 0.2, "n_steps": 3, "policy_kwargs": {"log_std_init": -2, "net_arch": [8]}}),
-        (AxiomSAC, SAC, {"ent_coef": "auto_0.1", "target_entropy": 0.5, "policy_kwargs": {"n_critics": 3, "net_arch": []}}),
+        (
+            AxiomSAC,
+            SAC,
+            {"ent_coef": "auto_0.1", "target_entropy": 0.5, "policy_kwargs": {"n_critics": 3, "net_arch": []}},
+        ),
         (AxiomSAC, SAC, {"policy_kwargs": {"features_extractor_class": Dense, "share_features_extractor": True}}),
     ],
 )
