@@ -97,7 +97,8 @@ def _digest(folder: Path) -> str:
 def _compile(function: Function, signature: str | None = None, **options: Any) -> Function:
     if NUMBA_FAILURE:
         return function
-    compiled: Any = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled: Any = numba.njit(**options)(function)
     with suppress(RuntimeError):  # Neither the install nor the user's cache folder is writable.
         compiled._cache = _Cache(function)
     if signature:

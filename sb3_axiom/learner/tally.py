@@ -25,9 +25,11 @@ class Tally:
         self._special = {"critic" + TOTAL: f"train/{loss_name}", "critic" + NORM: "train/grad_norm"}
         self._cells: dict[str, np.ndarray] = defaultdict(partial(np.zeros, 3))
         self._n_rounds = self._n_logged = 0
+        #: Whether a round has ended since ``hand_over``, and no other has begun.
+        self.has_news = False
 
     def begin_round(self, n_updates: int) -> None:
-        self._n_rounds += 1
+        self._n_rounds, self.has_news = self._n_rounds + 1, False
         self.numbers[LAST], self.numbers[ROUND] = n_updates, self._n_rounds
 
     def _key_of(self, name: str) -> str | None:
@@ -41,13 +43,13 @@ class Tally:
 
     def hand_over(self, logger: Logger) -> None:
         """Record what is new."""
-        if self._n_logged < self._n_rounds:
+        if self.has_news:
             for key, cell in self._cells.items():
                 total, count, number = cell.tolist()
                 if number > self._n_logged:
                     logger.record(key, total / count)
             logger.record("train/n_updates", self.numbers.item(LAST), exclude="tensorboard")
-            self._n_logged = self._n_rounds
+            self._n_logged, self.has_news = self._n_rounds, False
 
 
 @kernel

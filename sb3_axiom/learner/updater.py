@@ -97,6 +97,7 @@ class Updater:
                 done = model._n_updates = tally.numbers.item(LAST)
             if after_each is not None:
                 after_each()
+        tally.has_news = True
         if not self.logs_lazily:
             tally.hand_over(model._logger)
 

@@ -212,7 +212,7 @@ class AxiomReplayBuffer(ReplayBuffer):
     def _add_episodes(self, sampler: Sampler, steps: EncodedSteps, is_trap: np.ndarray) -> None:
         arrival = self.reader.arrival(steps, is_trap)
         sampler.storage.cut()
-        sampler.storage.make_room(1, len(is_trap) + np.count_nonzero(steps.ends) + 1)
+        sampler.storage.make_room(1, len(is_trap) + int(steps.ends.sum()) + 1)
         Chain(sampler.adding(arrival))()
         self._admit(sampler, arrival)
 

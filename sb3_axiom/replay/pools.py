@@ -55,7 +55,7 @@ class Pool:
         return {"values": self.values[:n_rows]}
 
     def load_state_dict(self, state: Arrays) -> None:
-        self.values = np.require(state["values"], requirements="CW")
+        self.values = np.require(state["values"], requirements=["C", "W"])
 
 
 class FramePool(Pool):

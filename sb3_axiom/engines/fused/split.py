@@ -53,7 +53,7 @@ def _loop_parts(loop: Loop) -> list[Step]:
     """The order of a sum follows the loop's shape, so a loop is cut in the same way for one thread as for many."""
     places = [store.place for store in loop.stores]
     size = math.prod(loop.shape) * max(len(loop.nodes) // 8, 1)
-    n_parts = math.gcd(*loop.shape[:1], MAX_LOOP_PARTS, 2 ** max(size // LOOP_SIZE, 1).bit_length() // 2)
+    n_parts = math.gcd((*loop.shape, 1)[0], MAX_LOOP_PARTS, 2 ** max(size // LOOP_SIZE, 1).bit_length() // 2)
     if n_parts == 1 or not all(_keeps_apart(place, loop) for place in places):
         return []
     length = loop.shape[0] // n_parts
