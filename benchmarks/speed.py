@@ -146,7 +146,10 @@ def floor(workload):
                 [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
             ):
                 total[kind] += (
-                    min(timeit.repeat(partial(matmul, a, b, ones(0), ones(*out.shape)), number=20, repeat=5)) / 20
+                    min(
+                        timeit.repeat(partial(matmul, a, b, ones(0), ones(0, 0), ones(*out.shape)), number=20, repeat=5)
+                    )
+                    / 20
                 )
         return total
 

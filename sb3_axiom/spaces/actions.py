@@ -34,9 +34,9 @@ class ActionCodec:
         self.kind: Literal["discrete", "continuous", "hybrid"] = (
             "continuous" if not choices else "hybrid" if boxes else "discrete"
         )
-        self._is_plain_choice = self.kind == "discrete" and not self.is_nested and not self.starts.any()
         for leaf in boxes:
             _check_box(leaf)
+        self._has_starts, self._half_span = self.starts.any(), 0.5 * (self.high - self.low)
 
         #: Each leaf's columns in an encoded row.
         self.columns: dict[str, slice] = {}
@@ -78,11 +78,15 @@ class ActionCodec:
 
     def decode(self, rows: np.ndarray) -> Any:
         """The environment's actions: an array, or a list of nested actions."""
-        if self._is_plain_choice:
-            return _shaped(self.leaves[0], rows)
-        choices = rows[:, : self.n_branches].astype(np.int64) + self.starts
-        scaled = rows[:, self.n_branches :]
-        return self.native(choices, np.minimum(self.low + (scaled + 1) * (0.5 * (self.high - self.low)), self.high))
+        if not self.is_nested:
+            return _shaped(self.leaves[0], self._in_units(rows) if self.n_parameters else self._numbered(rows))
+        return self.native(self._numbered(rows[:, : self.n_branches]), self._in_units(rows[:, self.n_branches :]))
+
+    def _numbered(self, choices: np.ndarray) -> np.ndarray:
+        return choices.astype(np.int64) + self.starts if self._has_starts else choices
+
+    def _in_units(self, scaled: np.ndarray) -> np.ndarray:
+        return np.minimum(self.low + (scaled + 1) * self._half_span, self.high)
 
     def native(self, choices: np.ndarray, parameters: np.ndarray) -> Any:
         """As ``decode``, from ``[rows, branches]`` and ``[rows, parameters]`` in the environment's units."""

@@ -25,7 +25,7 @@ def test_it_equals_numpy_and_writes_nowhere_else(rows, depth, columns, left, rig
     )
     frame = np.full((rows + 2, columns + 40), 7, np.float32)
     out = frame[1:-1, 3 : 3 + columns]
-    matmul(a, b, bias if has_bias else bias[:0], out)
+    matmul(a, b, bias if has_bias else bias[:0], out[:0], out)
     expected = a.astype(float) @ b + has_bias * bias
     np.testing.assert_allclose(out, expected, atol=2e-4)
     out[:] = 7
@@ -44,11 +44,11 @@ def test_looking_rows_up_gives_the_bits_of_the_whole_product(rows, depth, column
         bias, outs = rng.standard_normal(columns, np.float32), np.empty((3, rows + 1, columns), np.float32)
         assert look_up(sparse, dense, bias, outs[2]) == (odd_weight == 0 and 4 in dense.strides)
         for inputs, out in zip((sparse, crowded), outs, strict=False):
-            matmul(inputs, dense, bias, out)
+            matmul(inputs, dense, bias, out[:0], out)
         np.testing.assert_array_equal(outs[0, 1:], outs[1, 1:])
     else:
         errors, outs = matrix(rng, rows + 1, columns, layout), np.empty((2, columns, depth), np.float32)
         errors[0] = 0
         for inputs, out in zip((sparse, crowded), outs, strict=True):
-            matmul(errors.T, inputs, np.empty(0, np.float32), out)
+            matmul(errors.T, inputs, np.empty(0, np.float32), out[:0], out)
         np.testing.assert_array_equal(*outs)

@@ -223,3 +223,18 @@ def test_memory_follows_what_is_live():
     with Recording() as recording:
         results = chain(th.eye(16))
     assert set(plan_memory(optimized(Lowering(recording, results).steps)).values()) == {0, 16 * 16 * 4}
+
+
+@pytest.mark.parametrize(("n_inputs", "width"), [(5, 32), (300, 272)])
+def test_a_product_does_the_relu_after_it_in_both_passes(n_inputs, width):
+    def function(x, first, second):
+        hidden = (x @ first).relu()
+        return [(hidden @ second).relu(), th.ops.aten.threshold_backward(hidden @ second.T, hidden, 0)]
+
+    th.manual_seed(0)
+    inputs, fresh = (
+        [th.randn(11, n_inputs), th.randn(n_inputs, width) / 9, th.randn(width, width) / 9] for _ in range(2)
+    )
+    fresh[0][3, 0] = np.nan
+    (stretch,) = check(function, inputs, fresh, rtol=1e-4, atol=1e-4)._parts
+    assert [call.kernel.__name__ for call in stretch.calls] == ["matmul"] * 3

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 
-from sb3_axiom.engines.fused.loops import Access, Buffer, Expr, Loop, Routine, Step, View
+from sb3_axiom.engines.fused.kernels.simd import LANES
+from sb3_axiom.engines.fused.loops import Access, Buffer, Expr, Loop, Product, Routine, Step, View
 
 
 def optimized(steps: list[Step]) -> list[Step]:
-    steps = _inlined(_needed(steps))
+    steps = _inlined(_needed(_gated(_needed(steps))))
     steps = _needed(_rehoused(steps, _copy_destinations(steps)))
     return _rehoused(steps, _spent_sources(steps))
 
@@ -36,6 +37,38 @@ def _whole_buffer(step: Step) -> Loop | None:
     place, dense = loop.stores[0].place, tuple(math.prod(loop.shape[n + 1 :]) for n in range(len(loop.shape)))
     is_whole = math.prod(loop.shape) * place.dtype.itemsize == place.data.buffer.n_bytes
     return loop if is_whole and place.data.strides == dense else None
+
+
+def _gated(steps: list[Step]) -> list[Step]:
+    """A product does the ReLU that follows it, or that one's backward pass, while its rows are in the cache."""
+    uses, steps = _uses(steps), steps.copy()
+    for n, product in enumerate(steps):
+        if not isinstance(product, Product) or product.inputs[3].shape[0]:
+            continue
+        (out,), own = product.outputs, uses[product.outputs[0].buffer]
+        is_free = len(own) == 2 and own[0] == n and out.buffer.storage is None and not out.shape[1] % LANES
+        if is_free and (loop := _whole_buffer(steps[own[1]])) and (gate := _gate_of(loop, out)):
+            home = out._replace(buffer=loop.writes.pop())
+            others = product.reads | {gate}
+            if home.buffer not in others and not any(product.reads & step.writes for step in steps[n : own[1]]):
+                gate_view = home if gate is out.buffer else out._replace(buffer=gate)
+                steps[own[1]] = product._replace(inputs=(*product.inputs[:3], gate_view), outputs=(home,))
+    return steps
+
+
+def _gate_of(loop: Loop, out: View) -> Buffer | None:
+    """If the loop is ``where(gate <= 0, 0, out)`` on arrays that lie alike."""
+    value, is_dense = (
+        loop.stores[0].value,
+        (out.offset, out.strides, loop.shape) == (0, (out.shape[1], 1), (math.prod(out.shape),)),
+    )
+    if not is_dense or value.op != "select" or value.args[0].op not in ("<", "<="):
+        return None
+    (gate, limit), low, kept = value.args[0].args, *value.args[1:]
+    are_alike = all(x.op == "load" and (x.dtype, x.data[1:]) == (out.dtype, (0, (1,), ())) for x in (gate, kept))
+    if not (are_alike and limit.data == low.data == 0 and kept.data.buffer is out.buffer):
+        return None
+    return gate.data.buffer if value.args[0].op == "<=" or gate.data.buffer is out.buffer else None
 
 
 def _inlined(steps: list[Step]) -> list[Step]:

@@ -205,7 +205,7 @@ class Routine(NamedTuple):
 
 
 class Product(Routine):
-    """``out = a @ b + bias``, for those three inputs."""
+    """A call of ``kernels.matmul``, with its four inputs and its output."""
 
 
 Step = Loop | Routine

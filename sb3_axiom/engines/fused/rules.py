@@ -133,7 +133,8 @@ def _product(out: View, a: View, b: View, bias: View | None = None) -> Steps:
                 View(each.buffer, each.dtype, each.offset + n * each.strides[0], each.shape[-2:], each.strides[-2:])
                 for each in (a, b, out)
             )
-            yield Product(binder("matmul"), (x, y, row or y._replace(shape=(0,), strides=(1,))), (z,))
+            no_row, no_gate = y._replace(shape=(0,), strides=(1,)), y._replace(shape=(0, 0))
+            yield Product(binder("matmul"), (x, y, row or no_row, no_gate), (z,))
     if bias is not None:
         yield assign(out, out.load() + bias.load(out.shape))
 

@@ -30,7 +30,7 @@ def _parts_of(step: Step, n_threads: int) -> list[Step]:
 
 def _product_parts(product: Product, n_threads: int) -> list[Step]:
     """Each entry is summed in one order, however the product is cut. Rows keep a thread's activations in its own cache."""
-    (a, b, bias), (out,) = product.inputs, product.outputs
+    (a, b, bias, gate), (out,) = product.inputs, product.outputs
     axis = int(out.shape[0] < min(out.shape[1], 64 * n_threads))
     unit = (TILE_ROWS, PANEL_WIDTH)[axis]
     n_units = math.ceil(out.shape[axis] / unit)
@@ -39,7 +39,9 @@ def _product_parts(product: Product, n_threads: int) -> list[Step]:
     for n in range(n_parts):
         cut = unit * (n_units * n // n_parts), unit * (n_units * (n + 1) // n_parts)
         inputs = (a, _narrowed(b, 1, *cut), _narrowed(bias, 0, *cut)) if axis else (_narrowed(a, 0, *cut), b, bias)
-        parts.append(product._replace(inputs=inputs, outputs=(_narrowed(out, axis, *cut),)))
+        parts.append(
+            product._replace(inputs=(*inputs, _narrowed(gate, axis, *cut)), outputs=(_narrowed(out, axis, *cut),))
+        )
     return parts
 
 

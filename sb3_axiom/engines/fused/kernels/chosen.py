@@ -11,6 +11,11 @@ from sb3_axiom.jit import typed_kernel, vector_kernel
 Array = np.ndarray
 
 
+@typed_kernel("void(f4[:, :], f4[:, :], f4[:, :])")
+def _product(a: Array, b: Array, out: Array) -> None:
+    matmul(a, b, np.empty(0, np.float32), out[:0], out)
+
+
 @vector_kernel
 def _rows_that_chose(actions: Array, action: int, rows: Array) -> Array:
     count = 0
@@ -51,7 +56,7 @@ def chosen(hidden: Array, weight: Array, actions: Array, out: Array) -> int:
     for a in range(n_actions):
         rows = _rows_that_chose(actions, a, spare)
         if len(rows):
-            matmul(_gather(hidden, rows, inputs), weight[a::n_actions].T, np.empty(0, np.float32), outputs)
+            _product(_gather(hidden, rows, inputs), weight[a::n_actions].T, outputs)
             _scatter_add(outputs, rows, out)
             n_found += len(rows)
     return n_found < actions.size
@@ -69,8 +74,8 @@ def chosen_backward(hidden: Array, weight: Array, actions: Array, dy: Array, dhi
         rows = _rows_that_chose(actions, a, spare)
         if len(rows):
             own = _gather(dy, rows, outputs)
-            matmul(own.T, _gather(hidden, rows, inputs), np.empty(0, np.float32), dweight[a::n_actions])
-            matmul(own, weight[a::n_actions], np.empty(0, np.float32), inputs)
+            _product(own.T, _gather(hidden, rows, inputs), dweight[a::n_actions])
+            _product(own, weight[a::n_actions], inputs)
             _scatter_add(inputs, rows, dhidden)
         else:
             dweight[a::n_actions] = 0

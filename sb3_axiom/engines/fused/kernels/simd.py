@@ -59,14 +59,12 @@ def _masked(builder: ir.IRBuilder, count: Any, address: Any, value: Any = None) 
 
 def _tile(n_vectors: int) -> Any:
     @intrinsic
-    def tile(
-        context: Any, a: Any, a_rows: Any, a_columns: Any, n_rows: Any, panel: Any, panel_rows: Any, depth: Any,
-        width: Any, start: Any, start_rows: Any, out: Any, out_rows: Any,
-    ) -> Any:  # fmt: skip
-        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows, and a ``width`` that takes ``n_vectors`` vectors."""
+    def tile(context: Any, numbers: Any) -> Any:
+        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows, and a width that takes ``n_vectors`` vectors."""
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            a, a_rows, a_columns, n_rows, panel, panel_rows, depth, width, start, start_rows, out, out_rows = arguments
+            n_rows, depth, width, *places = cgutils.unpack_tuple(builder, arguments[0])
+            a, a_rows, a_columns, panel, panel_rows, start, start_rows, out, out_rows = places
             # A short tile computes its last row several times over.
             last = builder.sub(n_rows, _INT64(1))
             rows = [
@@ -107,7 +105,7 @@ def _tile(n_vectors: int) -> Any:
             )
             return context.get_dummy_value()
 
-        return types.void(*[types.int64] * 12), generate
+        return types.void(numbers), generate
 
     return tile
 
@@ -121,6 +119,18 @@ def copy_vector(context: Any, source: Any, out: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         _store(builder, _load(builder, arguments[0]), arguments[1])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def gate_vector(context: Any, gate: Any, out: Any) -> Any:
+    """Of ``LANES`` floats, set those to 0 whose gate is 0 or less."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        is_shut = builder.fcmp_ordered("<=", _load(builder, arguments[0]), _VECTOR(None))
+        _store(builder, builder.select(is_shut, _VECTOR(None), _load(builder, arguments[1])), arguments[1])
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64), generate
