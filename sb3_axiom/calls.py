@@ -48,16 +48,12 @@ class _Stretch(NamedTuple):
     entries: np.ndarray
     calls: list[Call]
 
-    def __call__(self) -> None:
-        if failed := run(self.entries):
-            self.calls[failed - 1].fail()
-
 
 class Chain:
     """Steps in their order. Each stretch of ``Call`` objects is one native call, which lets go of the GIL."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
-        self._parts: list[Step] = []
+        self._parts: list[Any] = []
         for kind, group in groupby(_parts_of(steps), type):
             parts: list[Any] = list(group)
             if kind is _Stretch:
@@ -69,12 +65,14 @@ class Chain:
 
     def __call__(self) -> Any:
         for part in self._parts:
-            part()
+            if type(part) is not _Stretch:
+                part()
+            elif failed := run(part.entries):
+                part.calls[failed - 1].fail()
 
     def as_call(self) -> Call:
         """One that ``is_native``, as a kernel."""
-        stretch: Any = self._parts[0]
-        call = Call(run, stretch.entries)
+        call = Call(run, self._parts[0].entries)
         call.owners = self
         return call
 

@@ -75,8 +75,12 @@ class CapturingEngine(TorchEngine):
         program = self._programs.get(run.args[0])
         if program is None or program.recording is not None or program.watch.change():
             return None
+        if not isinstance(replay := program.replay, Replay):
+            return None
+        if replay.prepare:
+            replay.prepare()
         self._credit += n_runs
-        return program.replay if isinstance(program.replay, Replay) else None
+        return replay
 
     def _run(self, binding: Binding) -> Arrays:
         if self._pause:

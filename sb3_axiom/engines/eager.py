@@ -18,11 +18,14 @@ Run = Callable[[], Arrays]
 
 
 class Replay(Chain):
-    """Steps that stand for a function, and the arrays in which they leave its results."""
+    """Steps that stand for a function, and the arrays in which they leave its results.
 
-    def __init__(self, steps: Iterable[Step], results: Arrays) -> None:
+    :param prepare: Makes the next runs quicker.
+    """
+
+    def __init__(self, steps: Iterable[Step], results: Arrays, prepare: Step | None = None) -> None:
         super().__init__(steps)
-        self.results = results
+        self.results, self.prepare = results, prepare
 
     def __call__(self) -> Arrays:
         super().__call__()

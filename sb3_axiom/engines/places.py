@@ -13,6 +13,7 @@ import numpy as np
 import torch as th
 
 from sb3_axiom import jit
+from sb3_axiom.engines.peeks import peeks_of
 from sb3_axiom.jit import call_address, read_address
 
 _NUMBERS = (bool, int, float, str, np.generic)
@@ -32,22 +33,26 @@ class Place(NamedTuple):
     #: What to call it in a message.
     label: str
 
-    def as_c_call(self) -> tuple[Any, int, int, int] | None:
-        """A function of CPython's stable interface, its two arguments, and the word that it must give."""
+    def as_c_calls(self) -> list[tuple[Any, int, int, int]]:
+        """Each is a function of CPython's stable interface, its two arguments, and the word that it must give.
+
+        With 0 for the function, the first argument is where that word must lie.
+        """
         owner, key = self.arguments[0], self.arguments[-1]
+        if isinstance(owner, th.Tensor) and not jit.NUMBA_FAILURE:
+            peeks = peeks_of(owner, self.read, key if isinstance(key, str) else None)
+            is_current = self.read(*self.arguments) == self.value
+            return [(0, address, 0, word) for address, word in peeks if is_current]
         if isinstance(owner, MappingProxyType):  # A class's.
             (owner,) = gc.get_referents(owner)
         if jit.NUMBA_FAILURE or not isinstance(owner, dict | list):
-            return None
+            return []
         if self.read is len:
-            return _SIZE, id(owner), 0, self.value
+            return [(_SIZE, id(owner), 0, self.value)]
         if self.read is not getitem:
-            return None
-        return (
-            (_DICT_ITEM, id(owner), id(key), id(self.value))
-            if isinstance(owner, dict)
-            else (_LIST_ITEM, id(owner), key, id(self.value))
-        )
+            return []
+        function, key = (_DICT_ITEM, id(key)) if isinstance(owner, dict) else (_LIST_ITEM, key)
+        return [(function, id(owner), key, id(self.value))]
 
 
 class Places:
@@ -97,7 +102,12 @@ class Places:
                 is_same = is_same and list(map(read, objects)) == values
         except (LookupError, AttributeError, ValueError):
             is_same = False
-        return None if is_same else next((place.label for place in self._changes()), None)
+        if is_same:
+            return None
+        label = next((place.label for place in self._changes()), None)
+        if label is None:  # A false alarm, which new columns will not raise.
+            self._columns = None
+        return label
 
     def forget(self, is_idle: Callable[[Place], bool]) -> None:
         """Stop watching some places."""
@@ -126,16 +136,15 @@ class Places:
             ):
                 yield place
                 continue
-            self._places[identity], self._columns = place._replace(value=now), None
+            self._places[identity] = place._replace(value=now)
 
     def _arrange(self) -> Any:
         calls: dict[tuple[int, Any], list[Any]] = {}
         groups: dict[Any, list[Any]] = {}
         for place in self._places.values():
-            if call := place.as_c_call():
-                calls.setdefault((call[1], _VERSION_OFFSET and not isinstance(place.arguments[0], list)), []).append(
-                    call
-                )
+            if own := place.as_c_calls():
+                has_version = _VERSION_OFFSET and own[0][0] and not isinstance(place.arguments[0], list)
+                calls.setdefault((own[0][1], True) if has_version else (0, False), []).extend(own)
             else:
                 groups.setdefault(place.read, []).append((*place.arguments, place.value))
         columns = [(read, *map(list, zip(*rows, strict=True))) for read, rows in groups.items()]
@@ -162,7 +171,8 @@ def _all_give(owners: np.ndarray, calls: np.ndarray) -> bool:
         version = read_address(owners[n, 0]) if owners[n, 0] else 0
         if version != owners[n, 1]:
             for i in range(start, owners[n, 2]):
-                if call_address(calls[i, 0], calls[i, 1], calls[i, 2]) != calls[i, 3]:
+                function, first, second = calls[i, 0], calls[i, 1], calls[i, 2]
+                if (call_address(function, first, second) if function else read_address(first)) != calls[i, 3]:
                     return False
             owners[n, 1] = version if owners[n, 0] else -1
         start = owners[n, 2]

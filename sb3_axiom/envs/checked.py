@@ -41,7 +41,7 @@ class CheckedEnv:
         base = layers(env)[-1]
         self.has_reset_steps = isinstance(base, GymVectorEnv) and base.has_reset_steps
         self._n_envs, self._is_lean = env.num_envs, type(env) is LeanVecEnv
-        self._limits = [(leaf, limits) for leaf in codec.leaves if (limits := _limits(leaf))]
+        self._limits = [(leaf, limits) for leaf in codec.leaves if (limits := _limits(leaf)) is not None]
         self._ends_to_watch = 0 if isinstance(base, LeanVecEnv) else _SUSPECT_ENDS
         self._previous: Any = None
 
@@ -138,7 +138,7 @@ class CheckedEnv:
         arrays = self.codec.to_arrays(observation)
         for leaf, limits in self._limits:
             values = arrays[leaf.name]
-            if values.dtype != np.float16 and _within(values.reshape(self._n_envs, -1), *limits):
+            if values.dtype.char != "e" and _within(values.ravel(), limits):  # numba has no float16.
                 continue
             if fault := leaf.first_fault(values):
                 raise BadValue(f"the observation {leaf.name!r} of env {fault[0]}: {fault[1]}")
@@ -156,17 +156,17 @@ def _refuse(fault: BadValue, step: int, before: _Moments) -> NoReturn:
     raise ValueError(f"at step {step}, {fault}") from None
 
 
-def _limits(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
-    """The values that each entry may take; None where its dtype holds no others."""
+def _limits(leaf: Leaf) -> np.ndarray | None:
+    """The least and the most that each entry may be; None where its dtype holds no others."""
     if leaf.kind != "box":
-        return leaf.low.astype(np.float64).ravel(), leaf.high.astype(np.float64).ravel()
-    return (np.full(leaf.size, -_LARGEST), np.full(leaf.size, _LARGEST)) if leaf.dtype.kind == "f" else None
+        return np.array([leaf.low.ravel(), leaf.high.ravel()], np.float64)
+    return np.repeat([[-_LARGEST], [_LARGEST]], leaf.size, axis=1) if leaf.dtype.kind == "f" else None
 
 
 @kernel
-def _within(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    within = True
-    for i in range(len(values)):
-        for j in range(len(low)):
-            within &= (low[j] <= values[i, j]) & (values[i, j] <= high[j])
+def _within(values: np.ndarray, limits: np.ndarray) -> bool:
+    within, size = True, limits.shape[1]
+    for start in range(0, len(values), max(size, 1)):
+        for j in range(size):
+            within &= (limits[0, j] <= values[start + j]) & (values[start + j] <= limits[1, j])
     return within

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
@@ -130,29 +130,31 @@ class Collector:
         """A step on which a callback stops training is kept."""
         model, checked, n_envs, n_steps, n_episodes = self.model, self.env, env.num_envs, 0, 0
         in_steps, goes_on = train_freq.unit is TrainFrequencyUnit.STEP, True
-        callback.on_rollout_start()
+        # The latter is what SB3 makes of no callback.
+        if is_watched := not (type(callback) is ConvertCallback and callback.callback is None):
+            callback.on_rollout_start()
         while goes_on and (n_steps if in_steps else n_episodes) < train_freq.frequency:
             actions, rows = model._sample_action(learning_starts, action_noise, n_envs)
             new_obs, rewards, dones, infos = checked.step(actions, model.num_timesteps + n_envs)
             model.num_timesteps += n_envs
             model.progress.lifetime_steps += n_envs
             n_steps += 1
-            # The local variables of SB3's collect_rollouts, which is what callbacks expect.
-            callback.update_locals({
-                "self": model, "env": env, "callback": callback, "train_freq": train_freq, "replay_buffer": replay_buffer,
-                "action_noise": action_noise, "learning_starts": learning_starts, "log_interval": log_interval,
-                "num_collected_steps": n_steps, "num_collected_episodes": n_episodes, "continue_training": True,
-                "actions": actions, "buffer_actions": rows, "new_obs": new_obs, "rewards": rewards, "dones": dones,
-                "infos": infos,
-            })  # fmt: skip
-            goes_on = bool(callback.on_step())
-
+            if is_watched:
+                # The local variables of SB3's collect_rollouts, which is what callbacks expect.
+                callback.update_locals({
+                    "self": model, "env": env, "callback": callback, "train_freq": train_freq, "replay_buffer": replay_buffer,
+                    "action_noise": action_noise, "learning_starts": learning_starts, "log_interval": log_interval,
+                    "num_collected_steps": n_steps, "num_collected_episodes": n_episodes, "continue_training": True,
+                    "actions": actions, "buffer_actions": rows, "new_obs": new_obs, "rewards": rewards, "dones": dones,
+                    "infos": infos,
+                })  # fmt: skip
+                goes_on = bool(callback.on_step())
             model._store_transition(replay_buffer, rows, new_obs, rewards, dones, infos)  # type: ignore[arg-type]
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
             model._on_step()
             if any(dones.tolist()):
                 n_episodes += self._end_episodes(dones, infos, action_noise, log_interval)
-        if goes_on:
+        if goes_on and is_watched:
             callback.on_rollout_end()
         return RolloutReturn(n_steps * n_envs, n_episodes, goes_on)
 

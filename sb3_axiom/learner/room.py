@@ -41,13 +41,18 @@ class Room:
 
     def connect(self, phases: Sequence[Phase], replay: Any, normalizer: VecNormalize | None) -> None:
         """Take up these as they are now."""
-        cadences, rng = [(x.every, x.target_every or math.inf) for x in phases], self.model.rng
+        cadences, rng = [(x.every, x.target_every) for x in phases], self.model.rng
         if (key := (replay.layout, rng, normalizer, cadences)) != self._key:
             self._drawing = Chain([*replay.drawing(self.drawn, rng, normalizer), *redrawing(self.noise, rng)])
             self._replay, self._cadences, self._chains, self._key = replay, cadences, {}, key
+            self._period = math.lcm(*[n for cadence in cadences for n in cadence if n])
+            self._plans: dict[int, Plan] = {}
 
     def _plan(self, number: int) -> Plan:
-        return tuple([(not number % every, not number % target_every) for every, target_every in self._cadences])
+        if (plan := self._plans.get(turn := number % self._period)) is None:
+            plan = tuple((not number % every, not number % (moves or math.inf)) for every, moves in self._cadences)
+            self._plans[turn] = plan
+        return plan
 
     def run(self, first: int, count: int) -> None:
         """Make up to ``count`` updates, from the one with the number ``first``: one alone, if Python has a part in it."""

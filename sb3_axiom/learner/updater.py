@@ -90,7 +90,7 @@ class Updater:
         while done < end:
             if progress.scaling_is_due or not done % SCALING_INTERVAL:
                 self.update_scaling(normalizer)
-            replay.aim(room.drawn, model.beta, normalizer, policy.reward_scale.factor)
+            replay.aim(room.drawn, model.beta if model.per else 1.0, normalizer, policy.reward_scale.factor)
             try:
                 room.run(done + 1, 1 if is_single else min(end - done, SCALING_INTERVAL - done % SCALING_INTERVAL))
             finally:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import struct
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -31,6 +32,7 @@ from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
 
 FORMAT_VERSION = 2
+_SETTINGS = struct.Struct("8d")  # It fills an array several times as quickly as NumPy does.
 
 
 class AxiomReplayBuffer(ReplayBuffer):
@@ -277,7 +279,9 @@ class AxiomReplayBuffer(ReplayBuffer):
         scale, limit = factor, math.inf
         if env is not None and env.norm_reward:
             scale, limit = factor / math.sqrt(env.ret_rms.var + env.epsilon), factor * env.clip_reward
-        drawn.settings[:] = self.n_steps, self.gamma, self.trap_penalty, scale, limit, beta, self.demo_fraction, factor
+        _SETTINGS.pack_into(
+            drawn.settings, 0, self.n_steps, self.gamma, self.trap_penalty, scale, limit, beta, self.demo_fraction, factor
+        )  # fmt: skip
 
     def drawing(self, drawn: Drawn, rng: np.random.Generator, env: VecNormalize | None) -> list[Step]:
         if self._is_overridden("draw"):

@@ -118,7 +118,7 @@ def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:
 
 
 def _shaped(leaf: Leaf, values: np.ndarray) -> np.ndarray:
-    return values.astype(leaf.dtype).reshape(len(values), *leaf.shape)
+    return values.astype(leaf.dtype).reshape((len(values), *leaf.shape))
 
 
 def _check_box(leaf: Leaf) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch as th
 
 from sb3_axiom.engines.capturing import Binding, CapturingEngine
-from sb3_axiom.engines.eager import Replay, Run, to_arrays
+from sb3_axiom.engines.eager import Replay, to_arrays
 from sb3_axiom.engines.fused.fuse import optimized
 from sb3_axiom.engines.fused.lower import Lowering
 from sb3_axiom.engines.fused.program import Program
@@ -25,12 +25,8 @@ class FusedEngine(CapturingEngine):
         self._team = Team(th.get_num_threads())
 
     def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Replay:
-        return Replay([Program(optimized(Lowering(recording, results.values()).steps), self._team)], to_arrays(results))
-
-    def replay_of(self, run: Run, n_runs: int = 1) -> Replay | None:
-        if self._team.is_needed:
-            self._team.gather()
-        return super().replay_of(run, n_runs)
+        program = Program(optimized(Lowering(recording, results.values()).steps), self._team)
+        return Replay([program], to_arrays(results), self._team.gather if self._team.is_needed else None)
 
     def review(self) -> None:
         super().review()
