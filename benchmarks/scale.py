@@ -1,8 +1,9 @@
 """Long runs, large buffers, memory and start-up, on one thread.
 
-python benchmarks/scale.py late buffer frames peak start fleet
+python benchmarks/scale.py late buffer frames peak start fleet interrupt
 """
 
+import _thread
 import argparse
 import copy
 import os
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from speed import timed
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_axiom import AxiomDQN, AxiomQRDQN, Transitions
+from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomTD3, Transitions
 
 
 def interleaved(models, steps, rounds=10):
@@ -132,8 +134,25 @@ def fleet():
     )
 
 
+def interrupt():
+    """The longest of ten waits for Ctrl-C to end a ``gradient_steps`` of a billion, with small and with large updates."""
+    for width in (64, 1024):
+        model = AxiomTD3("MlpPolicy", "Pendulum-v1", learning_starts=50, policy_kwargs={"net_arch": [width] * 2}).learn(
+            60
+        )
+        model.gradient_steps, waits = 10**9, []
+        for delay in np.linspace(0.5, 0.8, 10):
+            due = time.perf_counter() + delay
+            threading.Timer(delay, _thread.interrupt_main).start()
+            try:
+                model.learn(1, reset_num_timesteps=False)
+            except KeyboardInterrupt:
+                waits.append(time.perf_counter() - due)
+        print(f"interrupt, {width}×{width}: {max(waits):.3f} s")
+
+
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet)}
+    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet, interrupt)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     th.set_num_threads(1)

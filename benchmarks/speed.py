@@ -21,19 +21,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from sb3_contrib import QRDQN
-from stable_baselines3 import DQN, TD3
+from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomTD3
+from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3
 from sb3_axiom.networks.extractors import GridExtractor
 
 SWITCHES = {"double": True, "dueling": True, "per": True, "n_steps": 3}
-FAMILIES = {"DQN": (DQN, AxiomDQN), "QRDQN": (QRDQN, AxiomQRDQN), "TD3": (TD3, AxiomTD3)}
+FAMILIES = {"DQN": (DQN, AxiomDQN), "QRDQN": (QRDQN, AxiomQRDQN), "TD3": (TD3, AxiomTD3), "SAC": (SAC, AxiomSAC)}
 
 
 class Frames(gym.Env):
@@ -85,6 +86,8 @@ WORKLOADS = {
     "qrdqn-256": Workload("QRDQN", [256, 256], 64),
     "td3-64": Workload("TD3", [64, 64], 64, "Pendulum-v1"),
     "td3-256": Workload("TD3", [256, 256], 256, "Pendulum-v1"),
+    "sac-64": Workload("SAC", [64, 64], 64, "Pendulum-v1"),
+    "sac-256": Workload("SAC", [256, 256], 256, "Pendulum-v1"),
     "dqn-64-torch": Workload("DQN", [64, 64], 32, ours={"engine": "torch"}),
     "dqn-cnn": Workload("DQN", [], 32, Frames, "CnnPolicy"),
     "dqn-minatar": Workload(
@@ -155,6 +158,8 @@ def floor(workload):
 
     if workload.family == "TD3":
         return passes(3, 1) @ [1.5, 0.5, 0.5] + passes(4, 1) @ [4.5, 2, 2.5]
+    if workload.family == "SAC":
+        return passes(3, 2) @ [2, 1, 1] + passes(4, 1) @ [6, 2, 4]
     return passes(4, 200 if workload.family == "QRDQN" else 2) @ [2, 1, 1]
 
 
@@ -166,22 +171,21 @@ def timed(model, steps):
 
 
 class Elsewhere:
-    """Our model as another checkout has it, in a process that runs only when it is its turn."""
+    """A contestant in another process, which runs only when it is its turn."""
 
-    def __init__(self, folder, name, args):
-        command = [sys.executable, __file__, name, "--serve", f"--threads={args.threads}", f"--envs={args.envs}"]
+    def __init__(self, command, **variables):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": folder}, **pipes)
+        self.process = subprocess.Popen(list(map(str, command)), env=os.environ | variables, **pipes)
 
     def __call__(self, steps):
         print(steps, file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline())
+        return float(next(line for line in self.process.stdout if line.startswith("seconds")).split()[1])
 
 
 def serve(workload, n_envs):
     model = build(libraries(workload)["ours"], workload, n_envs)
     for line in sys.stdin:
-        print(timed(model, int(line)), flush=True)
+        print("seconds", timed(model, int(line)), flush=True)
 
 
 def contestants(name, args):
@@ -191,7 +195,15 @@ def contestants(name, args):
         library: lambda constructor=constructor: partial(timed, build(constructor, workload, args.envs))
         for library, constructor in libraries(workload).items()
     }
-    return found | ({"before": partial(Elsewhere, args.before, name, args)} if args.before and name != "iql" else {})
+    if args.before and name != "iql" and workload.family != "SAC":
+        command = [sys.executable, __file__, name, "--serve", f"--threads={args.threads}", f"--envs={args.envs}"]
+        found["before"] = partial(Elsewhere, command, PYTHONPATH=args.before)
+    if args.rltools and name.startswith("td3") and args.envs == args.threads == 1:
+        script = Path(__file__).with_name("rltools_peer.py")
+        found["RLtools"] = partial(
+            Elsewhere, [args.rltools, script, workload.env, workload.widths[0], workload.batch_size]
+        )
+    return found
 
 
 def race(makers, args):
@@ -202,7 +214,9 @@ def race(makers, args):
         runners[name] = make()
         runners[name](8 * args.envs)
         warm_ups[name] = time.perf_counter() - start
-        steps[name] = max(16, int(args.slice / runners[name](16)))
+        steps[name] = 16
+        for share in (0.3, 1):  # A short call is mostly its own start.
+            steps[name] = max(16, int(share * args.slice / runners[name](steps[name])))
     slices = [{name: run(steps[name]) for name, run in runners.items()} for _ in range(args.rounds)]
     return {name: (warm_ups[name], statistics.median(times[name] for times in slices)) for name in runners}
 
@@ -216,6 +230,7 @@ def main():
     parser.add_argument("--slice", type=float, default=0.3, help="seconds that a contestant runs in each round")
     parser.add_argument("--together", action="store_true", help="let the workloads take turns too, to compare them")
     parser.add_argument("--before", metavar="FOLDER", help="another checkout of this package, as one more contestant")
+    parser.add_argument("--rltools", metavar="PYTHON", help="of a venv for rltools_peer.py, as one more for TD3")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     th.set_num_threads(args.threads)
@@ -223,7 +238,7 @@ def main():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     if args.serve:
         return serve(WORKLOADS[args.workloads[0]], args.envs)
-    peers = ["SB3", "SBX", *["before"] * bool(args.before)]
+    peers = ["SB3", "SBX", *["RLtools"] * bool(args.rltools), *["before"] * bool(args.before)]
     titles = ["workload", "floor", "ours", *peers, *(f"against {peer}" for peer in peers), "warm-up, s"]
     print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|")
     groups = [args.workloads] if args.together else [[name] for name in args.workloads]
@@ -231,7 +246,9 @@ def main():
         everyone = race({(name, key): x for name in group for key, x in contestants(name, args).items()}, args)
         for name in group:
             workload, results = WORKLOADS[name], {key: x for (owner, key), x in everyone.items() if owner == name}
-            steps = [floor(workload) if workload.widths and not (workload.ours or workload.alone) else None]
+            steps = [
+                floor(workload) if workload.widths and not (workload.ours or workload.alone or "taxi" in name) else None
+            ]
             steps += [results[library][1] if library in results else None for library in ("ours", *peers)]
             cells = [f"{seconds * 1e6:,.0f}" if seconds else "" for seconds in steps]
             cells += [f"{seconds / steps[1]:.2f}×" if seconds else "" for seconds in steps[2:]]

@@ -280,7 +280,7 @@ class AxiomReplayBuffer(ReplayBuffer):
         if env is not None and env.norm_reward:
             scale, limit = factor / math.sqrt(env.ret_rms.var + env.epsilon), factor * env.clip_reward
         _SETTINGS.pack_into(
-            drawn.settings, 0, self.n_steps, self.gamma, self.trap_penalty, scale, limit, beta, self.demo_fraction, factor
+            drawn.settings.data, 0, self.n_steps, self.gamma, self.trap_penalty, scale, limit, beta, self.demo_fraction, factor
         )  # fmt: skip
 
     def drawing(self, drawn: Drawn, rng: np.random.Generator, env: VecNormalize | None) -> list[Step]:
