@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from sb3_axiom.learner.config import argument as argument
     from sb3_axiom.learner.phases import Loss as Loss
     from sb3_axiom.learner.phases import Phase as Phase
+    from sb3_axiom.offline import estimate as estimate
+    from sb3_axiom.offline import fit as fit
     from sb3_axiom.replay import Batch as Batch
     from sb3_axiom.replay.rules import PriorityRule as PriorityRule
 
@@ -41,6 +43,8 @@ _HOMES = {
     "PriorityRule": "replay.rules",
     "Transitions": "data",
     "record_demos": "data",
+    "estimate": "offline",
+    "fit": "offline",
     "wrap_env": "envs.wrapper",
     "export_onnx": "export",
     "save_safetensors": "export",

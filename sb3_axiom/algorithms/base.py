@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -19,6 +18,7 @@ from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spac
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_axiom import registry
+from sb3_axiom.algorithms.from_logs import FromLogs, report_error
 from sb3_axiom.checks import check_integer, check_names, check_number, check_option, suggestion
 from sb3_axiom.compat.buffers import StockReplay
 from sb3_axiom.compat.defaults import policy_name, sb3_arguments
@@ -33,13 +33,12 @@ from sb3_axiom.learner.config import differs
 from sb3_axiom.learner.exploration import randomize
 from sb3_axiom.learner.phases import Loss
 from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate, Progress
-from sb3_axiom.learner.saving import Saved
 from sb3_axiom.learner.updater import Updater
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.base import EXTRACTORS
 from sb3_axiom.replay import AxiomReplayBuffer, Batch
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
-from sb3_axiom.spaces.description import describe, flatten
+from sb3_axiom.spaces.description import describe
 
 Self = TypeVar("Self", bound="AxiomAlgorithm")
 
@@ -52,15 +51,7 @@ _FOR_SB3 = (
 _FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
 
 
-def _report_error(callback: Any) -> None:
-    """Call ``on_training_error`` of each callback that has one. SB3 tells them nothing when ``learn`` raises."""
-    for inner in callback if isinstance(callback, list) else getattr(callback, "callbacks", ()):
-        _report_error(inner)
-    if hasattr(callback, "on_training_error"):
-        callback.on_training_error()
-
-
-class AxiomAlgorithm(Saved):
+class AxiomAlgorithm(FromLogs):
     """An algorithm names its ``default_policy`` and its ``action_kind``, declares its arguments, and lists its ``phases``."""
 
     default_policy: ClassVar[type[AxiomPolicy]]
@@ -125,20 +116,6 @@ class AxiomAlgorithm(Saved):
     @classmethod
     def _sb3_arguments(cls, policy: Any, given: dict[str, Any]) -> dict[str, Any]:
         return sb3_arguments(cls.sb3_defaults, cls.family(), cls.action_kind == "discrete", policy, given)
-
-    @classmethod
-    def from_spaces(
-        cls: type[Self],
-        policy: str | type[AxiomPolicy],
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        **kwargs: Any,
-    ) -> Self:
-        """A model with no env, to learn from logs. For masks, give the observation space a key ``action_mask``."""
-        model = cls(policy, None, _init_setup_model=False, **kwargs)
-        model.observation_space, model.action_space, model.n_envs = flatten(observation_space), action_space, 1
-        model._setup_model()
-        return model
 
     @classmethod
     def from_sb3(cls: type[Self], path: Any, env: GymEnv | str | None = None, **overrides: Any) -> Self:
@@ -367,7 +344,7 @@ class AxiomAlgorithm(Saved):
             super().learn(math.ceil(total_timesteps), callback, log_interval, name, reset_num_timesteps, progress_bar)
         except BaseException:
             self._last_obs = None  # The env may be in the middle of a step.
-            _report_error(callback)
+            report_error(callback)
             raise
         finally:
             self._is_learning = self.updater.logs_lazily = False
@@ -412,14 +389,10 @@ class AxiomAlgorithm(Saved):
         if not self.replay_buffer.size():  # type: ignore[union-attr]
             progress.warmup_start = self.num_timesteps
         end = self.num_timesteps + total_timesteps
+        progress.is_offline = False
         progress.plan(self.num_timesteps, end, isinstance(self.learning_rate, FallingRate))
         self.collector.reset_noise()
-        # SB3 makes a folder, and for TensorBoard a file and a thread, for each logger.
-        options = (self.verbose, self.tensorboard_log, tb_log_name)
-        if not self._custom_logger and (
-            options != self._logger_options or (self.tensorboard_log and reset_num_timesteps)
-        ):
-            self._logger, self._logger_options = configure_logger(*options, reset_num_timesteps), options
+        self._configure_logger(tb_log_name, reset_num_timesteps)
         self.start_time, self._num_timesteps_at_start, self._total_timesteps = time.time_ns(), self.num_timesteps, end
         self._update_current_progress_remaining(self.num_timesteps, end)
         callback = self._init_callback(callback, progress_bar)
@@ -432,6 +405,12 @@ class AxiomAlgorithm(Saved):
         if self.imitates and not progress.is_pretrained:
             self.pretrain(self.pretrain_steps)
         return end, callback
+
+    def _configure_logger(self, tb_log_name: str, is_new_run: bool) -> None:
+        # SB3 makes a folder, and for TensorBoard a file and a thread, for each logger.
+        options = (self.verbose, self.tensorboard_log, tb_log_name)
+        if not self._custom_logger and (options != self._logger_options or (self.tensorboard_log and is_new_run)):
+            self._logger, self._logger_options = configure_logger(*options, is_new_run), options
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         self._current_progress_remaining = max(1 - num_timesteps / max(self.progress.rate_end, 1), 0.0)
@@ -474,6 +453,8 @@ class AxiomAlgorithm(Saved):
             self.progress.offline_end = self.progress.offline_end or self.progress.offline_updates + n_updates
         self.updater.run(n_updates, self.batch_size, self._normalizer, self._on_offline_update)
         self.progress.is_pretrained = True
+        if self.env is None:
+            self._doubt_values()
         return self
 
     def _on_offline_update(self) -> None:

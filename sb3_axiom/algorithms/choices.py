@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
+from sb3_axiom.algorithms.supported import SupportedAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss
 from sb3_axiom.policies import HybridPolicy, QPolicy
@@ -36,7 +37,7 @@ def _explore_again(model: "ChoiceAlgorithm") -> None:
         )
 
 
-class ChoiceAlgorithm(AxiomAlgorithm):
+class ChoiceAlgorithm(SupportedAlgorithm):
     """
     :param double: The online network chooses the next action, and the target network values it (van Hasselt et al. 2016).
     :param dueling: ``Q = V + A − mean(A)``, from two heads on one trunk (Wang et al. 2016).

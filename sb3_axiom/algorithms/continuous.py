@@ -23,7 +23,7 @@ class ContinuousAlgorithm(AxiomAlgorithm):
     :param policy_delay: Update the actor once in so many updates.
     :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
-    :param bc_weight: The weight of behaviour cloning on the demonstrations (Fujimoto and Gu 2021).
+    :param bc_weight: The weight of behaviour cloning on the demonstrations, or on a log (Fujimoto and Gu 2021).
     """
 
     action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
@@ -65,6 +65,9 @@ class ContinuousAlgorithm(AxiomAlgorithm):
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
 
+    def _check_arguments(self, given: Collection[str]) -> None:
+        super()._check_arguments({*given} - {"bc_weight"} if self.progress.is_offline else given)
+
     def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
         values = self.critic.of(batch.observations, batch.choices, batch.parameters)
         sample_losses = losses.td_loss(values, target.expand_as(values), self._td_loss_kind).sum(dim=1)
@@ -73,11 +76,11 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         return Loss((batch.weights * sample_losses).mean(), metrics, td_errors)
 
     def _with_cloning(self, loss: Loss, batch: Batch, parameters: th.Tensor, q: th.Tensor) -> Loss:
-        """Where there are demonstrations: the actor's loss in units of the values, plus its error on them."""
-        if not self.imitates:
+        """With demonstrations or a log: the actor's loss in units of the values, plus its error on them."""
+        if not (self.imitates or self.progress.is_offline):
             return loss
         errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
-        cloning = self._cloning_weight * losses.mean_over(errors, batch.is_demo)
+        cloning = self._cloning_weight * (errors.mean() if self.progress.is_offline else losses.mean_over(errors, batch.is_demo))
         return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + cloning, {**loss.metrics, "bc_loss": cloning})
 
     def _own(self, choices: th.Tensor) -> th.Tensor | float:

@@ -1,5 +1,6 @@
 """A discrete choice with continuous parameters (Xiong et al. 2018; Bester et al. 2019)."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from sb3_axiom import checks
 from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
 from sb3_axiom.algorithms.choices import ChoiceAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
-from sb3_axiom.learner.phases import Loss
+from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.policies import HybridPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
@@ -82,6 +83,9 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
         if self.action_noise and self.demos is None and self.parameter_noise != self.defaults()["parameter_noise"]:
             raise ValueError("action_noise takes the place of parameter_noise; give one of them")
 
+    def phases(self) -> Sequence[Phase]:
+        return [*super().phases(), *self._support_phases()]
+
     def _next_choices(self, batch: Batch, parameters: th.Tensor) -> th.Tensor:
         chooser = self.critic if self.double else self.critic_target
         scores = chooser.scores(chooser.features(batch.next_observations), parameters)
@@ -100,7 +104,8 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
         return self._with_margin(loss, batch, self.critic.scores(self.critic.features(batch.observations), parameters))
 
     def _actor_objective(self, batch: Batch, scores: th.Tensor) -> th.Tensor:
-        mask, branches = batch.observations.get(MASK_KEY), self.policy.branches
+        with th.no_grad():
+            mask, branches = self.policy.within_support(batch.observations).get(MASK_KEY), self.policy.branches
         if self.critic.ownership is None:
             # One vector cannot be the best for every choice, so it is trained for the choice that would be made.
             return branches.pick(scores, branches.greedy(scores, mask)).sum(dim=1)

@@ -57,7 +57,8 @@ class QLearningAlgorithm(ChoiceAlgorithm):
     def phases(self) -> Sequence[Phase]:
         policy = self.policy
         return [
-            Phase("critic", self.critic_phase, policy.optimizer, policy.q_net, policy.q_net_target, target_every=None)
+            Phase("critic", self.critic_phase, policy.optimizer, policy.q_net, policy.q_net_target, target_every=None),
+            *self._support_phases(),
         ]
 
     def compute_target(self, batch: Batch) -> th.Tensor:

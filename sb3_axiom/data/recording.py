@@ -82,7 +82,7 @@ class _RawObservation(gym.Wrapper):
 def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> Iterator[_Step]:
     inner = _RawObservation(env)
     flat = wrap_env(inner)
-    predict = _predictor(policy) if hasattr(policy, "predict") else None
+    predict = predictor(policy) if hasattr(policy, "predict") else None
     if seed is not None:
         env.action_space.seed(seed)
     for episode in range(n_episodes):
@@ -125,7 +125,7 @@ def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, clean
     from sb3_axiom.envs.probes import layers
 
     normalizer = unwrap_vec_normalize(env)
-    predict = _predictor(policy, normalizer) if hasattr(policy, "predict") else None
+    predict = predictor(policy, normalizer) if hasattr(policy, "predict") else None
     if normalizer is not None:
         # Switched off, since its clipping cannot be undone afterwards and its statistics should not move.
         for switch in ("norm_obs", "norm_reward", "training"):
@@ -207,7 +207,7 @@ def _normalized(observation: Any, statistics: dict[str, Any]) -> Any:
     return arrays if isinstance(observation, dict) else arrays[PLAIN_KEY]
 
 
-def _predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Callable[[Any], Any]:
+def predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Callable[[Any], Any]:
     """The model's action for a raw observation in ``wrap_env``'s form."""
     statistics = _statistics(model, env_normalizer)
     space = getattr(model, "observation_space", None)

@@ -48,6 +48,8 @@ class Progress:
     is_fine_tuning: bool = False
     keeps_final_exploration: bool = False
     is_pretrained: bool = False
+    #: Whether it learns from a log: from ``from_logs`` or ``learn_offline`` on, until the next ``learn``.
+    is_offline: bool = False
     had_demos: bool = False
     scaling_is_due: bool = True
 

@@ -33,7 +33,7 @@ _LOCAL = ("demos", "tensorboard_log", "device", "verbose")
 #: What ``declared_state`` stands for, and what building a model makes again.
 _NOT_PICKLED = (
     *("progress", "policy_name", "env_pipeline", "_saved_statistics", "demos", "lr_schedule", "collector", "updater"),
-    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options"),
+    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options", "_absent_env"),
 )
 
 

@@ -56,6 +56,7 @@ class ContinuousPolicy(AxiomPolicy):
         arch = self.default_arch if self.net_arch is None else self.net_arch
         self.net_arch = arch if isinstance(arch, dict) else list(arch)
         self._build(lr_schedule)
+        self.make_habits(get_actor_critic_arch(self.net_arch)[0], lr_schedule)
         self.warn_of_idle_options()
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -117,5 +118,5 @@ class HybridPolicy(ActorCriticPolicy):
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         parameters = self.actor(observations)
         scores = self.critic.scores(self.critic.features(observations), parameters)
-        choices = self.branches.greedy(scores, observations.get(MASK_KEY))
+        choices = self.branches.greedy(scores, self.within_support(observations).get(MASK_KEY))
         return {"choices": choices, "parameters": parameters, "q_values": scores / self.reward_scale.factor}

@@ -16,10 +16,12 @@ from torch import nn
 
 from sb3_axiom import checks
 from sb3_axiom.arrays import as_tensor
+from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
-from sb3_axiom.networks.layers import Dropout, LayerStyle, Network, submodule
+from sb3_axiom.networks.layers import Dropout, Head, LayerStyle, Network, submodule
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
+from sb3_axiom.networks.support import Habits
 from sb3_axiom.networks.values import ValueNetwork
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
@@ -65,7 +67,7 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk", "support")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
@@ -93,6 +95,7 @@ class AxiomPolicy(Network, BasePolicy):
         dueling: bool = False,
         noisy: bool = False,
         normalize_obs: bool = False,
+        support: float | None = None,
     ) -> None:
         super().__init__(
             observation_space,
@@ -110,6 +113,8 @@ class AxiomPolicy(Network, BasePolicy):
         self.layer_norm, self.dropout, self.sigma_init = layer_norm, dropout, sigma_init
         self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
         self.dueling, self.noisy, self.normalize_obs = dueling, noisy, normalize_obs
+        self.support = support
+        self.habits: Habits | None = None
         self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
 
         self.observation_codec = ObservationCodec(describe(observation_space))
@@ -173,6 +178,20 @@ class AxiomPolicy(Network, BasePolicy):
     def make_target(self, network: Module) -> Module:
         """A copy, to follow the network as a phase's target. Give it a name that ends in ``_target``, as SB3 does."""
         return copy.deepcopy(network, {id(self.preprocessor): self.preprocessor}).eval()
+
+    def make_habits(self, widths: Sequence[int], lr_schedule: Schedule) -> None:
+        """Build the classifier behind ``support``, if there is to be one."""
+        if self.support is not None:
+            encoder, style = self.make_encoder(), LayerStyle(self.activation_fn, self.style.layer_norm)
+            head = Head(encoder.features_dim, [*widths, *(self.head_arch or ())], self.action_codec.n_actions, style)
+            self.habits = Habits(encoder, head, Branches(self.action_codec.branches))
+            self.habits.optimizer = self.make_optimizer(self.habits.parameters(), lr_schedule)
+
+    def within_support(self, observations: Tensors) -> Tensors:
+        """The observations, with a mask that also rules out the choices that ``support`` does."""
+        if self.habits is None or not self.support:
+            return observations
+        return {**observations, MASK_KEY: self.habits.allowed(observations, self.support)}
 
     def warn_of_idle_options(self) -> None:
         """For the end of a constructor: ``layer_norm`` and ``dropout`` act on hidden layers, and there may be none."""

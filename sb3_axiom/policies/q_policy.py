@@ -62,6 +62,7 @@ class QPolicy(AxiomPolicy):
         self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
         self.q_net_target.eval().load_state_dict(self.q_net.state_dict())
         self.optimizer = self.make_optimizer(self.q_net.parameters(), lr_schedule)
+        self.make_habits(self.net_arch, lr_schedule)
         self.warn_of_idle_options()
         n_weights = sum(parameter.numel() for parameter in self.q_net.parameters())
         if n_weights > MANY_WEIGHTS and self.branches.n_branches >= MANY_BRANCHES and not shared_components:
@@ -111,7 +112,7 @@ class QPolicy(AxiomPolicy):
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         values = self.q_net.evaluate(observations)
         scores = values.means(self.tail)
-        choices = self.branches.greedy(scores, observations.get(MASK_KEY))
+        choices = self.branches.greedy(scores, self.within_support(observations).get(MASK_KEY))
         outputs = {"choices": choices, "q_values": scores / self.reward_scale.factor}
         if quantiles and self.is_distributional:
             outputs["quantiles"] = values.quantiles() / self.reward_scale.factor

@@ -1,0 +1,91 @@
+"""What the operator does in each logged state, and so how much of a policy the log covers."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_axiom.networks.branches import Branches
+from sb3_axiom.offline.ensemble import BATCH_SIZE, Ensemble, Trainer, halves, in_chunks
+from sb3_axiom.offline.logged import Logged
+from sb3_axiom.spaces import MASK_KEY
+
+#: The logged range of a parameter is cut into so many bins. Two values are alike in the same bin or in adjacent ones.
+N_BINS = 20
+#: An action is covered where the operator takes one like it with this chance, and so many times in as many such states
+#: as the log has rows. Where the choice is wide, this share of the commonest action's chance is enough.
+LEAST_CHANCE, LEAST_COUNT, LEAST_SHARE = 0.015, 30, 0.5
+MAX_UPDATES, MAX_EPOCHS = 3000, 25
+
+
+class Overlap(NamedTuple):
+    """How a policy's actions lie among the operator's, row by row."""
+
+    is_covered: np.ndarray
+    departs: np.ndarray
+    #: The importance ratio, with those of several branches added and not multiplied (Tang et al. 2022).
+    ratios: np.ndarray
+
+
+class Behaviour:
+    """A classifier over each branch's choices and each parameter's bins. No row is judged by a network that saw it."""
+
+    def __init__(self, logged: Logged, rng: np.random.Generator) -> None:
+        self.logged, codec, actions = logged, logged.action_codec, logged.steps.actions
+        self.n_choices, self.sizes = codec.n_branches, np.array([*codec.branches, *[N_BINS] * codec.n_parameters])
+        self.branches = Branches(self.sizes)
+        parameters = np.ma.array(actions[:, codec.n_branches :], mask=~logged.in_use(actions))
+        self.low = parameters.min(axis=0).filled(0) if codec.n_parameters else 0
+        self.width = np.maximum(parameters.max(axis=0).filled(0) - self.low, 1e-3) / N_BINS if codec.n_parameters else 1
+        self.taken, self.is_used = self._classes(actions), self._is_used(actions)
+        legal = np.ones((len(logged), self.branches.n_actions), bool)
+        if (mask := logged.steps.observations.get(MASK_KEY)) is not None:
+            legal[:, : codec.n_actions] = mask.reshape(len(logged), -1)
+        self._features, self._legal = logged.features, th.from_numpy(legal)
+        self._taken, self._counts = th.from_numpy(self.taken), th.from_numpy(self.is_used).float()
+
+        self.network, is_own = Ensemble(2, logged.features.shape[1], self.branches.n_actions), halves(logged.blocks, 2, rng)
+        self.network.reset(rng)
+        n_updates = min(MAX_EPOCHS * len(logged) // (2 * BATCH_SIZE) + 200, MAX_UPDATES)
+        Trainer(self.network, self._loss).train([np.flatnonzero(own) for own in is_own], n_updates, rng)
+        both = in_chunks(lambda rows: self._log_chances(rows).exp(), np.arange(len(logged)), 2)
+        #: ``[rows, branches, classes]``: the chance of an action like each.
+        self.chances = np.where(is_own[0, :, None, None], both[1], both[0])
+        bins = self.chances[:, self.n_choices :, :N_BINS]
+        habit = self.chances.argmax(axis=2)
+        if bins.size:
+            padded = np.pad(bins, ((0, 0), (0, 0), (1, 1)))
+            bins += padded[..., :-2] + padded[..., 2:]
+        #: The share of the steps on which the operator did something unlike what is usual there.
+        self.variation = float((self.is_used & ~self._are_alike(habit)).any(axis=1).mean())
+
+    def _log_chances(self, rows: th.Tensor) -> th.Tensor:
+        """``[members, batch, branches, classes]``."""
+        logits = self.network(self._features[rows]).flatten(0, 1)
+        legal = self.branches.legal(logits, self._legal[rows].flatten(0, 1))
+        return legal.log_softmax(dim=2).unflatten(0, rows.shape)
+
+    def _loss(self, rows: th.Tensor) -> th.Tensor:
+        return -(self._log_chances(rows).gather(3, self._taken[rows][..., None])[..., 0] * self._counts[rows]).mean()
+
+    def _classes(self, actions: np.ndarray) -> np.ndarray:
+        """A parameter up to half a bin outside the logged range is in the outer bin. One beyond that is in none."""
+        places = (actions[:, self.n_choices :] - self.low) / self.width
+        places = np.where(np.abs(places - N_BINS / 2) < (N_BINS + 1) / 2, places.clip(0, N_BINS - 1), -2)
+        return np.concatenate([actions[:, : self.n_choices], places * self.logged.in_use(actions)], axis=1).astype(np.int64)
+
+    def _is_used(self, actions: np.ndarray) -> np.ndarray:
+        return np.pad(self.logged.in_use(actions), ((0, 0), (self.n_choices, 0)), constant_values=True)
+
+    def _are_alike(self, classes: np.ndarray) -> np.ndarray:
+        return np.abs(classes - self.taken) <= (np.arange(len(self.sizes)) >= self.n_choices)
+
+    def overlap(self, actions: np.ndarray) -> Overlap:
+        """:param actions: A policy's, encoded but not clipped to the space."""
+        classes, is_used = self._classes(actions), self._is_used(actions)
+        is_known, is_alike = (classes >= 0) & (classes < self.sizes), self._are_alike(classes)
+        chances = np.take_along_axis(self.chances, (classes * is_known)[..., None], axis=2)[..., 0] * is_known
+        least = np.minimum(max(LEAST_CHANCE, LEAST_COUNT / len(actions)), LEAST_SHARE * self.chances.max(axis=2))
+        excess = np.where(is_used, is_alike / np.maximum(chances, least) - 1, 0)
+        ratios = np.prod([1 + part.sum(axis=1) for part in np.split(excess, [self.n_choices], axis=1)], axis=0)
+        return Overlap((~is_used | (chances >= least)).all(axis=1), (is_used & ~is_alike).any(axis=1), ratios)
