@@ -35,6 +35,7 @@ nav:
       - plugins/traplab/README.md
       - plugins/fleet/README.md
       - plugins/extraction/README.md
+      - plugins/operators/README.md
       - plugins/munchausen/README.md
       - plugins/iql/README.md
   - Reference: [api.md, benchmarks.md, architecture.md]

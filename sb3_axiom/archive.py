@@ -38,13 +38,8 @@ def open_archive(source: PathLike | IO[bytes], name: object = None) -> Iterator[
     """
     with zipfile.ZipFile(source) as archive:
         packed = archive.fp.seek(0, os.SEEK_END)  # type: ignore[union-attr]
-        unpacked, limit = sum(entry.file_size for entry in archive.infolist()), _limit(packed)
-        if unpacked > limit:
-            raise TooLargeError(
-                f"{name or archive.filename or 'the file'} would unpack from {packed / 1e6:,.1f} MB to "
-                f"{unpacked / 1e6:,.0f} MB, past the limit of {limit / 1e6:,.0f} MB; if that is its true size and you "
-                f"have the memory, set the environment variable {LIMIT_VARIABLE}={math.ceil(unpacked / 1e9)}"
-            )
+        unpacked = sum(entry.file_size for entry in archive.infolist())
+        check_unpacked(name or archive.filename or "the file", packed, unpacked)
         for entry in archive.infolist():
             try:
                 _check_entry(archive, entry)
@@ -58,6 +53,16 @@ def open_arrays(path: PathLike, name: object = None) -> Iterator[Mapping[str, np
     """``np.load(path)`` for an ``.npz``, with the checks and the errors of ``open_archive``. Nothing is unpickled."""
     with open(path, "rb") as file, open_archive(file, name), np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
         yield arrays
+
+
+def check_unpacked(name: object, packed: int, unpacked: int) -> None:
+    """Refuse a file of ``packed`` bytes that would unpack to more than the limit."""
+    if unpacked > (limit := _limit(packed)):
+        raise TooLargeError(
+            f"{name} would unpack from {packed / 1e6:,.1f} MB to {unpacked / 1e6:,.0f} MB, past the limit of "
+            f"{limit / 1e6:,.0f} MB; if that is its true size and you have the memory, set the environment variable "
+            f"{LIMIT_VARIABLE}={math.ceil(unpacked / 1e9)}"
+        )
 
 
 def _limit(packed: int) -> float:

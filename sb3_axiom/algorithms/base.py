@@ -23,7 +23,7 @@ from sb3_axiom.checks import check_integer, check_names, check_number, check_opt
 from sb3_axiom.compat.buffers import StockReplay
 from sb3_axiom.compat.defaults import policy_name, sb3_arguments
 from sb3_axiom.compat.files import StockFile
-from sb3_axiom.data import Transitions
+from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.normalization import reward_unit
 from sb3_axiom.envs.pipeline import describe_pipeline
@@ -504,7 +504,8 @@ class AxiomAlgorithm(Saved):
     def _encoded(self, source: Any, name: str) -> Any:
         if self._vec_normalize_env is not None and self.collector.env.normalizer is None:
             raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
-        logs, codec = Transitions.load(source), self.policy.observation_codec
+        spaces, codec = (self.observation_space, self.action_space), self.policy.observation_codec
+        logs = prepare(source, *spaces, self.codebook).log if self.codebook else Transitions.load(source)
         if codec.mask is None and isinstance(logs.observations, dict) and MASK_KEY in logs.observations:
             warnings.warn(
                 f"{name} has action masks, which a model without them ignores; for from_spaces, take the observation "

@@ -2,10 +2,11 @@
 
 from sb3_axiom import moved
 from sb3_axiom.data.account import Account, LogWarning
+from sb3_axiom.data.preparing import prepare
 from sb3_axiom.data.recording import record_demos
 from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.data.transitions import Transitions
 
-__all__ = ["Account", "EncodedSteps", "LogWarning", "Transitions", "record_demos"]
+__all__ = ["Account", "EncodedSteps", "LogWarning", "Transitions", "prepare", "record_demos"]
 
 __getattr__ = moved.getter(__name__)

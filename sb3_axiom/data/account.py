@@ -57,10 +57,15 @@ class Account:
 
     def note(self, kind: str, what: str, where: Origin | None = None, advice: str | None = None) -> None:
         """Add a note, unless ``where`` has no rows. With ``advice`` on what settles it, it is a warning."""
-        rows = [] if where is None or where.rows is None else np.sort(where.rows).tolist()
+        rows, places = [], []
+        for part in where.by_file() if where else ():
+            if part.rows is not None and len(part.rows):
+                own = np.sort(part.rows).tolist()
+                place = f"{'line' if part.in_lines else 'row'}{'s' * (len(own) > 1)} {listed(own)}"
+                places.append(f"{place} of {part.source}" if part.source else place)
+                rows += own
         if where is None or rows:
-            if where is not None:
-                what += f" ({'line' if where.in_lines else 'row'}{'s' * (len(rows) > 1)} {listed(rows)})"
+            what += f" ({'; '.join(places)})" if places else ""
             self.notes.append(
                 Note(kind, f"{what}; {advice}" if advice else what, len(rows), rows[:_SHOWN], bool(advice))
             )

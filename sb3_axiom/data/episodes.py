@@ -61,10 +61,15 @@ def only(
     account.note("dropped", what, origin.take(dropped), advice if rewards.any() else None)
     account.rows = n_rows
 
-    kept: dict[str, Any] = {name: take(values, steps) for name, values in fields.items()}
-    # The step before a dropped one is now the last of its episode.
-    kept["truncations"] |= (np.diff(steps, append=n_rows) > 1) & ~kept["terminations"]
-    return {**kept, "origin": origin.take(steps)}
+    return without(np.isin(np.arange(n_rows), dropped), {**fields, "origin": origin})
+
+
+def without(lost: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:
+    """``fields``, with their ``origin``, less some steps. The step before each is then the last of its episode."""
+    steps = np.flatnonzero(~lost)
+    kept: dict[str, Any] = {name: take(values, steps) for name, values in fields.items() if name != "origin"}
+    kept["truncations"] |= (np.diff(steps, append=len(lost)) > 1) & ~kept["terminations"]
+    return {**kept, "origin": fields["origin"].take(steps)}
 
 
 def successors(observations: Field, terminated: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:

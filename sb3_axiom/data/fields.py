@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,13 +37,25 @@ class Origin:
     rows: np.ndarray | None = None
     #: Whether those places are the lines of a text file.
     in_lines: bool = False
+    #: For several files: the origin of each, by the number that was added to its places.
+    parts: "dict[int, Origin] | None" = None
 
     def at(self, field: str, row: int) -> str:
         place = row if self.rows is None else self.rows[row]
+        if self.parts:
+            offset = max(offset for offset in self.parts if offset <= place)
+            return f"{self.parts[offset].at(field, place - offset)} of {self.parts[offset].source}"
         return f"{field} on line {place}" if self.in_lines else f"{field}[{place}]"
 
     def take(self, index: np.ndarray) -> "Origin":
-        return Origin(self.source, index if self.rows is None else self.rows[index], self.in_lines)
+        return replace(self, rows=index if self.rows is None else self.rows[index])
+
+    def by_file(self) -> "list[Origin]":
+        """These rows, by the file that they are in."""
+        if not self.parts or self.rows is None:
+            return [replace(self, source=None)]
+        offsets = np.array(list(self.parts))[np.searchsorted(list(self.parts), self.rows, "right") - 1]
+        return [part.take(self.rows[offsets == offset] - offset) for offset, part in self.parts.items()]
 
 
 def loose(name: object) -> str:

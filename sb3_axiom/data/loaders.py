@@ -4,19 +4,19 @@ import os
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from sb3_axiom.checks import check_names
+from sb3_axiom.data.account import listed
 from sb3_axiom.data.fields import Origin
 from sb3_axiom.data.libraries import open_minari, read_minari, read_sb3_buffer
 from sb3_axiom.data.npz import from_keys, read_npz
+from sb3_axiom.data.tables.kinds import kind_of
 from sb3_axiom.data.transitions import Transitions, errors_from
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def load_builtin(source: Any) -> Transitions | None:
@@ -27,6 +27,8 @@ def load_builtin(source: Any) -> Transitions | None:
         source = options.pop("path")
     if isinstance(source, str | os.PathLike):
         return _load_path(source, options)
+    if isinstance(source, list | tuple) and source:
+        return _load_several(source, options)
     if _is_instance(source, "pandas", "DataFrame"):
         check_names("Transitions.from_dataframe", options, _options_of(Transitions.from_dataframe))
         return Transitions.from_dataframe(source, **options)
@@ -46,9 +48,7 @@ def _load_path(source: str | os.PathLike[str], options: dict[str, Any]) -> Trans
     path, name = Path(source).expanduser(), os.fspath(source)
     if path.is_file():
         if is_table(path):
-            from sb3_axiom.data.tables.csv_file import read_csv
-
-            return _load(name, read_csv, path, options)
+            return _load_tables(name, [source], options)
         if path.suffix.lower() == ".npz" or _holds_arrays(path):
             return _load(name, read_npz, path, options)
     elif is_minari_folder(path):
@@ -58,8 +58,39 @@ def _load_path(source: str | os.PathLike[str], options: dict[str, Any]) -> Trans
     return None
 
 
+def _load_several(sources: Sequence[Any], options: dict[str, Any]) -> Transitions | None:
+    if len(sources) == 1:
+        return Transitions.load(sources[0], **options)
+    paths = [source for source in sources if isinstance(source, str | os.PathLike)]
+    for path in paths:
+        if not Path(path).expanduser().exists():
+            raise FileNotFoundError(f"{path}: no such file")
+    if not is_table_source(sources):
+        if not paths:
+            return None
+        raise ValueError(
+            f"only tables are read together, and {next(x for x in sources if not is_table_source(x))} is none"
+        )
+    return _load_tables(listed([os.fspath(path) for path in paths], 3) or "the tables", sources, options)
+
+
+def _load_tables(name: str, sources: Sequence[Any], options: dict[str, Any]) -> Transitions:
+    from sb3_axiom.data.tables.reading import read_tables
+
+    return _load(name, read_tables, sources, options)
+
+
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _TABLE_SUFFIXES and path.is_file() and not zipfile.is_zipfile(path)
+    return path.is_file() and kind_of(path) is not None
+
+
+def is_table_source(source: Any) -> bool:
+    """Whether this is a DataFrame, the path of a table, or a list of those."""
+    if isinstance(source, list | tuple):
+        return bool(source) and all(map(is_table_source, source))
+    if isinstance(source, str | os.PathLike):
+        return is_table(Path(source).expanduser())
+    return _is_instance(source, "pandas", "DataFrame")
 
 
 def is_minari_folder(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The ``.npz`` format, in our spelling and in those of other libraries."""
 
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,16 +16,19 @@ from sb3_axiom.data.account import Account
 from sb3_axiom.data.episodes import split_dones
 from sb3_axiom.data.fields import FIELDS, Origin, loose, numeric_infos
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
-from sb3_axiom.spaces import Arrays
+from sb3_axiom.spaces import Arrays, Codebook
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "format_version"
+_CODEBOOK_KEY = "codebook"
 # What zipfile and NumPy's header parser raise for damaged bytes.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError)
 
 
-def write_npz(path: PathLike, arrays: Arrays) -> None:
+def write_npz(path: PathLike, arrays: Arrays, codebook: Codebook | None = None) -> None:
     contents: dict[str, Any] = {_VERSION_KEY: FORMAT_VERSION, **arrays}
+    if codebook is not None:
+        contents[_CODEBOOK_KEY] = json.dumps(codebook.to_dict())
     with atomic_write(Path(path).expanduser()) as file:
         np.savez(file, **contents)
 
@@ -41,13 +45,28 @@ def read_npz(path: Path) -> dict[str, Any]:
             raise ValueError("the file is cut short, damaged or not an .npz archive; copy or save it again") from error
         for key in archive:
             # A bare "infos" is a pickled list of dicts, which the steps can do without.
-            is_used = key == _VERSION_KEY or (_field(key) and (_field(key) != "infos" or "/" in key))
+            is_used = (
+                key == _VERSION_KEY
+                or _is_codebook(archive, key)
+                or (_field(key) and (_field(key) != "infos" or "/" in key))
+            )
             arrays[key] = _read(archive, key) if is_used else None
     version = arrays.pop(_VERSION_KEY, np.array(FORMAT_VERSION))
     if version.size != 1 or version.dtype.kind not in "iu":
         raise ValueError(f"{_VERSION_KEY} must be one whole number, not {version!r:.80}")
     check_format_version("the file", "transitions", version.item(), FORMAT_VERSION)
-    return from_keys(arrays)
+    if arrays.get(_CODEBOOK_KEY) is None:
+        return from_keys(arrays)
+    try:
+        codebook = Codebook.from_dict(json.loads(arrays.pop(_CODEBOOK_KEY).item()))
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
+        raise ValueError(f"its {_CODEBOOK_KEY} is damaged ({error!r}); save the log again") from error
+    return {**from_keys(arrays), "codebook": codebook}
+
+
+def _is_codebook(archive: Any, key: str) -> bool:
+    """Another library's file may have anything under that key."""
+    return key == _CODEBOOK_KEY and _VERSION_KEY in archive
 
 
 def _read(archive: Any, key: str) -> np.ndarray:

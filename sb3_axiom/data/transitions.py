@@ -17,7 +17,7 @@ from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, 
 from sb3_axiom.data.npz import write_npz
 from sb3_axiom.data.steps import EncodedSteps
 from sb3_axiom.files import PathLike
-from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
+from sb3_axiom.spaces import ActionCodec, Arrays, Codebook, ObservationCodec
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +47,7 @@ class Transitions:
     :param infos: One number a step for each ``info`` field that was logged.
     :param origin: The file and rows that errors name.
     :param account: How the log was read: the columns used and passed over, the rows dropped or moved, and how episodes ended.
+    :param codebook: For a table: how its columns, categories and labels stand for these observations and actions.
     """
 
     observations: Field
@@ -58,6 +59,7 @@ class Transitions:
     infos: Arrays = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
     account: Account = field(default_factory=Account)
+    codebook: Codebook | None = None
 
     def __post_init__(self) -> None:
         for name in ("observations", "actions", "next_observations"):
@@ -89,9 +91,10 @@ class Transitions:
     def load(cls, source: Any, **options: Any) -> "Transitions":
         """Read logged steps with the first plugin that knows the source.
 
-        :param source: The path of an ``.npz`` or CSV file, a Minari dataset or its id, a replay buffer, a DataFrame, a
-            dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is returned as it is.
-        :param options: For a CSV file, those of ``from_dataframe``, ``separator``, ``encoding`` and ``header``.
+        :param source: The path of an ``.npz``, CSV, Parquet or Excel file, a Minari dataset or its id, a replay buffer,
+            a DataFrame, a list of tables, a dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is
+            returned as it is.
+        :param options: For tables, those of ``from_dataframe``, and ``separator``, ``encoding``, ``header`` and ``sheet``.
         """
         if isinstance(source, Mapping) and "path" in source:
             options = {**source, **options}
@@ -108,8 +111,8 @@ class Transitions:
         if is_path and not os.path.exists(os.path.expanduser(source)):
             raise FileNotFoundError(f"{source}: no such file")
         raise ValueError(
-            f"no loader reads {source if is_path else f'a {type(source).__name__}'}; give a Transitions, an .npz or "
-            ".csv file, a Minari id or a replay buffer, or use Transitions.from_arrays or .from_dataframe"
+            f"no loader reads {source if is_path else f'a {type(source).__name__}'}; give a Transitions, an .npz, "
+            ".csv, .parquet or .xlsx file, a Minari id or a replay buffer, or use Transitions.from_arrays or .from_dataframe"
         )
 
     @classmethod
@@ -125,6 +128,7 @@ class Transitions:
         *,
         origin: Origin | None = None,
         account: Account | None = None,
+        codebook: Codebook | None = None,
     ) -> "Transitions":
         """Logged steps from arrays, from dicts or tuples of arrays, or from lists with one value a step.
 
@@ -133,6 +137,7 @@ class Transitions:
         :param terminations: If None, no step terminates.
         :param truncations: If None, no episode is cut.
         :param account: For a loader: what it has to say of its own reading. Its warnings are issued here.
+        :param codebook: For a loader: what it learned about the columns.
         """
         origin, account = origin or Origin(), account or Account()
         fields: dict[str, Any] = {
@@ -149,6 +154,7 @@ class Transitions:
             log = cls(**with_successors(fields, origin, account), account=account)
         else:
             log = cls(**fields, next_observations=next_observations, origin=origin, account=account)
+        log.codebook = codebook
         account.warn(origin.source)
         return log
 
@@ -165,6 +171,8 @@ class Transitions:
         date_format: str | None = None,
         ends: str | None = None,
         max_gap: float | str | timedelta | None = None,
+        categories: str | Sequence[str] | None = None,
+        fill_blanks: bool = False,
     ) -> "Transitions":
         """Logged steps from a table with one row a step.
 
@@ -177,17 +185,21 @@ class Transitions:
         :param date_format: The ``strptime`` format of the first ``order`` column, where the values leave it open.
         :param ends: What an episode's end is when no flag marks it: ``"terminated"`` or ``"truncated"``.
         :param max_gap: Cut an episode where two rows lie further apart in ``order`` than this: a number or, for dates,
-            a duration such as ``"2h"``.
+            a duration such as ``"2h"``. With ``"auto"``, further than 1.5 times what nine steps in ten stay within.
+        :param categories: Columns to read as categories although they hold numbers, or very many texts.
+        :param fill_blanks: Fill a blank observation with its column's median, beside an input that says it was blank,
+            and cut the episode at a blank action or reward. A table with categories or labels of its own always is.
         """
-        from sb3_axiom.data.tables.frames import read_frame
+        from sb3_axiom.data.tables.reading import read_tables
 
-        options = {"action_labels": action_labels, "decimal": decimal, "date_format": date_format}
-        return cls.from_arrays(**read_frame(frame, columns, episode, order, **options, ends=ends, max_gap=max_gap))
+        options: dict[str, Any] = {"action_labels": action_labels, "decimal": decimal, "date_format": date_format}
+        options |= {"ends": ends, "max_gap": max_gap, "categories": categories, "fill_blanks": fill_blanks}
+        return cls.from_arrays(**read_tables([frame], columns=columns, episode=episode, order=order, **options))
 
     def save(self, path: PathLike) -> None:
         """Write an ``.npz`` file at exactly this path. An earlier file stays whole until the new one is."""
         arrays = {key: values for name, part in self._fields().items() for key, values in named(name, part).items()}
-        write_npz(path, arrays)
+        write_npz(path, arrays, self.codebook)
 
     def encode(
         self, observation_codec: ObservationCodec, action_codec: ActionCodec, name: str = "demos"
@@ -198,6 +210,12 @@ class Transitions:
         """
         with errors_from(f"{name} ({self.origin.source})" if self.origin.source else name):
             self.__post_init__()  # The attributes may have been replaced.
+            if self.codebook and self.codebook.invented_codes and self.codebook.stage != "prepared":
+                labels = next(column.labels for column in self.codebook.actions if column.labels)
+                raise ValueError(
+                    f"its actions are the labels {labels!s:.200}; give each label's number in the environment with "
+                    "action_labels="
+                )
             return encode(self, observation_codec, action_codec)
 
 

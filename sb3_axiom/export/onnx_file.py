@@ -18,7 +18,7 @@ from sb3_axiom.export.tracing import trace
 from sb3_axiom.export.verification import sample_inputs, verify
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.runtime.policy import METADATA_KEY, ONNX_FORMAT, OnnxPolicy
-from sb3_axiom.spaces import Arrays
+from sb3_axiom.spaces import Arrays, Codebook
 
 OPSETS = tuple(range(15, 21))
 #: The metadata has three examples, or one where an observation has more numbers than this.
@@ -62,6 +62,8 @@ def export_onnx(
         proto = trace(graph, inputs, outputs, int(opset))
         header = {"format_version": ONNX_FORMAT, **model_info(model), **contract.describe(), "opset": int(opset)}
         header |= {"user": dict(metadata or {}), "examples": _examples(inputs, outputs)}
+        if isinstance(codebook := getattr(model, "codebook", None), Codebook):
+            header["codebook"] = codebook.to_dict()
         onnx.helper.set_model_props(proto, {METADATA_KEY: json.dumps(header, separators=(",", ":")), **entries})
         content = proto.SerializeToString()
         verify(OnnxPolicy(content), graph, samples)

@@ -25,6 +25,7 @@ from sb3_axiom.learner.progress import FallingRate, Progress
 from sb3_axiom.learner.spec import AlgorithmSpec
 from sb3_axiom.learner.summary import library_versions, plain
 from sb3_axiom.replay import AxiomReplayBuffer
+from sb3_axiom.spaces import Codebook
 
 Self = TypeVar("Self", bound="Saved")
 
@@ -33,7 +34,7 @@ _LOCAL = ("demos", "tensorboard_log", "device", "verbose")
 #: What ``declared_state`` stands for, and what building a model makes again.
 _NOT_PICKLED = (
     *("progress", "policy_name", "env_pipeline", "_saved_statistics", "demos", "lr_schedule", "collector", "updater"),
-    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options"),
+    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options", "codebook"),
 )
 
 
@@ -47,6 +48,8 @@ class Saved(AlgorithmSpec):
     env_pipeline: dict[str, Any] | None = None
     #: The statistics of the VecNormalize it was saved under; ``vec_normalize_statistics()`` gives those in force.
     _saved_statistics: Statistics | None = None
+    #: For a model that was made from a log: how that log's columns stand for its observations and actions.
+    codebook: Codebook | None = None
 
     @abstractmethod
     def _attach(self, env: VecEnv) -> None: ...
@@ -82,6 +85,7 @@ class Saved(AlgorithmSpec):
             "policy_name": self.policy_name,
             "env_pipeline": self.env_pipeline,
             "statistics": self.vec_normalize_statistics(),
+            "codebook": self.codebook and self.codebook.to_dict(),
         }
 
     def info(self) -> dict[str, Any]:
@@ -211,6 +215,8 @@ class Saved(AlgorithmSpec):
         model = make(state["policy_name"] or data["policy_class"], None, device=device, _init_setup_model=False)
         vars(model).update(data | overrides, progress=Progress(**state["progress"]), env_pipeline=state["env_pipeline"])
         model._saved_statistics = state["statistics"]
+        if state.get("codebook"):
+            model.codebook = Codebook.from_dict(state["codebook"])
         model._check_arguments(overrides)
         if env is not None:
             env = model._wrap_env(env, model.verbose)

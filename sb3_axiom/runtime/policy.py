@@ -12,7 +12,7 @@ import onnxruntime as ort
 from sb3_axiom.checks import check_integer
 from sb3_axiom.files import PathLike, check_format_version
 from sb3_axiom.runtime.frames import FrameStack, State
-from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Codebook, Leaf, ObservationCodec
 
 ONNX_FORMAT = 1
 #: The entry of the file's metadata that holds ours, as JSON.
@@ -70,6 +70,8 @@ class OnnxPolicy:
         self.observation_codec = codec = ObservationCodec(self.metadata["observation_space"])
         self.action_codec = actions = ActionCodec(self.metadata["action_space"])
         self.frames = FrameStack(self.metadata["frame_stack"]) if self.metadata["frame_stack"] else None
+        #: For a model that was made from a log: how that log's columns stand for observations and actions.
+        self.codebook = Codebook.from_dict(self.metadata["codebook"]) if "codebook" in self.metadata else None
         self._n_stateless = 0
         self._masked: bool = self.metadata["masked"]
         forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
@@ -109,6 +111,46 @@ class OnnxPolicy:
             arrays, is_batch = self.check(observation, action_masks)
         actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
+
+    def decide(self, record: Mapping[str, Any]) -> Any:
+        """The decision for one row of the table that the policy was fitted to, as that table would hold it.
+
+        :param record: The row's cells by column name: numbers, text, and None or NaN for a blank. Others are passed over.
+        :return: A label or a number or, for an action of several columns, a dict of them by name.
+        """
+        codebook = self._need_codebook("decide")
+        if not hasattr(record, "items"):
+            raise TypeError(f"decide takes one row as a mapping by column name, not a {type(record).__name__}")
+        leaves = codebook.expand(codebook.read(record)[None])
+        observation = {leaf.name: leaves[leaf.name].reshape(leaf.shape) for leaf in self.observation_codec.leaves}
+        return codebook.decision(self.predict(observation)[0])
+
+    def unfamiliar(self, observation: Any) -> list[str]:
+        """The names of the inputs that lie outside what the policy's log had, where its decision is a guess.
+
+        Those are a number beyond the log's range, a new category, and a blank in a column that had none.
+
+        :param observation: A row as ``decide`` takes it, or one observation or a batch as ``predict`` does.
+        """
+        codebook = self._need_codebook("unfamiliar")
+        if not self._is_record(observation, codebook):
+            return codebook.unfamiliar(codebook.contract(self.observation_codec.batch(observation)[0]))
+        return codebook.unfamiliar(codebook.read(observation, strict=False)[None])
+
+    def _is_record(self, value: Any, codebook: Codebook) -> bool:
+        """A row has one cell for each column. A mapping with none of the observation's keys is a row that lacks some."""
+        if not hasattr(value, "items"):
+            return False
+        is_whole = all(column.name in value and np.ndim(value[column.name]) == 0 for column in codebook.inputs)
+        keys = {key for leaf in self.observation_codec.inputs for key in (leaf.name, *leaf.path[:1])}
+        return is_whole or not any(key in value for key in keys)
+
+    def _need_codebook(self, call: str) -> Codebook:
+        if self.codebook is None:
+            raise ValueError(
+                f"{call} needs a policy that was made from a log, by fit or from_logs: this file knows no columns or ranges"
+            )
+        return self.codebook
 
     def outputs(self, observation: Any, action_masks: np.ndarray | None = None) -> Arrays:
         """Every output of the file by name, batched as ``observation`` is. Frames must be stacked already."""

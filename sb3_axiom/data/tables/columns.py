@@ -37,6 +37,10 @@ class Layout:
     order: list[int]
     #: The fields, and ``episode`` and ``order``, whose columns the user has named, if only as ``[]``.
     named: frozenset[str] = frozenset()
+    #: For several files whose episodes do not run on from one to the next: the column that numbers them.
+    file: int | None = None
+    #: Whether a row with a time or a name but no values is an outage, and no error.
+    has_outages: bool = False
 
     @cached_property
     def values(self) -> list[int]:
@@ -49,6 +53,9 @@ class Layout:
     @cached_property
     def reward(self) -> int:
         return next(flattened(self.fields["rewards"]))
+
+    def positions(self, names: Any) -> list[int]:
+        return list(flattened(_finder(self.header)(names)))
 
     def names(self, columns: Any) -> list[str]:
         return [str(self.header[at]).strip() or f"(column {at + 1})" for at in flattened(columns)]

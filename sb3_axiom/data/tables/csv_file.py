@@ -2,23 +2,21 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_axiom.checks import check_flag, check_option
+from sb3_axiom.cells import NUMERIC, decimal_mark
 from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import Origin, loose
-from sb3_axiom.data.tables.cells import NUMERIC, decimal_mark
-from sb3_axiom.data.tables.columns import Layout, find_layout, flattened
+from sb3_axiom.data.fields import Origin
+from sb3_axiom.data.tables.columns import Layout
 from sb3_axiom.data.tables.header import find_header, is_header, split
-from sb3_axiom.data.tables.rows import read_table
 from sb3_axiom.data.tables.sieve import TAIL, find_steps, looks_like_step
+from sb3_axiom.data.tables.values import Table
 from sb3_axiom.text import decode
 
 _SAMPLE_CELLS = 5000
@@ -27,36 +25,24 @@ _NO_MARK = "\x01"
 
 
 def read_csv(
-    path: Path,
-    columns: Mapping[str, Any] | None = None,
-    episode: str | Sequence[str] | None = None,
-    order: str | Sequence[str] | None = None,
-    action_labels: Mapping[Any, float] | None = None,
-    decimal: str | None = None,
-    date_format: str | None = None,
-    separator: str | None = None,
-    encoding: str | None = None,
-    header: bool = True,
-    ends: str | None = None,
-    max_gap: Any = None,
-) -> dict[str, Any]:
-    """The arguments of ``Transitions.from_arrays``. The options are those of ``Transitions.from_dataframe``, and:
+    text: str,
+    find: Callable[[list[Any]], Layout],
+    mapped: set[str],
+    separator: str | None,
+    header: bool,
+    decimal: str | None,
+    date_format: str | None,
+) -> tuple[Table, Account]:
+    """The rows that hold steps.
 
-    :param separator: One character. By default, whichever of comma, semicolon, tab, bar and space fits the header.
-    :param encoding: By default UTF-8, UTF-16 or UTF-32, else Windows-1252.
-    :param header: If False, the columns are named by their positions, from 0.
+    :param find: Gives the layout of a header.
+    :param mapped: The names that the user has given, as ``loose`` spells them.
     """
-    check_option("decimal", decimal, (".", ",", None))
-    check_flag("header", header)
-    if separator is not None and not (isinstance(separator, str) and len(separator) == 1):
-        raise ValueError(f"separator must be one character, not {separator!r}")
-    text = _text(path.read_bytes(), encoding)
     with _cells_of_up_to(len(text)):
         lines = text.removesuffix("\n").split("\n")
-        mapped = {*map(loose, flattened([columns, episode, order]))} if header else set()
         separator, start = find_header(lines, separator, mapped)
         names, below = _names(lines, start, separator, header, mapped)
-        layout, account = find_layout(names, columns, episode, order), Account(format={"separator": separator})
+        layout, account = find(names), Account(format={"separator": separator})
         if header:
             _skip_titles(lines[:start], separator, layout, account)
             _check_quotes(lines, start, below, separator, layout)
@@ -77,10 +63,10 @@ def read_csv(
         skipinitialspace=True,
         low_memory=False,
     )
-    return read_table(frame, layout, origin, action_labels, decimal, date_format, ends, max_gap, account)
+    return Table(frame, layout, origin, decimal), account
 
 
-def _text(data: bytes, encoding: str | None) -> str:
+def text_of(data: bytes, encoding: str | None) -> str:
     try:
         text = data.decode(encoding) if encoding else decode(data)
     except (UnicodeDecodeError, LookupError) as error:

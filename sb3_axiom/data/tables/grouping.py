@@ -19,6 +19,8 @@ def find_episodes(table: Table, ends: np.ndarray, account: Account) -> np.ndarra
     """
     layout = table.layout
     episodes = np.zeros(len(table.frame), np.int64)
+    if layout.file is not None:
+        episodes = table.frame.iloc[:, layout.file].to_numpy(np.int64)
     for column in layout.episode:
         codes, distinct = pd.factorize(table.frame.iloc[:, column])
         names = distinct.astype(str).str.normalize("NFKC").str.strip()

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from sb3_axiom.cells import is_value
 from sb3_axiom.data.fields import loose
-from sb3_axiom.data.tables.cells import is_value
 from sb3_axiom.data.tables.columns import parse_name
 
 _SEPARATORS = ",;\t| "

@@ -99,7 +99,10 @@ class Order:
 
     def cuts(self, max_gap: Any) -> np.ndarray:
         """Whether each row, in order, is followed by a gap of more than ``max_gap``."""
-        if not (spans := self._spans()):
+        spans = self._spans()
+        if isinstance(max_gap, str) and max_gap == "auto":
+            return min(map(_outages, spans), key=np.sum, default=np.zeros(len(self.rows), bool))
+        if not spans:
             raise ValueError("max_gap needs one column of numbers or dates, or a date and a time; name it with order=")
         limit = _limit(max_gap, spans[0].dtype.kind == "m", self.names[0])
         return np.append(self._agreed("where max_gap cuts", [span > limit for span in spans]), False)
@@ -118,6 +121,14 @@ class Order:
             example = repr(_span(usual * _GAP)) if usual.dtype.kind == "m" else _span(usual * _GAP)
             advice = f"if rows are missing after those, cut there with max_gap={example}; if not, give a larger one"
             account.note("gap", what, self.table.origin.take(self.rows[gaps]), advice)
+
+
+def _outages(spans: np.ndarray) -> np.ndarray:
+    """Going by nine steps in ten, and not by the median, leaves weekends and an irregular clock uncut."""
+    taken = np.sort(spans[spans.astype(bool)])
+    if not len(taken):
+        return np.zeros(len(spans) + 1, bool)
+    return np.append(spans > taken[(len(taken) - 1) * 9 // 10] * _GAP, False)
 
 
 def _joined(times: Times) -> Times:

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from sb3_axiom.checks import check_option
 from sb3_axiom.data.account import Account, listed
 from sb3_axiom.data.episodes import breaks, count_ends, split_dones, with_successors
 from sb3_axiom.data.fields import Origin, apply, as_flags, named, take
+from sb3_axiom.data.filling import fill_in
 from sb3_axiom.data.tables.columns import FLAGS, Layout, follows
 from sb3_axiom.data.tables.grouping import find_episodes
 from sb3_axiom.data.tables.order import Order
 from sb3_axiom.data.tables.values import Table
+from sb3_axiom.data.tables.words import describe_columns, find_words
 
 _SAY_ENDS = (
     "name a column that flags the ends with columns={'terminations': ...}, or say what an unflagged end is with "
@@ -23,24 +23,23 @@ _SAY_LAST = "where the episode did terminate, flag it or pass ends='terminated';
 
 
 def read_table(
-    frame: pd.DataFrame,
-    layout: Layout,
-    origin: Origin,
+    table: Table,
+    account: Account,
     action_labels: Mapping[Any, float] | None,
-    decimal: str | None,
     date_format: str | None,
-    ends: str | None = None,
-    max_gap: Any = None,
-    account: Account | None = None,
+    ends: str | None,
+    max_gap: Any,
+    categories: Any,
+    fill_blanks: bool,
 ) -> dict[str, Any]:
     """The arguments of ``Transitions.from_arrays``, with each episode's rows adjacent and in order."""
-    check_option("decimal", decimal, (".", ",", None))
-    check_option("ends", ends, ("terminated", "truncated", None))
+    layout, origin = table.layout, table.origin
     if date_format is not None and not layout.order:
         raise ValueError("date_format is given, but no column orders the rows; name one with order=")
-    table, account = Table(frame, layout, origin, decimal), account or Account()
     _note_columns(table, account)
+    table.words = find_words(table, layout.positions(categories), action_labels is not None, fill_blanks)
     fields = _with_flags(table.fields(action_labels), origin, account)
+    codebook = describe_columns(table, fields, action_labels)
 
     flagged = fields["terminations"] | fields["truncations"]
     episodes = find_episodes(table, flagged, account)
@@ -48,17 +47,21 @@ def read_table(
     order.note_moves(account)
     fields = {name: take(values, order.rows) for name, values in fields.items()}
     origin = origin.take(order.rows)
-    gaps = np.zeros(len(frame), bool) if max_gap is None else order.cuts(max_gap)
+    gaps = np.zeros(len(episodes), bool) if max_gap is None else order.cuts(max_gap)
     if max_gap is None and "next_observations" not in fields:
         order.note_gaps(account)
+    if isinstance(max_gap, str) and max_gap == "auto":
+        account.note("gap", "cut episodes at gaps in the clock", origin.take(np.flatnonzero(gaps)))
     _end_episodes(fields, np.diff(episodes[order.rows], append=-1) != 0, gaps, ends, layout, account)
 
     if "next_observations" in fields:
         fields["origin"] = origin
     else:
         fields = with_successors(fields, origin, account, None if ends else _SAY_LAST)
+    if codebook is not None and (fill_blanks or table.words):
+        return {**fill_in(fields, codebook, account), "account": account}
     _note_blanks(fields, account)
-    return {**fields, "account": account}
+    return {**fields, "account": account, "codebook": codebook}
 
 
 def _note_columns(table: Table, account: Account) -> None:
@@ -94,7 +97,7 @@ def _end_episodes(
     fields: dict[str, Any], last: np.ndarray, gaps: np.ndarray, ends: str | None, layout: Layout, account: Account
 ) -> None:
     """Flag the ends that the table does not: each episode's ``last`` row, and the rows before ``gaps``."""
-    account.ends = count_ends(fields, episode=last & bool(layout.episode), gap=gaps)
+    account.ends = count_ends(fields, episode=last & bool(layout.episode or layout.file), gap=gaps)
     if ends == "terminated":
         if "next_observations" in fields:
             last = last | breaks(fields["observations"], fields["next_observations"])
@@ -119,5 +122,9 @@ def _note_blanks(fields: dict[str, Any], account: Account) -> None:
     # In a hybrid action, the parameters of the choices not taken may be blank.
     is_one_action = not isinstance(fields["actions"], dict) and fields["actions"].ndim == 1
     for name in ("observations", "actions", "rewards", "next_observations"):
-        advice = "a model refuses them, so fill them in" if name != "actions" or is_one_action else None
+        advice = (
+            "a model refuses them, so fill them in, or pass fill_blanks=True"
+            if name != "actions" or is_one_action
+            else None
+        )
         account.note("blank", f"some {name} are blank", fields["origin"].take(_blank_rows(fields[name])), advice)

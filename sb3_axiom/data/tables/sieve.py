@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from sb3_axiom.cells import NUMERIC, is_value
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.fields import Origin, loose
-from sb3_axiom.data.tables.cells import NUMERIC, is_value
 from sb3_axiom.data.tables.columns import Layout
 
 #: How many of a table's last rows may be totals or a footer.
@@ -105,7 +105,7 @@ def _settle_text(kinds: np.ndarray, odd: Mapping[int, list[str]], layout: Layout
         )
         if (is_below_header and not any(map(NUMERIC.match, filled[:1]))) or (is_remark and not first < row < last):
             continue
-        if is_bare and row < last:
+        if is_bare and row < last and not layout.has_outages:
             raise ValueError(
                 f"{origin.at('the row', row)} has no observation, action or reward, and skipping it would join the rows "
                 "around it; fill it in, or delete it and flag the row before as truncated, or start a remark with #"

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from sb3_axiom.cells import VECTOR, decimal_mark, label_key, parse_number
 from sb3_axiom.checks import suggestion
 from sb3_axiom.data.fields import Origin, as_field
-from sb3_axiom.data.tables.cells import VECTOR, decimal_mark, parse_number
 from sb3_axiom.data.tables.columns import Columns, Layout, flattened
 from sb3_axiom.data.tables.dates import parse_dates
 
@@ -44,6 +44,8 @@ class Table:
         self.is_text = is_text = [not is_numeric_dtype(dtype) for dtype in frame.dtypes]
         sample = frame.iloc[:: len(frame) // _SAMPLE + 1, [at for at in layout.values if is_text[at]]].to_numpy(object)
         self.decimal = decimal or decimal_mark(cell for cell in sample.ravel() if isinstance(cell, str))
+        #: For each column of categories or labels, its words. A cell is read as its word's position.
+        self.words: dict[int, list[str]] = {}
 
     def at(self, column: int, row: int) -> str:
         return self.origin.at(f"column {self.layout.header[column]!r}", row)
@@ -53,14 +55,21 @@ class Table:
         labels = _checked_labels(action_labels)
         is_one_action = len(list(flattened(self.layout.fields["actions"]))) == 1
 
+        def is_text(at: int) -> bool:
+            return self.is_text[at] or at in self.words
+
         def read(columns: Columns, is_action: bool) -> Any:
             if isinstance(columns, dict):
                 return {key: read(part, is_action) for key, part in columns.items()}
-            if isinstance(columns, list) and not (is_action or any(self.is_text[at] for at in flattened(columns))):
+            if isinstance(columns, list) and not (is_action or any(map(is_text, flattened(columns)))):
                 return self.frame.iloc[:, list(flattened(columns))].to_numpy(np.float64, na_value=np.nan)
             if isinstance(columns, list):
                 return np.column_stack([read(part, is_action) for part in columns])
             cells = self.frame.iloc[:, columns]
+            if columns in self.words:
+                positions = {label_key(word): at for at, word in enumerate(self.words[columns])}
+                codes, distinct = pd.factorize(cells)
+                return np.array([*(positions.get(label_key(cell), np.nan) for cell in distinct), np.nan], float)[codes]
             if is_numeric_dtype(cells):
                 # With several action columns, a column of numbers is a parameter and not a label.
                 return self._numbers(cells, columns, self.decimal, labels if is_action and is_one_action else None)
@@ -108,7 +117,10 @@ class Table:
                 else:
                     numbers[code] = cell if isinstance(cell, Real) else parse_number(str(cell), decimal)
             except ValueError as error:
-                hint = "" if labels is None else "; give each label's number with action_labels="
+                hint = "; give each label's number with action_labels="
+                if labels is None:
+                    is_input = column in flattened(self.layout.fields["observations"])
+                    hint = f"; if it is a category, pass categories={self.layout.names(column)}" * is_input
                 hint = f" or one of action_labels; {suggestion(_label(cell), labels)}" if labels else hint
                 where = self.at(column, int(np.argmax(codes == code)) * len(self.frame) // len(cells))
                 raise ValueError(f"{where}: {cell!r:.80} {error}{hint * str(error).endswith('number')}") from None

@@ -1,8 +1,10 @@
-"""Numbers as people and spreadsheets write them."""
+"""Numbers and labels as people and spreadsheets write them."""
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
+from numbers import Real
 
 _WORDS = {
     **dict.fromkeys(("true", "yes", "y", "t", "wahr", "vrai", "verdadero"), 1.0),
@@ -25,6 +27,19 @@ _FORMS = {
     )
     for mark, group in (".,", ",.")
 }
+# "None" and "NA" may be categories.
+_NO_LABEL = ("", "nan", "nat", "<na>", "n/a", "#n/a", "null", "\\n")
+_WHOLE = re.compile(r"([-+]?\d+)\.0*")
+
+
+def label_key(cell: object) -> str | None:
+    """What all spellings of one category or label share, whatever their case and spacing. None for a blank."""
+    if isinstance(cell, Real) and not isinstance(cell, int):
+        cell = float(cell)
+    text = "" if cell is None else " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
+    # A column of whole numbers turns into floats as soon as one cell is blank.
+    whole = _WHOLE.fullmatch(text)
+    return None if text in _NO_LABEL else whole[1] if whole else text
 
 
 def _bare(text: str) -> str:

@@ -1,0 +1,132 @@
+"""A log's observations with no blank left: measuring its columns, or rewriting it in another codebook's terms."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.cells import label_key
+from sb3_axiom.checks import suggestion
+from sb3_axiom.data.account import Account
+from sb3_axiom.data.decisions import blank_actions
+from sb3_axiom.data.episodes import without
+from sb3_axiom.data.fields import Field
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook
+from sb3_axiom.spaces.codebook import InputColumn
+
+#: The arguments of ``Transitions``, but for the account.
+Fields = dict[str, Any]
+SIDES = ("observations", "next_observations")
+#: An observation of more numbers than this, and with no names of its own, is a picture, and gets no codebook.
+_MOST_ENTRIES = 1000
+
+
+def numbered(observations: Field) -> Codebook | None:
+    """A codebook for a log that is no table, with names such as ``obs[0]`` and ``arm.angle``."""
+    leaves = observations if isinstance(observations, dict) else {PLAIN_KEY: observations}
+    if sum(values[0].size for values in leaves.values()) > _MOST_ENTRIES:
+        return None
+    return Codebook(
+        [
+            InputColumn(f"{leaf}[{at}]" if values[0].size > 1 else leaf, leaf)
+            for leaf, values in leaves.items()
+            for at in range(values[0].size)
+        ]
+    )
+
+
+def as_read(codebook: Codebook) -> Codebook:
+    """The codebook of observations that hold readings, with one entry for each column."""
+    return Codebook([InputColumn(column.name, column.leaf) for column in codebook.inputs])
+
+
+def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | None = None) -> Fields:
+    """``fields`` without the steps that an outage has emptied, with other blanks filled, and with their ``codebook``.
+
+    :param own: The codebook of ``fields``.
+    :param target: The one to fill by. By default ``own``, measured on these steps.
+    """
+    reader = as_read(own) if own.stage == "named" else own
+    readings = {side: reader.contract(fields[side]) for side in SIDES}
+    lost = np.isnan(fields["rewards"])
+    if own.stage == "named":
+        lost |= blank_actions(fields["actions"], own.actions)
+    is_input = [column.leaf != MASK_KEY for column in own.inputs]
+    if sum(is_input) > 1:
+        before, after = (np.isnan(readings[side][:, is_input]).all(axis=1) for side in SIDES)
+        lost |= before | (after & ~fields["terminations"])
+    if lost.all():
+        raise ValueError("every step has a blank action, reward or observation; are those the right columns?")
+    if lost.any():
+        what = "dropped steps with no action, no reward or no observation at all, and cut their episodes there"
+        account.note("dropped", what, fields["origin"].take(np.flatnonzero(lost)))
+        fields, readings = without(lost, fields), {side: values[~lost] for side, values in readings.items()}
+        account.steps = account.steps and len(fields["rewards"])
+
+    if target is None:
+        target = _measured(own, np.concatenate(list(readings.values())))
+    else:
+        readings = {side: _translated(values, own, target) for side, values in readings.items()}
+        target = replace(own, inputs=target.inputs, stage=own.stage if own.stage != "named" else "filled")
+    _note_fills(target, readings["observations"], fields, account)
+    is_plain = all(column.categories is None and not column.had_blanks for column in (*own.inputs, *target.inputs))
+    is_same = [x.name for x in own.inputs] == [x.name for x in target.inputs]
+    if not (is_plain and is_same) or any(np.isnan(values).any() for values in readings.values()):
+        for side, values in readings.items():
+            leaves = target.expand(values)
+            fields = {**fields, side: leaves[PLAIN_KEY] if list(leaves) == [PLAIN_KEY] else leaves}
+    return {**fields, "codebook": target}
+
+
+def _measured(codebook: Codebook, readings: np.ndarray) -> Codebook:
+    def measured(column: InputColumn, values: np.ndarray) -> InputColumn:
+        known = values[np.isfinite(values)]
+        if column.leaf == MASK_KEY:
+            return column
+        if not len(known):
+            raise ValueError(f"column {column.name!r} is blank on every row; leave it out of the observations")
+        column = replace(column, had_blanks=bool(np.isnan(values).any()))
+        if column.categories is not None:
+            return column
+        return replace(column, low=float(known.min()), high=float(known.max()), fill=float(np.median(known)))
+
+    inputs = [measured(column, values) for column, values in zip(codebook.inputs, readings.T, strict=True)]
+    return replace(codebook, inputs=inputs, stage="filled")
+
+
+def _translated(readings: np.ndarray, own: Codebook, target: Codebook) -> np.ndarray:
+    """The readings of ``target``'s columns."""
+    positions = {label_key(column.name): at for at, column in enumerate(own.inputs)}
+    if not (own.roles and target.roles) and len(own.inputs) == len(target.inputs):  # One of the two has no names.
+        positions = {label_key(column.name): at for at, column in enumerate(target.inputs)}
+    result = np.empty((len(readings), len(target.inputs)))
+    for at, column in enumerate(target.inputs):
+        if (source := positions.get(label_key(column.name))) is None:
+            raise ValueError(
+                f"the policy needs the column {column.name!r}, which is not among the log's observations; "
+                f"{suggestion(column.name, (x.name for x in own.inputs)):.400}"
+            )
+        result[:, at], words = readings[:, source], own.inputs[source].categories
+        if words is not None or column.categories is not None:
+            distinct, index = np.unique(readings[:, source], return_inverse=True)
+            cells = [x if words is None or math.isnan(x) else words[int(x)] for x in distinct.tolist()]
+            found = np.array([column.read(cell, own.decimal) for cell in cells])
+            if np.isinf(found).any():
+                raise column.unknown(cells[np.isinf(found).argmax()])
+            result[:, at] = found[index]
+    return result
+
+
+def _note_fills(codebook: Codebook, readings: np.ndarray, fields: Fields, account: Account) -> None:
+    for column, values in zip(codebook.inputs, readings.T, strict=True):
+        if column.leaf != MASK_KEY and (blank := np.isnan(values)).any():
+            how = "no category" if column.fill is None else f"its median, {column.fill:g}"
+            flag = (
+                "with an input that says it was blank"
+                if column.had_blanks
+                else "which the policy cannot tell from a value"
+            )
+            what = f"read a blank {column.name} as {how}, {flag}"
+            if not any(note.text.startswith(what) for note in account.notes):
+                account.note("blank", what, fields["origin"].take(np.flatnonzero(blank)))

@@ -1,0 +1,176 @@
+"""``prepare``: a log that a model can learn from with no environment, and its spaces."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import fields as dataclass_fields
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_axiom.data import decisions
+from sb3_axiom.data.account import Account
+from sb3_axiom.data.fields import Field, apply
+from sb3_axiom.data.filling import SIDES, Fields, fill_in, numbered
+from sb3_axiom.data.loaders import is_table_source
+from sb3_axiom.data.transitions import Transitions, errors_from
+from sb3_axiom.spaces import MASK_KEY, Codebook
+
+#: How ``prepare`` reads a table, unless the source says otherwise.
+TABLE_DEFAULTS = {"fill_blanks": True, "max_gap": "auto"}
+
+
+class Prepared(NamedTuple):
+    log: Transitions
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+
+def prepare(
+    source: Any,
+    observation_space: spaces.Space | None = None,
+    action_space: spaces.Space | None = None,
+    codebook: Codebook | None = None,
+) -> Prepared:
+    """A log with no blank, whose actions are those of a space, with the spaces that it shows.
+
+    A log that was prepared before comes back as it is. The source is never changed.
+
+    :param source: Whatever ``Transitions.load`` takes. A table is read with ``fill_blanks=True`` and ``max_gap="auto"``.
+    :param observation_space: Takes the place of the log's own.
+    :param action_space: The same.
+    :param codebook: A policy's. The log is rewritten with that policy's categories, labels and fill values, and a
+        table's columns are those that the policy was fitted to, unless the source names others.
+    """
+    log = Transitions.load(_with_defaults(source, codebook))
+    own = log.codebook
+    is_done = own is not None and own.stage == "prepared" and codebook in (None, own)
+    if not is_done or (own and own.actions and not _fits(action_space, decisions.space_of(own.actions))):
+        with errors_from(log.origin.source or "the log"):
+            log = _prepared(log, action_space, codebook)
+    if action_space is None:
+        columns = log.codebook.actions if log.codebook else []
+        action_space = decisions.space_of(columns) if columns else _action_space(log)
+    if observation_space is None:
+        observation_space = _observation_space(log)
+    return Prepared(log, observation_space, action_space)
+
+
+def _fits(given: spaces.Space | None, own: spaces.Space) -> bool:
+    return given is None or given == own
+
+
+def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
+    options = dict(source) if isinstance(source, Mapping) and "path" in source else {"path": source}
+    if not is_table_source(options["path"]):
+        return source
+    defaults: dict[str, Any] = dict(TABLE_DEFAULTS)
+    if codebook is not None and codebook.roles:
+        leaves: dict[str, list[str]] = {}
+        for column in codebook.inputs:
+            leaves.setdefault(column.leaf, []).append(column.name)
+        inputs = leaves if len(leaves) > 1 else next(iter(leaves.values()))
+        columns = {"observations": inputs, "rewards": codebook.roles["rewards"][0]}
+        if codebook.actions:
+            columns["actions"] = [column.name for column in codebook.actions]
+        if "observations" not in (options.get("columns") or {}):
+            defaults["categories"] = [column.name for column in codebook.inputs if column.categories is not None]
+        options["columns"] = columns | dict(options.get("columns") or {})
+        defaults |= {role: codebook.roles[role] for role in ("episode", "order") if codebook.roles[role]}
+    return defaults | options
+
+
+def _prepared(log: Transitions, action_space: spaces.Space | None, target: Codebook | None) -> Transitions:
+    fields = {field.name: getattr(log, field.name) for field in dataclass_fields(log)}
+    account = copy.deepcopy(fields.pop("account"))
+    own = fields.pop("codebook")
+    if own is None and target is not None and target.roles:  # Steps that were recorded in the policy's own terms.
+        return replace(log, codebook=target)
+    if (own := own or numbered(log.observations)) is None:
+        return log
+    if shared := {column.name for column in own.inputs} & {column.name for column in own.actions}:
+        raise ValueError(
+            f"the observation holds the action's own column, {min(shared)!r}, which is not known before deciding; "
+            "leave it out of the observations"
+        )
+    if own.stage == "named" or target is not None:
+        fields = fill_in(fields, own, account, target)
+        own = fields.pop("codebook")
+    if own.roles:  # One column is a vector of one.
+        fields |= {side: apply(lambda x: x.reshape(len(x), -1), fields[side]) for side in SIDES}
+    if own.actions:
+        fields["actions"], own = _settled(fields, own, action_space, target, account)
+    own = replace(own, stage="prepared")
+    is_target = target is not None and (target.inputs, target.actions) == (own.inputs, own.actions)
+    return Transitions(**fields, account=account, codebook=target if is_target else own)
+
+
+def _settled(
+    fields: Fields, own: Codebook, space: spaces.Space | None, target: Codebook | None, account: Account
+) -> tuple[Field, Codebook]:
+    cells, columns = fields["actions"], own.actions
+    if own.stage == "prepared":
+        cells, columns = decisions.unsettled(decisions.to_cells(cells, columns), columns)
+    cells = cells.reshape(len(cells), -1)
+    settled = target.actions if target and target.actions else decisions.settle(cells, columns, space)
+    if not settled:
+        return cells, replace(own, actions=[])
+    cells = decisions.translated(cells, columns, settled)
+    if target is not None:
+        cells, rows = decisions.clipped(cells, settled)
+        account.note("moved", "took actions beyond the policy's range to be at its edge", fields["origin"].take(rows))
+    if not any(x.labels is not None or any(map(decisions.varies, x.ranges)) for x in settled):
+        raise ValueError("the log has one action only, so it cannot show what another would have done")
+    actions = decisions.to_actions(cells, settled, space or decisions.space_of(settled))
+    return actions, replace(own, actions=settled)
+
+
+def _observation_space(log: Transitions) -> spaces.Space:
+    def leaf(name: str, *sides: np.ndarray) -> spaces.Space:
+        shape, dtype = sides[0].shape[1:], sides[0].dtype
+        if name == MASK_KEY:
+            return spaces.MultiBinary(sides[0][0].size)
+        if dtype == np.uint8 and len(shape) == 3:
+            return spaces.Box(0, 255, shape, np.uint8)
+        if dtype.kind in "iub" and not shape:
+            low, high = min(0, *(int(x.min()) for x in sides)), max(int(x.max()) for x in sides)
+            return spaces.Discrete(high - low + 1, start=low)
+        return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+    before, after = log.observations, log.next_observations
+    if isinstance(before, dict):
+        return spaces.Dict([(name, leaf(name, x, after[name] if name in after else x)) for name, x in before.items()])
+    return leaf("", before, np.asarray(after))
+
+
+def _action_space(log: Transitions) -> spaces.Space:
+    """The space of actions that are no table's columns. Whole numbers are an environment's codes, and count from 0."""
+    mask = log.observations.get(MASK_KEY) if isinstance(log.observations, dict) else None
+
+    def leaf(values: np.ndarray) -> spaces.Space:
+        known = values[~np.isnan(values).any(axis=tuple(range(1, values.ndim)))]
+        if not known.size:
+            return spaces.Box(-1, 1, (0,))
+        low, high = known.min(axis=0), known.max(axis=0)
+        if values.dtype.kind == "f" and not (values.ndim == 1 and (known == np.round(known)).all()):
+            return spaces.Box(*(np.atleast_1d(x).astype(np.float32) for x in (low, high)))
+        start = np.minimum(low, 0).astype(int)
+        if start.size > 1:
+            return spaces.MultiDiscrete(high - start + 1, start=start)
+        return spaces.Discrete(
+            int(high.item()) - start.item() + 1 if mask is None else mask[0].size, start=start.item()
+        )
+
+    def nested(parts: dict[str, np.ndarray]) -> spaces.Space:
+        if "" in parts:
+            return leaf(parts[""])
+        groups: dict[str, dict[str, np.ndarray]] = {}
+        for name, values in parts.items():
+            groups.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = values
+        if not all(key.isdigit() for key in groups):
+            return spaces.Dict({key: nested(group) for key, group in groups.items()})
+        empty = {"": np.zeros((0, 0))}
+        return spaces.Tuple([nested(groups.get(str(at), empty)) for at in range(max(map(int, groups)) + 1)])
+
+    return nested(log.actions if isinstance(log.actions, dict) else {"": log.actions})

@@ -1,0 +1,230 @@
+"""``Codebook``: how the columns of a table stand for observations and actions. ``docs/formats.md`` describes its JSON."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.cells import label_key, parse_number
+from sb3_axiom.checks import suggestion
+from sb3_axiom.files import check_format_version
+from sb3_axiom.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays
+
+CODEBOOK_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    """A column of the observation. Its *reading* is its number, or the position of its category, and NaN for a blank.
+
+    :param leaf: The part of the observation that it goes into.
+    :param categories: For text: each category takes one entry, which is 1 on its rows. A blank leaves them all 0.
+    :param low: The least number that the log had.
+    :param high: The greatest.
+    :param fill: The number that stands in for a blank: the log's median.
+    :param had_blanks: Whether the log had any. One more entry, after all the leaf's others, is then 1 for a blank.
+    """
+
+    name: str
+    leaf: str = PLAIN_KEY
+    categories: list[str] | None = None
+    low: float | None = None
+    high: float | None = None
+    fill: float | None = None
+    had_blanks: bool = False
+
+    @cached_property
+    def positions(self) -> dict[str | None, float]:
+        return {None: math.nan} | {label_key(name): at for at, name in enumerate(self.categories or ())}
+
+    def read(self, cell: Any, decimal: str | None) -> float:
+        """The reading of one cell. An unknown category is infinite."""
+        if self.categories is not None:
+            return self.positions.get(label_key(cell), math.inf)
+        try:
+            if label_key(cell) is None:
+                return math.nan
+            number = float(cell) if isinstance(cell, Real) else parse_number(str(cell), decimal)
+        except ValueError as error:
+            raise ValueError(f"column {self.name!r}: {cell!r:.80} {str(error).partition(';')[0]}") from None
+        if math.isinf(number):
+            raise ValueError(f"column {self.name!r}: {cell!r:.80} is not finite")
+        return number
+
+    def unknown(self, cell: Any) -> ValueError:
+        return ValueError(
+            f"column {self.name!r} has the category {cell!r:.80}, which the policy's log did not have; "
+            f"it had {', '.join(map(repr, self.categories or ())):.400}"
+        )
+
+
+@dataclass(frozen=True)
+class ActionColumn:
+    """A column of the action: a choice, or a number in its own units.
+
+    :param labels: For a choice, each one's text or number in the table.
+    :param codes: For a choice, each one's number in the action.
+    :param ranges: For a number, its least and greatest value. Beside one choice there is a pair for each label, or None
+        where that leaves the cell blank. A number that does not vary is no part of the action.
+    """
+
+    name: str
+    labels: list[Any] | None = None
+    codes: list[float] | None = None
+    ranges: list[list[float] | None] = field(default_factory=list)
+
+
+def varies(bounds: list[float] | None) -> bool:
+    return bounds is not None and bounds[0] < bounds[1]
+
+
+def n_owners(columns: Sequence[ActionColumn]) -> int:
+    """How many sets of parameters the action has: one for each label of its choice, or one for all."""
+    return max(1, *(len(column.ranges) for column in columns))
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """What was learned about a log's columns. It goes from the log to the model, and into each file of the model.
+
+    :param actions: Empty where the action is not made of plain columns.
+    :param decimal: The table's decimal mark, for numbers that come as text.
+    :param roles: The table's columns for ``rewards``, ``episode`` and ``order``.
+    :param stage: ``"named"`` as read, ``"filled"`` once the inputs are measured and no blank is left, and ``"prepared"``
+        once the actions are those of a space.
+    :param invented_codes: Whether the reader numbered the action's labels, so that no environment means the same by them.
+    """
+
+    inputs: list[InputColumn]
+    actions: list[ActionColumn] = field(default_factory=list)
+    decimal: str | None = None
+    roles: dict[str, list[str]] = field(default_factory=dict)
+    stage: str = "named"
+    invented_codes: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": CODEBOOK_FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Codebook":
+        fields = dict(data)
+        check_format_version("the file", "codebook", fields.pop("format_version"), CODEBOOK_FORMAT)
+        fields["inputs"] = [InputColumn(**column) for column in data["inputs"]]
+        fields["actions"] = [ActionColumn(**column) for column in data["actions"]]
+        return cls(**fields)
+
+    # Observations
+
+    @cached_property
+    def _entries(self) -> dict[str, list[tuple[int, int | None]]]:
+        """For each entry of each leaf: its column, and a category's position, None for the number or -1 for the flag."""
+        entries: dict[str, list[tuple[int, int | None]]] = {}
+        for at, column in enumerate(self.inputs):
+            parts: Sequence[int | None] = [None] if column.categories is None else range(len(column.categories))
+            entries.setdefault(column.leaf, []).extend((at, part) for part in parts)
+        for at, column in enumerate(self.inputs):
+            if column.had_blanks:
+                entries[column.leaf].append((at, -1))
+        return entries
+
+    def names(self, leaf: str = PLAIN_KEY) -> list[str]:
+        """A name for each entry of the observation, such as ``Stock``, ``Weather = rain`` and ``Stock is blank``."""
+
+        def name(column: InputColumn, part: int | None) -> str:
+            if part is None:
+                return column.name
+            return f"{column.name} is blank" if part < 0 else f"{column.name} = {(column.categories or [])[part]}"
+
+        return [name(self.inputs[at], part) for at, part in self._entries[leaf]]
+
+    def read(self, record: Mapping[str, Any], strict: bool = True) -> np.ndarray:
+        """One row of readings, from a mapping by column name. Other keys are passed over.
+
+        :param strict: Refuse an unknown category.
+        """
+        cells = {str(name).strip(): cell for name, cell in record.items()}
+        readings = np.empty(len(self.inputs))
+        for at, column in enumerate(self.inputs):
+            if column.name not in cells:
+                raise ValueError(
+                    f"the record has no column {column.name!r} (give None for a blank); {suggestion(column.name, cells):.400}"
+                )
+            readings[at] = column.read(cells[column.name], self.decimal)
+            if strict and np.isinf(readings[at]):
+                raise column.unknown(cells[column.name])
+        return readings
+
+    def expand(self, readings: np.ndarray) -> Arrays:
+        """Observations by leaf, each ``[rows, entries]``, from ``[rows, columns]`` of readings."""
+
+        def entry(at: int, part: int | None) -> np.ndarray:
+            values, fill = readings[:, at], self.inputs[at].fill
+            if part is None:
+                return values if fill is None else np.where(np.isnan(values), fill, values)
+            return np.isnan(values) if part < 0 else values == part
+
+        return {
+            leaf: np.stack([entry(*each) for each in entries], axis=1, dtype=np.float64)
+            for leaf, entries in self._entries.items()
+        }
+
+    def contract(self, observations: Any) -> np.ndarray:
+        """The inverse of ``expand``, from a batch of observations: an array, or arrays by leaf."""
+        leaves = observations if isinstance(observations, Mapping) else {PLAIN_KEY: observations}
+        n_rows = len(leaves[self.inputs[0].leaf])
+        readings = np.full((n_rows, len(self.inputs)), np.nan)
+        for leaf, entries in self._entries.items():
+            if leaf == MASK_KEY and leaf not in leaves:
+                continue
+            for values, (at, part) in zip(np.reshape(leaves[leaf], (n_rows, -1)).T, entries, strict=True):
+                if part is None:
+                    readings[:, at] = values
+                else:
+                    readings[values > 0.5, at] = np.nan if part < 0 else part
+        return readings
+
+    def unfamiliar(self, readings: np.ndarray) -> list[str]:
+        """The columns in which any row has a number out of the log's range, a new category, or the first blank."""
+        names = []
+        for column, values in zip(self.inputs, readings.T, strict=True):
+            is_new = np.isinf(values) | (np.isnan(values) & (not column.had_blanks))
+            if column.low is not None and column.high is not None:
+                with np.errstate(over="ignore"):  # The policy sees float32.
+                    seen, low, high = values.astype(np.float32), np.float32(column.low), np.float32(column.high)
+                is_new |= (seen < low) | (seen > high)
+            if is_new.any() and column.leaf != MASK_KEY:
+                names.append(column.name)
+        return names
+
+    # Actions
+
+    def decision(self, action: Any) -> Any:
+        """One action as the table would hold it: a label or a number or, for several columns, a dict of them by name."""
+        if not self.actions:
+            return action
+        values, cells, chosen = _numbers(action), {}, 0
+        for column in self.actions:
+            if column.labels is not None and column.codes is not None:
+                chosen = column.codes.index(next(values))
+                cells[column.name] = column.labels[chosen]
+        owners = n_owners(self.actions)
+        for owner in range(owners):
+            for column in (column for column in self.actions if column.ranges):
+                bounds = column.ranges[owner]
+                # float32 would turn a limit of 20.1 into 20.100000381.
+                value = bounds and (min(max(next(values), bounds[0]), bounds[1]) if varies(bounds) else bounds[0])
+                if owners == 1 or owner == chosen:
+                    cells[column.name] = value
+        return {x.name: cells[x.name] for x in self.actions} if len(self.actions) > 1 else cells[self.actions[0].name]
+
+
+def _numbers(action: Any) -> Iterator[Any]:
+    if isinstance(action, Mapping | tuple):
+        for part in action.values() if isinstance(action, Mapping) else action:
+            yield from _numbers(part)
+    else:
+        yield from np.ravel(action).tolist()
