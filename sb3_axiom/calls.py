@@ -114,9 +114,7 @@ def _trampoline(are_floats: tuple[bool, ...]) -> tuple[int, Any]:
     function = ir.Function(module, ir.FunctionType(word, [word.as_pointer(), word]), "call")
     builder = ir.IRBuilder(function.append_basic_block())
     address, *words = (builder.load(builder.gep(function.args[0], [word(n)])) for n in range(1 + len(are_floats)))
-    words = [
-        builder.bitcast(x, ir.DoubleType()) if is_float else x for x, is_float in zip(words, are_floats, strict=True)
-    ]
+    words = [builder.bitcast(x, ir.DoubleType()) if is_float else x for x, is_float in zip(words, are_floats, strict=True)]
     # numba's functions give a status, and first take a place for their result and one for an exception.
     result, exception = builder.alloca(word), builder.alloca(word)
     builder.store(word(0), result)

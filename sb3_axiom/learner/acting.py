@@ -46,9 +46,7 @@ class Station:
 
     def __init__(self, acting: Acting, like: Arrays, rng: np.random.Generator) -> None:
         self._engine, self._policy, codec = acting.engine, acting.policy, acting.policy.action_codec
-        self._inputs = {
-            key: np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype) for key, x in like.items()
-        }
+        self._inputs = {key: np.zeros(x.shape, np.float32 if x.dtype.kind == "f" else x.dtype) for key, x in like.items()}
         self._mask = np.zeros(like[MASK_KEY].shape, np.bool_) if MASK_KEY in like else None
         self._rows = np.zeros((len(next(iter(like.values()))), codec.width), np.float32)
         self._epsilon, noise = np.zeros(1), acting.room_for_noise(like)

@@ -28,9 +28,7 @@ def randomizing(
     """``randomize``, for whatever the arrays hold by then."""
     legal = _NO_MASK if mask is None else mask.reshape(len(rows), -1)
     uniform = np.zeros((2, codec.width))
-    return Call(
-        _randomize, rows, epsilon, codec.offsets, legal, rng, uniform, on_failure=partial(codec.check_mask, legal)
-    )
+    return Call(_randomize, rows, epsilon, codec.offsets, legal, rng, uniform, on_failure=partial(codec.check_mask, legal))
 
 
 @kernel

@@ -44,9 +44,7 @@ class ExperienceReader:
         """One row for each env, or for each of ``envs``, in arrays that the next call for as many overwrites."""
         to_arrays, key = self.observation_codec.to_arrays, (len(infos), None if envs is None else len(envs))
         first, last = to_arrays(obs), to_arrays(next_obs)
-        arrival = self._arrivals.get(key) or self._arrivals.setdefault(
-            key, self._blank(len(infos if envs is None else envs))
-        )
+        arrival = self._arrivals.get(key) or self._arrivals.setdefault(key, self._blank(len(infos if envs is None else envs)))
         if envs is not None:
             first, last, infos = _of_envs(first, envs), _of_envs(last, envs), [infos[index] for index in envs]
             action, reward, done, arrival.lanes[:] = action[envs], reward[envs], done[envs], envs
@@ -65,9 +63,7 @@ class ExperienceReader:
         return arrival
 
     def _blank(self, size: int) -> Arrival:
-        first, last = (
-            {x.name: np.zeros((size, *x.shape), x.dtype) for x in self.observation_codec.leaves} for _ in "12"
-        )
+        first, last = ({x.name: np.zeros((size, *x.shape), x.dtype) for x in self.observation_codec.leaves} for _ in "12")
         actions, (terminated, ends) = np.zeros((size, self.action_codec.width)), np.zeros((2, size), np.bool_)
         steps = EncodedSteps(first, actions, np.zeros(size), last, terminated, ends, {})
         return self.arrival(steps, np.zeros(size, np.bool_))._replace(lanes=np.arange(size))

@@ -37,9 +37,7 @@ class Team:
         n_shares, self.is_needed = min(self.size, len(parts)), True
         bounds = [len(parts) * n // n_shares for n in range(n_shares + 1)]
         shares = [Chain(parts[start:stop]).as_call() for start, stop in pairwise(bounds)]
-        step = Call(
-            _share, self._board, np.array([share.entry for share in shares]), _most_waits(), on_failure=refuse_index
-        )
+        step = Call(_share, self._board, np.array([share.entry for share in shares]), _most_waits(), on_failure=refuse_index)
         step.owners = shares
         return step
 

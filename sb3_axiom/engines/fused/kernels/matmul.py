@@ -53,26 +53,14 @@ def _pack(b: np.ndarray, panel: np.ndarray) -> None:
 
 @typed_kernel("void(f4[:, :], i8, i8, i8, i8, i8, i8, f4[:, :])")
 def _multiply(
-    a: np.ndarray,
-    panels: int,
-    panel_step: int,
-    panel_rows: int,
-    start: int,
-    start_rows: int,
-    strip: int,
-    out: np.ndarray,
+    a: np.ndarray, panels: int, panel_step: int, panel_rows: int, start: int, start_rows: int, strip: int, out: np.ndarray
 ) -> None:
     """``out = a @ panels + start``, a strip of rows at a time. The integers are addresses and strides."""
     (n_rows, depth), n_columns = a.shape, out.shape[1]
     for i in range(0, n_rows, TILE_ROWS):
         rows = min(TILE_ROWS, n_rows - i)
         left, left_rows, left_columns = np.int64(a.ctypes.data) + i * a.strides[0], a.strides[0], a.strides[1]
-        if (
-            left_rows == 4
-            and i + LANES <= n_rows
-            and n_columns > 2 * PANEL_WIDTH
-            and depth * left_columns > FIRST_LEVEL
-        ):
+        if left_rows == 4 and i + LANES <= n_rows and n_columns > 2 * PANEL_WIDTH and depth * left_columns > FIRST_LEVEL:
             # A transposed strip has each column in another cache line, and these would evict one another.
             for k in range(depth):
                 copy_vector(left + k * left_columns, strip + 4 * LANES * k)

@@ -52,9 +52,7 @@ def _masked(builder: ir.IRBuilder, count: Any, address: Any, value: Any = None) 
     place = [builder.inttoptr(address, _VECTOR.as_pointer()), _INT32(4), mask]
     name, arguments = ("load", [*place, _VECTOR(None)]) if value is None else ("store", [value, *place])
     kind = ir.FunctionType(_VECTOR if value is None else ir.VoidType(), [argument.type for argument in arguments])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), arguments
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), arguments)
 
 
 def _tile(n_vectors: int) -> Any:
@@ -149,9 +147,7 @@ def any_nonzero(context: Any, address: Any) -> Any:
     """Of ``LANES`` floats."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        flags = builder.bitcast(
-            builder.fcmp_unordered("!=", _load(builder, arguments[0]), _VECTOR(None)), ir.IntType(LANES)
-        )
+        flags = builder.bitcast(builder.fcmp_unordered("!=", _load(builder, arguments[0]), _VECTOR(None)), ir.IntType(LANES))
         return builder.icmp_unsigned("!=", flags, flags.type(0))
 
     return types.boolean(types.int64), generate
