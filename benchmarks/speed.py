@@ -145,9 +145,7 @@ def floor(workload):
             for kind, (a, b, out) in enumerate(
                 [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
             ):
-                total[kind] += (
-                    min(timeit.repeat(partial(matmul, a, b, ones(0), ones(*out.shape)), number=20, repeat=5)) / 20
-                )
+                total[kind] += min(timeit.repeat(partial(matmul, a, b, ones(0), ones(*out.shape)), number=20, repeat=5)) / 20
         return total
 
     if workload.family == "TD3":
