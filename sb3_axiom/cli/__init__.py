@@ -18,7 +18,10 @@ from typing import Any, NoReturn
 
 from sb3_axiom import __version__
 
-COMMANDS = ["train", "evaluate", "export", "plot", "tune", "sweep", "record", "compare", "info", "plugins"]
+COMMANDS = [
+    *("train", "evaluate", "export", "plot", "tune", "sweep", "record"),
+    *("fit", "estimate", "compare", "info", "plugins"),
+]
 _ALIASES = {"evaluate": ["enjoy"]}
 
 

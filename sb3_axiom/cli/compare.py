@@ -8,31 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from sb3_axiom.checks import check_integer, check_number
-from sb3_axiom.cli import options
+from sb3_axiom.cli import log_flags, options
 from sb3_axiom.cli.export import load_model
 
 FAILED = 3
+#: The exit code when a log was to judge the two, and cannot.
+UNCLEAR = 4
 #: Each part's flags, with their defaults.
-_LOG_FLAGS = {"min_agreement": 0.0, "tolerance": 0.01}
-_ENV_FLAGS = {"episodes": 50, "seed": 0, "max_drop": 0.0, "env_kwargs": []}
+_ACTION_FLAGS = {"min_agreement": 0.0, "tolerance": 0.01}
+_RETURN_FLAGS = {"seed": 0, "max_drop": 0.0}
+_ENV_FLAGS = {"episodes": 50, "env_kwargs": []}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("old", metavar="OLD", help="an ONNX file, a run folder, a model's zip or a safetensors file")
-    add("new", metavar="NEW", help="the same")
+    # _sort_words requires them, since --observations may have taken them for columns.
+    add("old", metavar="OLD", help="an ONNX or safetensors file, a zip, a run's or a fit's folder").required = False
+    add("new", metavar="NEW", help="the same").required = False
+    log_flags.add_log_flags(parser, "with no LOG: one file of logged steps or an .npy array, to compare actions alone")
     add("--allow-interface-change", action="store_true", help="report a changed interface, but do not fail on it")
     add("--json", action="store_true", help="print the result as JSON, and nothing else")
     add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules that register environments")
     add = parser.add_argument_group("actions on logged observations").add_argument
-    add("--observations", metavar="LOG", help="logged steps (.npz, .csv), or an .npy array of observations")
     add("--min-agreement", type=float, metavar="SHARE", help="fail if they agree on less than this (default: 0)")
     add("--tolerance", type=float, metavar="SHARE", help="of a continuous action's range (default: 0.01)")
-    add = parser.add_argument_group("returns on paired seeds").add_argument
+    add = parser.add_argument_group("returns, on paired seeds or from a LOG").add_argument
     add("--env", help="the environment's id (default: the runs')")
     add("--env-kwargs", help="arguments of the environment", **options.PAIRS)
     add("--episodes", type=options.integer, metavar="N", help="for each policy; 0 for none (default: 50)")
-    add("--seed", type=options.integer, help="of the first episode (default: 0)")
+    add("--seed", type=options.integer, help="of the first episode, and for the estimators (default: 0)")
     add("--max-drop", type=float, metavar="RETURN", help="fail if NEW is surely worse by more than this (default: 0)")
 
 
@@ -42,25 +46,57 @@ def run(args: argparse.Namespace) -> int:
     from sb3_axiom.zoo.config.registration import import_packages
 
     import_packages(args.gym_packages)
-    sources = [Path(args.old), Path(args.new)]
+    observed = _sort_words(args)
+    resolved = log_flags.resolve(args) if args.logs or args.conf_file else None
+    sources = [_policy_in(Path(args.old)), _policy_in(Path(args.new))]
     env_id = args.env or _env_of_runs(sources)
-    _fill_flags(args, env_id)
-    with tempfile.TemporaryDirectory() as folder:
+    _fill_flags(args, env_id, observed, resolved)
+    with tempfile.TemporaryDirectory() as folder, log_flags.speaking_of_flags():
         files = [_as_onnx(source, Path(folder, f"{index}.onnx")) for index, source in enumerate(sources)]
         old, new = map(OnnxPolicy, files)
-        result: dict[str, Any] = {"interface_changes": interface_changes(old, new), "agreement": None, "returns": None}
+        result: dict[str, Any] = {"interface_changes": interface_changes(old, new)}
+        result |= {"agreement": None, "returns": None, "estimates": None}
         # After a change that fails the check anyway, the log or the env may suit only one of the two.
         if args.allow_interface_change or not result["interface_changes"]:
-            if args.observations:
-                if old.action_codec.description != new.action_codec.description:
-                    raise ValueError("--observations needs two policies with the same action space")
-                result["agreement"] = agreement(old, new, args.observations, args.tolerance)
+            log = log_flags.source_of(resolved) if resolved else observed
+            if log and old.action_codec.description == new.action_codec.description:
+                result["agreement"] = agreement(old, new, log, args.tolerance)
+            elif observed or args.min_agreement:
+                raise ValueError(
+                    f"{'--observations' if observed else '--min-agreement'} needs two policies with the same action space"
+                )
+            if resolved:
+                result["estimates"] = _estimates(old, new, resolved, args.max_drop)
             if env_id and args.episodes:
                 playable = [f if s.suffix.lower() == ".safetensors" else s for s, f in zip(sources, files, strict=True)]
                 result["returns"] = _returns(playable, env_id, args)
     result["failures"] = _failures(result, args)
-    print(json.dumps(result) if args.json else _describe(result))
-    return FAILED if result["failures"] else 0
+    result["verdict"], remark = _verdict(result, args)
+    print(json.dumps(result) if args.json else _describe(result, remark))
+    return FAILED if result["failures"] else UNCLEAR if resolved and result["verdict"] == "unclear" else 0
+
+
+def _sort_words(args: argparse.Namespace) -> str | None:
+    """The file that ``--observations`` names, if there is no LOG for it to name the columns of."""
+    if args.new and (args.logs or args.conf_file):
+        return None
+    observed, *rest = args.observations or [None]
+    args.old, args.new, *rest = [*filter(None, [args.old, args.new]), *rest, None, None]
+    if args.new is None:
+        raise ValueError("name the two policies, OLD and NEW")
+    if any(rest):
+        raise ValueError(
+            "--observations names columns only after a LOG: sb3-axiom compare OLD NEW LOG --observations ..."
+        )
+    for name in (*log_flags.TABLE_FLAGS, "gamma"):
+        if name != "observations" and getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs a log: sb3-axiom compare OLD NEW LOG ...")
+    return observed
+
+
+def _policy_in(source: Path) -> Path:
+    """A folder that ``fit`` wrote stands for its ONNX file."""
+    return source / "policy.onnx" if (source / "estimate.json").is_file() else source
 
 
 def _env_of_runs(sources: list[Path]) -> str | None:
@@ -74,11 +110,12 @@ def _env_of_runs(sources: list[Path]) -> str | None:
     return names[0] if names else None
 
 
-def _fill_flags(args: argparse.Namespace, env_id: str | None) -> None:
+def _fill_flags(args: argparse.Namespace, env_id: str | None, observed: str | None, resolved: Any) -> None:
     """Give the flags their defaults, and refuse one whose part of the check will not run."""
     plays = env_id is not None and args.episodes != 0
     for flags, runs, needed in (
-        (_LOG_FLAGS, args.observations, "--observations"),
+        (_ACTION_FLAGS, observed or resolved, "--observations or a LOG"),
+        (_RETURN_FLAGS, plays or resolved, "--env and episodes, or a LOG"),
         (_ENV_FLAGS, plays, "--env and episodes"),
     ):
         for name, default in flags.items():
@@ -121,6 +158,17 @@ def _returns(sources: list[Path], env_id: str, args: argparse.Namespace) -> dict
     return {"env": env_id, **paired_difference(old, new)}
 
 
+def _estimates(old: Any, new: Any, resolved: dict[str, Any], max_drop: float) -> dict[str, Any]:
+    from sb3_axiom.offline import estimate
+    from sb3_axiom.offline.comparing import difference
+    from sb3_axiom.offline.folder import finite
+
+    before, after = (
+        estimate(x, log_flags.source_of(resolved), resolved["gamma"], resolved["seed"]) for x in (old, new)
+    )
+    return finite(difference(before, after, max_drop))
+
+
 def _failures(result: dict[str, Any], args: argparse.Namespace) -> list[str]:
     failures = []
     if result["interface_changes"] and not args.allow_interface_change:
@@ -129,10 +177,32 @@ def _failures(result: dict[str, Any], args: argparse.Namespace) -> list[str]:
         failures.append(f"the actions agree on less than {100 * args.min_agreement:g}%")
     if result["returns"] and not result["returns"]["high"] >= -args.max_drop:
         failures.append(f"the return has dropped by more than {args.max_drop:g}")
+    if (found := result["estimates"]) and not found["doubt"] and found["high"] < -args.max_drop:
+        failures.append(f"by the log, the return has dropped by more than {args.max_drop:g}")
     return failures
 
 
-def _describe(result: dict[str, Any]) -> str:
+def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str]:
+    """Only what was shown passes: a return that holds up or, with none to go by, the agreement that was asked for."""
+    if result["failures"]:
+        return "fail", "; ".join(result["failures"])
+    returns, estimates = result["returns"], result["estimates"]
+    if any(found and not found.get("doubt") and found["low"] >= -args.max_drop for found in (returns, estimates)):
+        return "pass", ""
+    if estimates and estimates["doubt"]:
+        return "unclear", estimates["doubt"]
+    if returns or estimates:
+        advice = "play more episodes" if returns else "give a longer log"
+        return (
+            "unclear",
+            f"the interval leaves room for a drop; {advice}, or say with --max-drop how much is acceptable",
+        )
+    if result["agreement"] and args.min_agreement:
+        return "pass", "on the actions alone, as no return was compared"
+    return "unchecked", "nothing here shows that NEW is as good as OLD; give --env, a LOG or --min-agreement"
+
+
+def _describe(result: dict[str, Any], remark: str) -> str:
     lines = [f"interface: {change}" for change in result["interface_changes"] or ["the same"]]
     actions = returns = "not compared"
     if found := result["agreement"]:
@@ -144,5 +214,15 @@ def _describe(result: dict[str, Any]) -> str:
             "{old:.2f} -> {new:.2f} on {episodes} paired episodes of {env}; "
             "the difference is {difference:+.2f} (95% interval {low:+.2f} to {high:+.2f})"
         ).format(**found)
-    verdict = f"FAIL: {'; '.join(result['failures'])}" if result["failures"] else "PASS"
-    return "\n".join([*lines, f"actions: {actions}", f"returns: {returns}", verdict])
+    lines += [f"actions: {actions}", *([f"returns: {returns}"] if result["returns"] or not result["estimates"] else [])]
+    if found := result["estimates"]:
+        for name in ("old", "new"):
+            lines.append(
+                f"{name.upper()} against the operator: {found[name]['verdict']}, with coverage {found[name]['coverage']:.0%}"
+            )
+        if not found["doubt"]:
+            lines.append(
+                "returns, estimated from the log: {old[value]:.4g} -> {new[value]:.4g}; "
+                "the difference is {difference:+.4g} (90% interval {low:+.4g} to {high:+.4g})".format(**found)
+            )
+    return "\n".join([*lines, result["verdict"].upper() + (f": {remark}" if remark else "")])

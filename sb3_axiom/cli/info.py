@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 #: Too bulky to print as they are, except as JSON.
-_BULKY = ("examples", "account")
+_BULKY = ("examples", "account", "codebook")
 _WIDTH = 200
 
 

@@ -140,7 +140,8 @@ def _observation_space(log: Transitions) -> spaces.Space:
 
     before, after = log.observations, log.next_observations
     if isinstance(before, dict):
-        return spaces.Dict([(name, leaf(name, x, after[name] if name in after else x)) for name, x in before.items()])
+        assert isinstance(after, dict)
+        return spaces.Dict([(name, leaf(name, x, after.get(name, x))) for name, x in before.items()])
     return leaf("", before, np.asarray(after))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from sb3_axiom.data import Transitions
+from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.data.transitions import errors_from
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.runtime.policy import describe_leaf
@@ -30,6 +30,10 @@ def interface_of(policy: OnnxPolicy) -> dict[str, str]:
     found |= {
         f"action {leaf.name}" if leaf.path else "action": describe_leaf(leaf) for leaf in policy.action_codec.leaves
     }
+    if (codebook := policy.codebook) and codebook.roles:
+        leaves = dict.fromkeys(column.leaf for column in codebook.inputs)
+        found["columns"] = ", ".join(name for leaf in leaves for name in codebook.names(leaf))
+        found["decisions"] = ", ".join(f"{x.name} {x.labels}" if x.labels else x.name for x in codebook.actions)
     found["frames"] = f"{frames['n']} along {frames['axes']}" if frames else "1"
     found["wrappers"] = ", ".join(policy.metadata["wrappers"]) or "none"
     return found
@@ -38,6 +42,8 @@ def interface_of(policy: OnnxPolicy) -> dict[str, str]:
 def interface_changes(old: OnnxPolicy, new: OnnxPolicy) -> list[str]:
     """What would break a caller of ``old``. A further output breaks none."""
     before, after = interface_of(old), interface_of(new)
+    if "columns" not in before:  # Nor does it break one that the new file can also name them.
+        after = {name: text for name, text in after.items() if name not in ("columns", "decisions")}
     return [
         f"{name}: {before.get(name, 'absent')} -> {after.get(name, 'absent')}"
         for name in before | after
@@ -45,14 +51,16 @@ def interface_changes(old: OnnxPolicy, new: OnnxPolicy) -> list[str]:
     ]
 
 
-def logged_inputs(policy: OnnxPolicy, source: str) -> Arrays:
+def logged_inputs(policy: OnnxPolicy, source: Any) -> Arrays:
     """A log's observations as the file takes them.
 
     :param source: An ``.npy`` array of observations, or whatever ``Transitions.load`` takes.
     """
-    if Path(source).suffix.lower() == ".npy":
+    if isinstance(source, str) and Path(source).suffix.lower() == ".npy":
         with errors_from(source):
             return policy.check(_read_array(source))[0]
+    if policy.codebook or not isinstance(source, str):
+        source = prepare(source, None, build(policy.action_codec.description), policy.codebook).log
     log = Transitions.load(source)
     try:
         return _encoded(log, policy, policy.observation_codec).observations
@@ -85,7 +93,7 @@ def _encoded(log: Transitions, policy: OnnxPolicy, codec: ObservationCodec) -> A
     return log.encode(codec, policy.action_codec, "observations")
 
 
-def agreement(old: OnnxPolicy, new: OnnxPolicy, source: str, tolerance: float) -> dict[str, Any]:
+def agreement(old: OnnxPolicy, new: OnnxPolicy, source: Any, tolerance: float) -> dict[str, Any]:
     """How often two policies with one action space do the same, on a log's observations.
 
     :param tolerance: The share of its range by which a continuous action may differ and still count as the same.

@@ -161,7 +161,7 @@ def test_compare_fails_a_changed_interface(always, tmp_path, capsys, succeed):
     masked = export_onnx(small(AxiomDQN, Masked(), engine="torch"), tmp_path / "masked.onnx")
     code, result = compare(capsys, always[0], masked)
     assert (code, result["interface_changes"]) == (3, ["input action_mask: absent -> tensor(bool) [batch, 2]"])
-    assert succeed("compare", always[0], masked, "--allow-interface-change").endswith("not compared\nPASS\n")
+    assert "not compared\nUNCHECKED: " in succeed("compare", always[0], masked, "--allow-interface-change")
     wide, narrow = (small(AxiomTD3, Random(action_space=box(1, high=x)), engine="torch") for x in (2.0, 1.0))
     _, result = compare(capsys, export_onnx(wide, tmp_path / "a.onnx"), export_onnx(narrow, tmp_path / "b.onnx"))
     assert result["interface_changes"] == ["action: float32 [1] from -1 to 2 -> float32 [1] from -1 to 1"]

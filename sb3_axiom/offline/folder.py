@@ -1,0 +1,72 @@
+"""The folder that a ``Fit`` is saved as. ``docs/formats.md`` describes it."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sb3_axiom.export import export_onnx, save_safetensors
+from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.folders import atomic_folder
+from sb3_axiom.offline.report import render
+from sb3_axiom.offline.report.page import Fitted
+from sb3_axiom.zoo.config.yaml_files import write_yaml
+
+ESTIMATE_FORMAT = 1
+POLICY, WEIGHTS, REPORT, ESTIMATE, OPTIONS = FILES = (
+    *("policy.onnx", "policy.safetensors"),
+    *("report.html", "estimate.json", "options.yml"),
+)
+
+
+def check_folder(folder: PathLike) -> None:
+    """Refuse a place that cannot be written, before the time to fit is spent."""
+    path = Path(folder).expanduser().resolve()
+    nearest = next(each for each in (path, *path.parents) if each.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file; give the name of a folder")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} cannot be written to; give another folder")
+
+
+def finite(value: Any) -> Any:
+    """A value with null for each infinity and NaN, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def summary(fit: Fitted) -> dict[str, Any]:
+    """What ``estimate.json`` holds."""
+    candidates = [candidate.to_dict() for candidate in fit.candidates]
+    parts = {"candidates": candidates, "account": fit.log.account.to_dict()}
+    return finite({"format_version": ESTIMATE_FORMAT, **fit.estimate.to_dict(), **parts})
+
+
+def _resolved(fit: Fitted) -> dict[str, Any]:
+    """The options that the fit itself can tell."""
+    options: dict[str, Any] = {"gamma": fit.estimate.gamma, "seed": fit.seed}
+    codebook = fit.log.codebook
+    if codebook and codebook.roles and len({column.leaf for column in codebook.inputs}) == 1 and codebook.actions:
+        options["observations"] = [column.name for column in codebook.inputs]
+        options["actions"] = [column.name for column in codebook.actions]
+        options |= {**codebook.roles, "rewards": codebook.roles["rewards"][0]}
+    return options
+
+
+def save_fit(fit: Fitted, folder: PathLike, options: Mapping[str, Any] | None = None) -> Path:
+    """Write the policy, the report, the estimate and the options. An earlier folder stays whole until all are written."""
+    check_folder(folder)
+    stamp = {key: finite(fit.estimate.to_dict()[key]) for key in ("verdict", "gain", "interval", "coverage")}
+    with atomic_folder(Path(folder).expanduser(), FILES) as staged:
+        export_onnx(fit.model, staged / POLICY, metadata={"estimate": stamp})
+        save_safetensors(fit.model, staged / WEIGHTS)
+        write_yaml(staged / OPTIONS, _resolved(fit) | dict(options or {}))
+        for name, text in ((REPORT, render(fit)), (ESTIMATE, json.dumps(summary(fit), indent=2))):
+            with atomic_write(staged / name) as file:
+                file.write(text.encode(errors="replace"))
+    return Path(folder)
