@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sb3_axiom.algorithms.dqn import AxiomDQN as AxiomDQN
     from sb3_axiom.algorithms.hybrid import AxiomHybrid as AxiomHybrid
     from sb3_axiom.algorithms.qrdqn import AxiomQRDQN as AxiomQRDQN
+    from sb3_axiom.algorithms.sac import AxiomSAC as AxiomSAC
     from sb3_axiom.algorithms.td3 import AxiomTD3 as AxiomTD3
     from sb3_axiom.data import Transitions as Transitions
     from sb3_axiom.data import record_demos as record_demos
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from sb3_axiom.learner.config import argument as argument
     from sb3_axiom.learner.phases import Loss as Loss
     from sb3_axiom.learner.phases import Phase as Phase
+    from sb3_axiom.offline import estimate as estimate
+    from sb3_axiom.offline import fit as fit
     from sb3_axiom.replay import Batch as Batch
     from sb3_axiom.replay.rules import PriorityRule as PriorityRule
 
@@ -33,12 +36,15 @@ __version__ = "0.1.0"
 _HOMES = {
     "AxiomDQN": "algorithms.dqn",
     "AxiomQRDQN": "algorithms.qrdqn",
+    "AxiomSAC": "algorithms.sac",
     "AxiomTD3": "algorithms.td3",
     "AxiomDDPG": "algorithms.ddpg",
     "AxiomHybrid": "algorithms.hybrid",
     "PriorityRule": "replay.rules",
     "Transitions": "data",
     "record_demos": "data",
+    "estimate": "offline",
+    "fit": "offline",
     "wrap_env": "envs.wrapper",
     "export_onnx": "export",
     "save_safetensors": "export",

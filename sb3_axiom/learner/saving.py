@@ -34,7 +34,7 @@ _LOCAL = ("demos", "tensorboard_log", "device", "verbose")
 #: What ``declared_state`` stands for, and what building a model makes again.
 _NOT_PICKLED = (
     *("progress", "policy_name", "env_pipeline", "_saved_statistics", "demos", "lr_schedule", "collector", "updater"),
-    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options", "codebook"),
+    *("rng", "_predict_rng", "_named", "_is_built", "_is_learning", "_logger_options", "_absent_env", "codebook"),
 )
 
 
@@ -175,7 +175,7 @@ class Saved(AlgorithmSpec):
         replaced = {
             name: x for name, x in custom_objects.items() if name == "policy_kwargs" or name not in cls._structural()
         }
-        data, parameters = files.read_zip(
+        data, parameters, _ = files.read_zip(
             path, device=device, custom_objects=replaced, print_system_info=print_system_info
         )
         if force_reset and env is not None:

@@ -16,10 +16,12 @@ from torch import nn
 
 from sb3_axiom import checks
 from sb3_axiom.arrays import as_tensor
+from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
-from sb3_axiom.networks.layers import Dropout, LayerStyle, Network, submodule
+from sb3_axiom.networks.layers import Dropout, Head, LayerStyle, Network, submodule
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
+from sb3_axiom.networks.support import Habits
 from sb3_axiom.networks.values import ValueNetwork
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
@@ -29,7 +31,8 @@ EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInpu
 
 _CHECKS: dict[str, checks.Check] = {
     **dict.fromkeys(
-        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor"], checks.check_flag
+        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual"],
+        checks.check_flag,
     ),
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
     "n_critics": checks.positive_count,
@@ -37,6 +40,7 @@ _CHECKS: dict[str, checks.Check] = {
     "head_arch": checks.optional(checks.check_widths),
     "dropout": partial(checks.check_number, high=0.99),
     "sigma_init": checks.size,
+    "value_gain": checks.positive_size,
     "activation_fn": checks.subclass_of(nn.Module),
     "optimizer_class": checks.unless(callable, checks.subclass_of(th.optim.Optimizer)),
     "features_extractor_class": checks.subclass_of(BaseFeaturesExtractor),
@@ -63,7 +67,7 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk", "support")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
@@ -91,6 +95,7 @@ class AxiomPolicy(Network, BasePolicy):
         dueling: bool = False,
         noisy: bool = False,
         normalize_obs: bool = False,
+        support: float | None = None,
     ) -> None:
         super().__init__(
             observation_space,
@@ -108,6 +113,8 @@ class AxiomPolicy(Network, BasePolicy):
         self.layer_norm, self.dropout, self.sigma_init = layer_norm, dropout, sigma_init
         self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
         self.dueling, self.noisy, self.normalize_obs = dueling, noisy, normalize_obs
+        self.support = support
+        self.habits: Habits | None = None
         self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
 
         self.observation_codec = ObservationCodec(describe(observation_space))
@@ -172,6 +179,20 @@ class AxiomPolicy(Network, BasePolicy):
         """A copy, to follow the network as a phase's target. Give it a name that ends in ``_target``, as SB3 does."""
         return copy.deepcopy(network, {id(self.preprocessor): self.preprocessor}).eval()
 
+    def make_habits(self, widths: Sequence[int], lr_schedule: Schedule) -> None:
+        """Build the classifier behind ``support``, if there is to be one."""
+        if self.support is not None:
+            encoder, style = self.make_encoder(), LayerStyle(self.activation_fn, self.style.layer_norm)
+            head = Head(encoder.features_dim, [*widths, *(self.head_arch or ())], self.action_codec.n_actions, style)
+            self.habits = Habits(encoder, head, Branches(self.action_codec.branches))
+            self.habits.optimizer = self.make_optimizer(self.habits.parameters(), lr_schedule)
+
+    def within_support(self, observations: Tensors) -> Tensors:
+        """The observations, with a mask that also rules out the choices that ``support`` does."""
+        if self.habits is None or not self.support:
+            return observations
+        return {**observations, MASK_KEY: self.habits.allowed(observations, self.support)}
+
     def warn_of_idle_options(self) -> None:
         """For the end of a constructor: ``layer_norm`` and ``dropout`` act on hidden layers, and there may be none."""
         for name, kind in (("layer_norm", nn.LayerNorm), ("dropout", Dropout)):
@@ -212,11 +233,15 @@ class AxiomPolicy(Network, BasePolicy):
         parts = [outputs[name].float() for name in ("choices", "parameters") if name in outputs]
         return th.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
+    def _rows(self, observations: Tensors, deterministic: bool) -> th.Tensor:
+        """The encoded actions behind SB3's calls. Only a policy that samples looks at ``deterministic``."""
+        return self.greedy(observations)
+
     def forward(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         return self._predict(observation, deterministic)
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
-        rows = self.greedy(self.observation_codec.to_arrays(observation))  # type: ignore[arg-type]
+        rows = self._rows(self.observation_codec.to_arrays(observation), deterministic)  # type: ignore[arg-type]
         return rows if self.action_codec.n_parameters else rows.long().squeeze(1)
 
     def check_observation(self, observation: Any, action_masks: Any = None) -> tuple[Arrays, bool]:
@@ -243,11 +268,11 @@ class AxiomPolicy(Network, BasePolicy):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """The greedy action. As in SB3, exploration belongs to the algorithm's ``predict``."""
+        """The greedy action, or SAC's sample. As in SB3, other exploration belongs to the algorithm's ``predict``."""
         arrays, is_batch = self.check_observation(observation, action_masks)
         self.set_training_mode(False)
         with th.no_grad():
-            actions = self.action_codec.decode(self.greedy(self.to_tensors(arrays)).cpu().numpy())
+            actions = self.action_codec.decode(self._rows(self.to_tensors(arrays), deterministic).cpu().numpy())
         return actions if is_batch else self.action_codec.single(actions), state
 
     @th.no_grad()
@@ -264,11 +289,12 @@ class AxiomPolicy(Network, BasePolicy):
             scale.measure(rewards)
         before, scale.factor = scale.factor, scale.proposal(is_first) if reward_scale == "auto" else float(reward_scale)
         if scale.factor != before and not is_first:
-            outputs = [
-                layer for module in self.modules() if isinstance(module, ValueNetwork) for layer in module.outputs
-            ]
-            for parameter in nn.ModuleList(outputs).parameters():
-                parameter.mul_(scale.factor / before)
+            self._rescale_values(scale.factor / before)
+
+    def _rescale_values(self, ratio: float) -> None:
+        outputs = [layer for module in self.modules() if isinstance(module, ValueNetwork) for layer in module.outputs]
+        for parameter in nn.ModuleList(outputs).parameters():
+            parameter.mul_(ratio)
 
     @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
