@@ -10,7 +10,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HParam
 
 from sb3_axiom import AxiomDQN, record_demos
-from sb3_axiom.replay.sampler import Sampler
 from sb3_axiom.replay.sum_tree import SumTree
 from tests.envs import ALGORITHMS, Random, actions_of, small
 
@@ -68,8 +67,9 @@ def logs_only(cls=AxiomDQN, **options):
 
 
 def test_with_no_env_beta_rises_over_pretraining(monkeypatch):
-    model, betas, draw = logs_only(batch_size=4), [], Sampler.draw
-    monkeypatch.setattr(Sampler, "draw", lambda *arguments: betas.append(arguments[-2]) or draw(*arguments))
+    model, betas = logs_only(batch_size=4), []
+    draw = model.replay_buffer.draw
+    monkeypatch.setattr(model.replay_buffer, "draw", lambda *arguments: betas.append(arguments[2]) or draw(*arguments))
     assert model.pretrain(6).beta == 1
     assert betas == pytest.approx([0.4, 0.5, 0.6, 0.7, 0.8, 0.9])
 
@@ -107,7 +107,7 @@ def test_many_calls_share_one_logger_and_its_folder(tensorboard, tmp_path, monke
 
 
 def test_ctrl_c_between_storing_a_step_and_its_priority_loses_nothing(monkeypatch):
-    model = small(AxiomDQN).learn(20)
+    model = small(AxiomDQN, priority_rules=[lambda priorities, rows: priorities]).learn(20)
 
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -9,7 +9,7 @@ from sb3_axiom.replay.sum_tree import SumTree, draw_strata
 
 def draw(tree, uniform, beta):
     slots, weights = np.empty(len(uniform), np.int64), np.empty(len(uniform), np.float32)
-    draw_strata(tree.nodes, uniform, beta, slots, weights)
+    draw_strata(tree.nodes, uniform.copy(), beta, slots, weights)
     return slots, weights
 
 

@@ -4,25 +4,32 @@
 gives them their memory and runs them. The matrix products are in ``kernels``.
 """
 
+from typing import Any
+
 import torch as th
 
 from sb3_axiom.engines.capturing import Binding, CapturingEngine
-from sb3_axiom.engines.eager import Run, to_arrays
+from sb3_axiom.engines.eager import Replay, to_arrays
 from sb3_axiom.engines.fused.fuse import optimized
 from sb3_axiom.engines.fused.lower import Lowering
 from sb3_axiom.engines.fused.program import Program
+from sb3_axiom.engines.fused.team import Team
 from sb3_axiom.engines.record import Recording
-from sb3_axiom.spaces import Arrays
 
 
 class FusedEngine(CapturingEngine):
     name = "fused"
 
-    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Run:
-        program, arrays = Program(optimized(Lowering(recording, results.values()).steps)), to_arrays(results)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._team = Team(th.get_num_threads())
 
-        def replay() -> Arrays:
-            program()
-            return arrays
+    def compile(self, recording: Recording, binding: Binding, results: dict[str, th.Tensor]) -> Replay:
+        program = Program(optimized(Lowering(recording, results.values()).steps), self._team)
+        return Replay([program], to_arrays(results), self._team.gather if self._team.is_needed else None)
 
-        return replay
+    def review(self) -> None:
+        super().review()
+        if self._team.size != th.get_num_threads():
+            self._team = Team(th.get_num_threads())
+            self._programs.clear()

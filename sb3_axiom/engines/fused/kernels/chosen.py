@@ -3,15 +3,17 @@
 Row ``i * actions + a`` of ``weight`` is quantile i of action a.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 
 from sb3_axiom.engines.fused.kernels.matmul import matmul
-from sb3_axiom.jit import vector_kernel
+from sb3_axiom.jit import typed_kernel, vector_kernel
 
 Array = np.ndarray
+
+
+@typed_kernel("void(f4[:, :], f4[:, :], f4[:, :])")
+def _product(a: Array, b: Array, out: Array) -> None:
+    matmul(a, b, np.empty(0, np.float32), out[:0], out)
 
 
 @vector_kernel
@@ -42,14 +44,8 @@ def _scatter_add(x: Array, rows: Array, out: Array) -> None:
             out[row, j] += x[i, j]
 
 
-@vector_kernel
-def _dense(addresses: Any, table: Any, number: int) -> Array:
-    return numba.carray(addresses[5 * number], (table[5 * number + 1], table[5 * number + 2]), np.float32)
-
-
-def call_chosen(addresses: Any, table: Any) -> int:
-    hidden, weight, out = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
-    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
+@typed_kernel("i8(f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1])")
+def chosen(hidden: Array, weight: Array, actions: Array, out: Array) -> int:
     n_actions, spare = len(weight) // out.shape[1], np.empty(actions.size, np.int64)
     inputs, outputs = (
         np.empty((actions.size, hidden.shape[1]), np.float32),
@@ -60,16 +56,14 @@ def call_chosen(addresses: Any, table: Any) -> int:
     for a in range(n_actions):
         rows = _rows_that_chose(actions, a, spare)
         if len(rows):
-            matmul(_gather(hidden, rows, inputs), weight[a::n_actions].T, np.empty(0, np.float32), outputs)
+            _product(_gather(hidden, rows, inputs), weight[a::n_actions].T, outputs)
             _scatter_add(outputs, rows, out)
             n_found += len(rows)
     return n_found < actions.size
 
 
-def call_chosen_backward(addresses: Any, table: Any) -> int:
-    hidden, weight, dy = _dense(addresses, table, 0), _dense(addresses, table, 1), _dense(addresses, table, 3)
-    actions = numba.carray(addresses[10], (table[11], table[12]), np.int64)
-    dhidden, dweight = _dense(addresses, table, 4), _dense(addresses, table, 5)
+@typed_kernel("void(f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])")
+def chosen_backward(hidden: Array, weight: Array, actions: Array, dy: Array, dhidden: Array, dweight: Array) -> None:
     n_actions, spare = len(weight) // dy.shape[1], np.empty(actions.size, np.int64)
     inputs, outputs = (
         np.empty((actions.size, hidden.shape[1]), np.float32),
@@ -80,9 +74,8 @@ def call_chosen_backward(addresses: Any, table: Any) -> int:
         rows = _rows_that_chose(actions, a, spare)
         if len(rows):
             own = _gather(dy, rows, outputs)
-            matmul(own.T, _gather(hidden, rows, inputs), np.empty(0, np.float32), dweight[a::n_actions])
-            matmul(own, weight[a::n_actions], np.empty(0, np.float32), inputs)
+            _product(own.T, _gather(hidden, rows, inputs), dweight[a::n_actions])
+            _product(own, weight[a::n_actions], inputs)
             _scatter_add(inputs, rows, dhidden)
         else:
             dweight[a::n_actions] = 0
-    return 0
