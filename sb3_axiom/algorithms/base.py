@@ -9,25 +9,27 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, configure_logger
+from stable_baselines3.common.utils import FloatSchedule, configure_logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_axiom import registry
 from sb3_axiom.algorithms.from_logs import FromLogs, report_error
 from sb3_axiom.checks import check_integer, check_names, check_number, check_option, suggestion
-from sb3_axiom.compat.buffers import StockReplay
+from sb3_axiom.compat.buffers import StockReplay, own_class
 from sb3_axiom.compat.defaults import policy_name, sb3_arguments
 from sb3_axiom.compat.files import StockFile
+from sb3_axiom.compat.to_stock import to_stock
 from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.normalization import reward_unit
 from sb3_axiom.envs.pipeline import describe_pipeline
-from sb3_axiom.envs.vec import as_vec_env
+from sb3_axiom.envs.vec import as_vec_env, fitted_env
 from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.config import differs
 from sb3_axiom.learner.exploration import randomize
@@ -49,6 +51,10 @@ _FOR_SB3 = (
     *("tensorboard_log", "policy_kwargs", "verbose", "seed", "device"),
 )
 _FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
+
+
+class SpaceError(ValueError, AssertionError):
+    """An algorithm does not take this kind of action. SB3 asserts that it does, so scripts may catch either."""
 
 
 class AxiomAlgorithm(FromLogs):
@@ -118,13 +124,26 @@ class AxiomAlgorithm(FromLogs):
         return sb3_arguments(cls.sb3_defaults, cls.family(), cls.action_kind == "discrete", policy, given)
 
     @classmethod
-    def from_sb3(cls: type[Self], path: Any, env: GymEnv | str | None = None, **overrides: Any) -> Self:
-        """A model that SB3 or sb3-contrib saved, as our class: its weights, optimiser, settings and counters."""
+    def from_sb3(
+        cls: type[Self],
+        path: Any,
+        env: GymEnv | str | None = None,
+        custom_objects: dict[str, Any] | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """A model that SB3 or sb3-contrib saved, as our class: its weights, optimiser, settings and counters.
+
+        :param custom_objects: As in SB3's ``load``: values to take in place of saved ones, which are then not unpickled.
+        """
         check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults())
+        policy_kwargs = overrides.pop("policy_kwargs", None)
         if structural := [name for name in cls._structural() if overrides.pop(name, None)]:
             raise ValueError(f"{structural[0]} would change the network, and from_sb3 keeps the saved one")
-        file = StockFile(path, cls.family())
-        data, arguments = file.data, cls._sb3_arguments(file.policy_class, file.arguments(cls.defaults()) | overrides)
+        file = StockFile(path, cls.family(), cls.defaults(), (custom_objects or {}) | overrides)
+        data, saved = file.data, file.arguments()
+        if any(data["policy_kwargs"].get(key) != value for key, value in (policy_kwargs or {}).items()):
+            raise ValueError("policy_kwargs would change the network, and from_sb3 keeps the saved one")
+        arguments = cls._sb3_arguments(file.policy_class, saved | overrides)
         if env is None:
             model = cls.from_spaces(file.policy_class, data["observation_space"], data["action_space"], **arguments)
         else:
@@ -136,6 +155,13 @@ class AxiomAlgorithm(FromLogs):
         model._n_updates, model.exploration_rate = data["_n_updates"], data.get("exploration_rate", 0.0)
         model.take_up(overrides)
         return model
+
+    def to_sb3(self) -> BaseAlgorithm:
+        """A model of SB3's own class that acts the same, with the weights, the settings and the env, but not the buffer.
+
+        Where SB3 has no such network, the error names the switch.
+        """
+        return to_stock(self)
 
     # Building the parts
 
@@ -155,7 +181,7 @@ class AxiomAlgorithm(FromLogs):
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         """Defaults that depend on other arguments."""
-        return {}
+        return {"n_steps": 1, "per": False} if self._has_stock_buffer else {"n_steps": 1} if self._relabels else {}
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
@@ -172,7 +198,7 @@ class AxiomAlgorithm(FromLogs):
         for kind in kinds:
             check_option(f"{type(self).__name__}.action_kind", kind, tuple(_CLASSES))
         if actions.kind not in kinds:
-            raise ValueError(
+            raise SpaceError(
                 f"{type(self).__name__} takes {' or '.join(kinds)} actions, and {self.action_space} is {actions.kind}; "
                 f"use {_CLASSES[actions.kind]}"
             )
@@ -197,10 +223,13 @@ class AxiomAlgorithm(FromLogs):
         }
 
     def _make_buffer(self) -> ReplayBuffer:
-        cls, options = self.replay_buffer_class or AxiomReplayBuffer, dict(self.replay_buffer_kwargs)
-        if self._has_stock_buffer:
+        options = dict(self.replay_buffer_kwargs)
+        cls: Any = own_class(self.replay_buffer_class, options) or self.replay_buffer_class
+        if not issubclass(cls, AxiomReplayBuffer):
             options |= StockReplay.options(cls, self.policy.action_codec, self.env)
         else:
+            if self._relabels:
+                options = {name: x for name, x in options.items() if name != "copy_info_dict"} | {"env": self.env}
             options |= {name: getattr(self, name) for name in (*_FOR_BUFFER, "trap_penalty")} | self._make_rules()
             options["info_keys"] = list(dict.fromkeys([*(self.info_keys or ()), *self.extra_keys]))
         options |= {"device": self.device, "n_envs": self.n_envs, "optimize_memory_usage": self.optimize_memory_usage}
@@ -223,6 +252,7 @@ class AxiomAlgorithm(FromLogs):
         if self.env is not None:
             CheckedEnv(self.env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
         self.replay_buffer = self._make_buffer()
+        self._take_up_n_steps("n_steps" in self._named)
         if (
             self.env is not None or not self.progress.lifetime_steps
         ):  # One loaded to predict may be from a larger machine.
@@ -275,7 +305,7 @@ class AxiomAlgorithm(FromLogs):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
         env, statistics = self._wrap_env(env, self.verbose), self.vec_normalize_statistics()
-        check_for_correct_spaces(env, self.observation_space, self.action_space)
+        env = fitted_env(env, self.observation_space, self.action_space)
         CheckedEnv(env, self.policy.observation_codec)
         self.replay.follow(env)
         if force_reset or env.num_envs != self.n_envs:
@@ -433,7 +463,8 @@ class AxiomAlgorithm(FromLogs):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self.collector.sample_action(learning_starts, action_noise, n_envs)
+        is_overridden = getattr(self.predict, "__func__", None) is not AxiomAlgorithm.predict
+        return self.collector.sample_action(learning_starts, action_noise, is_overridden)
 
     def _store_transition(
         self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any

@@ -66,10 +66,11 @@ class ChoiceAlgorithm(SupportedAlgorithm):
     }
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        adapted = super()._adapted_defaults(given)
         if self.noisy and _EXPLORATION.isdisjoint(given):
-            return {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+            return adapted | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
         # A policy that has learned from demonstrations is worth following from the first step.
-        return {} if self.demos is None else {"exploration_initial_eps": self.exploration_final_eps}
+        return adapted if self.demos is None else adapted | {"exploration_initial_eps": self.exploration_final_eps}
 
     def _policy_arguments(self) -> dict[str, Any]:
         return {**super()._policy_arguments(), "dueling": self.dueling, "noisy": self.noisy}

@@ -62,9 +62,6 @@ class ContinuousAlgorithm(AxiomAlgorithm):
     def critic_target(self) -> Critic:
         return self.policy.critic_target
 
-    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
-        return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
-
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments({*given} - {"bc_weight"} if self.progress.is_offline else given)
 
@@ -80,7 +77,9 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         if not (self.imitates or self.progress.is_offline):
             return loss
         errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
-        cloning = self._cloning_weight * (errors.mean() if self.progress.is_offline else losses.mean_over(errors, batch.is_demo))
+        cloning = self._cloning_weight * (
+            errors.mean() if self.progress.is_offline else losses.mean_over(errors, batch.is_demo)
+        )
         return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + cloning, {**loss.metrics, "bc_loss": cloning})
 
     def _own(self, choices: th.Tensor) -> th.Tensor | float:

@@ -1,5 +1,6 @@
 """Q-learning, on means or on quantiles, for one discrete action or many at once."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ class QLearningAlgorithm(ChoiceAlgorithm):
 
     policy: QPolicy
     loss_name = "loss"
+    _counted_steps = 0
     action_kind = "discrete"
     #: With ``shared_components``, one component's effect is faint beside the noise that all the others put into the
     #: reward. Longer windows, a longer horizon and priorities each add to that noise, and noise on the weights would move
@@ -41,10 +43,19 @@ class QLearningAlgorithm(ChoiceAlgorithm):
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         if not self.policy_kwargs.get("shared_components"):
-            return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
+            return super()._adapted_defaults(given)
         # The other defaults follow these, as they would follow the same values from a caller.
         vars(self).update({name: value for name, value in self.component_defaults.items() if name not in given})
         return super()._adapted_defaults(given)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self.n_envs > self.target_update_interval:
+            warnings.warn(
+                f"The number of environments used is greater than target_update_interval={self.target_update_interval}, "
+                f"so the target moves after every {self.n_envs} steps",
+                stacklevel=2,
+            )
 
     @property
     def q_net(self) -> QNetwork:
@@ -83,6 +94,9 @@ class QLearningAlgorithm(ChoiceAlgorithm):
     def _on_step(self) -> None:
         # The interval counts steps over all envs, so it holds for any number of them, and across a reload.
         progress, interval = self.progress, self.target_update_interval
+        if progress.lifetime_steps == self._counted_steps:  # A loop of the user's own has stepped the env.
+            progress.lifetime_steps += self.n_envs
+        self._counted_steps = progress.lifetime_steps
         if progress.lifetime_steps // interval > progress.last_target_move // interval:
             self.move_targets()
             progress.last_target_move = progress.lifetime_steps

@@ -11,6 +11,7 @@ from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
 from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.networks.values import QuantileNetwork
 from sb3_axiom.policies import QuantilePolicy
 
 FALLING_RATE = FallingRate(5e-4)
@@ -31,6 +32,7 @@ class AxiomQRDQN(QLearningAlgorithm):
     kappa: float = argument(1.0, checks.positive_size)
     risk: float = argument(1.0, checks.positive_share, then=lambda model: setattr(model.policy, "risk", model.risk))
 
+    policy: QuantilePolicy
     default_policy = QuantilePolicy
     sb3_defaults: ClassVar = QLearningAlgorithm.sb3_defaults | {
         "learning_rate": 5e-5,
@@ -83,7 +85,13 @@ class AxiomQRDQN(QLearningAlgorithm):
         super().__init__(**passed_on(locals()))
 
     # sb3-contrib's names.
-    quantile_net, quantile_net_target = QLearningAlgorithm.q_net, QLearningAlgorithm.q_net_target
+    @property
+    def quantile_net(self) -> QuantileNetwork:
+        return self.policy.quantile_net
+
+    @property
+    def quantile_net_target(self) -> QuantileNetwork:
+        return self.policy.quantile_net_target
 
     @property
     def n_quantiles(self) -> int:

@@ -161,15 +161,23 @@ class AxiomSAC(ContinuousAlgorithm):
 
     def ent_coef_loss(self, batch: Batch) -> Loss:
         """``log α · (entropy − target_entropy)``."""
+        return Loss(self.policy.log_ent_coef * (self.policy.entropy - self.entropy_goal))
+
+    @property
+    def entropy_goal(self) -> float:
+        """``target_entropy`` as a number."""
         each = _auto(self.target_entropy)
-        target = float(self.target_entropy) if each is None else -each * self.policy.action_codec.n_parameters
-        return Loss(self.policy.log_ent_coef * (self.policy.entropy - target))
+        return float(self.target_entropy) if each is None else -each * self.policy.action_codec.n_parameters
 
     # SB3's names
 
     @property
-    def log_ent_coef(self) -> th.Tensor:
-        return self.policy.log_ent_coef
+    def log_ent_coef(self) -> th.Tensor | None:
+        return self.policy.log_ent_coef if isinstance(self.ent_coef, str) else None
+
+    @property
+    def ent_coef_tensor(self) -> th.Tensor:
+        return self.temperature()[0] / self.policy.reward_scale.factor
 
     @property
     def ent_coef_optimizer(self) -> th.optim.Optimizer:

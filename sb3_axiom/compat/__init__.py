@@ -1,1 +1,15 @@
-"""All that knows of SB3's own classes, files and buffers."""
+"""Our algorithms under SB3's names and with its defaults; and all else that knows of SB3's classes, files and buffers."""
+
+from typing import TYPE_CHECKING
+
+from sb3_axiom.lazy import importer as _importer
+
+if TYPE_CHECKING:
+    from sb3_axiom.compat.algorithms import DDPG as DDPG
+    from sb3_axiom.compat.algorithms import DQN as DQN
+    from sb3_axiom.compat.algorithms import QRDQN as QRDQN
+    from sb3_axiom.compat.algorithms import SAC as SAC
+    from sb3_axiom.compat.algorithms import TD3 as TD3
+
+__all__ = ["DDPG", "DQN", "QRDQN", "SAC", "TD3"]
+__getattr__ = _importer(__name__, dict.fromkeys(__all__, "algorithms"))

@@ -1,7 +1,7 @@
-"""One of SB3's replay buffers, such as HER's, behind the calls that the learner makes of our own."""
+"""One of SB3's replay buffers, or a subclass of one, behind the calls that the learner makes of our own."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,20 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.calls import Step
-from sb3_axiom.replay import Drawn
+from sb3_axiom.replay import AxiomReplayBuffer, Drawn
+from sb3_axiom.replay.hindsight import HindsightBuffer
 from sb3_axiom.replay.sampler import FACTOR, GAMMA
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
 #: How many transitions stand for the new ones when the scaling is measured.
 N_MEASURED = 256
+
+
+def own_class(cls: Any, options: Mapping[str, Any]) -> type[AxiomReplayBuffer] | None:
+    """The class of ours that serves for a ``replay_buffer_class`` with its keywords, if one does."""
+    if cls is HerReplayBuffer and not options.get("copy_info_dict"):
+        return HindsightBuffer
+    return AxiomReplayBuffer if cls is None else cls if issubclass(cls, AxiomReplayBuffer) else None
 
 
 class StockReplay:

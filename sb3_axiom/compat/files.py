@@ -1,49 +1,91 @@
 """What a model that SB3 or sb3-contrib saved has for one of our classes."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from torch import nn
 
+from sb3_axiom.compat.old_zips import attributes
+from sb3_axiom.envs.vec import same_space
 from sb3_axiom.learner import files
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.sac import SDE_KEYS, SACPolicy
 
-#: For each of our classes: the package of the stock policy, and its names for the networks of our phases.
-_COUNTERPARTS: dict[str, tuple[str | None, dict[str, str]]] = {
-    "AxiomDQN": ("stable_baselines3.dqn", {"critic": "q_net"}),
-    "AxiomQRDQN": ("sb3_contrib.qrdqn", {"critic": "quantile_net"}),
-    "AxiomTD3": ("stable_baselines3.td3", {"critic": "critic", "actor": "actor"}),
-    "AxiomDDPG": ("stable_baselines3.td3", {"critic": "critic", "actor": "actor"}),
-    "AxiomSAC": ("stable_baselines3.sac", {"critic": "critic", "actor": "actor"}),
+_COUNTERS = ("num_timesteps", "_episode_num", "_n_updates", "exploration_rate")
+
+
+class Counterpart(NamedTuple):
+    package: str
+    name: str
+    #: Its names for the networks of our phases.
+    networks: dict[str, str]
+
+    def stock_class(self) -> Any:
+        return getattr(import_module(self.package), self.name)
+
+
+_ACTOR_CRITIC = {"critic": "critic", "actor": "actor"}
+COUNTERPARTS = {
+    "AxiomDQN": Counterpart("stable_baselines3.dqn", "DQN", {"critic": "q_net"}),
+    "AxiomQRDQN": Counterpart("sb3_contrib.qrdqn", "QRDQN", {"critic": "quantile_net"}),
+    "AxiomTD3": Counterpart("stable_baselines3.td3", "TD3", _ACTOR_CRITIC),
+    "AxiomDDPG": Counterpart("stable_baselines3.ddpg", "DDPG", _ACTOR_CRITIC),
+    "AxiomSAC": Counterpart("stable_baselines3.sac", "SAC", _ACTOR_CRITIC),
 }
 
 
-class StockFile:
-    """:param family: The class of ours that is to take it."""
+def networks_of(family: str, phases: Sequence[Phase]) -> Iterator[tuple[Phase, nn.Module, str]]:
+    """Each network and target, with its name in the stock policy. Its layers come in the same order there."""
+    for phase in phases:
+        for network, suffix in ((phase.network, ""), (phase.target, "_target")):
+            if network is not None and (name := COUNTERPARTS[family].networks.get(phase.name)):
+                yield phase, network, name + suffix
 
-    def __init__(self, path: Any, family: str) -> None:
+
+def optimizer_name(family: str, network: str) -> str:
+    return f"{network}.optimizer" if "actor" in COUNTERPARTS[family].networks else "policy.optimizer"
+
+
+class StockFile:
+    """
+    :param family: The class of ours that is to take it.
+    :param names: That one's arguments.
+    :param replacements: For saved attributes.
+    """
+
+    def __init__(self, path: Any, family: str, names: Collection[str], replacements: Mapping[str, Any]) -> None:
         if header := files.read_header(path):
             raise ValueError(f"{path} was saved by sb3-axiom; open it with {header['family']}.load")
-        self.data, self._parameters, self._variables = files.read_zip(path, device="cpu")
+        self._family, self._names = family, names
+        _, self._parameters, self._variables = files.read_zip(path, device="cpu", load_data=False)
+        with files.open_zip(path) as archive:
+            wanted = {*names, *_COUNTERS, "observation_space", "action_space", "policy_class"}
+            self.data = attributes(archive.read("data"), wanted, replacements)
         self.policy_class = self.data["policy_class"]
-        package, self._networks = _COUNTERPARTS.get(family, (None, {}))
+        package = COUNTERPARTS[family].package.replace("ddpg", "td3") if family in COUNTERPARTS else None
         if not self.policy_class.__module__.startswith(f"{package}."):
             found = f"{self.policy_class.__module__}.{self.policy_class.__name__}"
             raise ValueError(f"{path} holds a {found}, which is not the policy of {family}'s counterpart in SB3")
         if self.data.get("policy_delay", 1) != 1 and family == "AxiomDDPG":
             raise ValueError(f"{path} holds a TD3 model; use AxiomTD3.from_sb3")
 
-    def arguments(self, names: Collection[str]) -> dict[str, Any]:
-        saved = {name: self.data[name] for name in names if name in self.data}
-        if saved["replay_buffer_class"] in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
-            kept = {key: x for key, x in saved["replay_buffer_kwargs"].items() if key == "handle_timeout_termination"}
+    def arguments(self) -> dict[str, Any]:
+        saved = {name: self.data[name] for name in self._names if name in self.data}
+        if saved.get("replay_buffer_class") in (None, ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
+            kept = {
+                key: x
+                for key, x in (saved.get("replay_buffer_kwargs") or {}).items()
+                if key == "handle_timeout_termination"
+            }
             saved |= {"replay_buffer_class": None, "replay_buffer_kwargs": kept}
-        if "action_noise" in saved:
-            saved["action_noise"] = getattr(saved["action_noise"], "base_noise", saved["action_noise"])
+        # Since SB3 2.0, goals are always drawn with the batch, from episodes of any length.
+        gone = ("online_sampling", "max_episode_length", "env")
+        saved["replay_buffer_kwargs"] = {key: x for key, x in saved["replay_buffer_kwargs"].items() if key not in gone}
         if "use_sde" in saved and not saved["use_sde"]:
             # SB3 keeps settings that lie idle, and puts its own number in the place of "auto".
             saved["policy_kwargs"] = {key: x for key, x in saved["policy_kwargs"].items() if key not in SDE_KEYS}
@@ -58,7 +100,10 @@ class StockFile:
     def check_spaces(self, policy: AxiomPolicy) -> None:
         # SB3 saves images with their channels first, which is also how our features extractors see them.
         saved, actions, inputs = self.data["observation_space"], self.data["action_space"], policy.preprocessor
-        if saved not in (inputs.space, policy.observation_space) or actions != policy.action_space:
+        if (
+            not any(same_space(saved, x) for x in (inputs.space, policy.observation_space))
+            or actions != policy.action_space
+        ):
             raise ValueError(
                 f"the saved model has the spaces {saved} and {actions}, and the env has {policy.observation_space} and "
                 f"{policy.action_space}"
@@ -71,15 +116,11 @@ class StockFile:
 
     def fill(self, policy: AxiomPolicy, phases: Sequence[Phase]) -> None:
         """Give the phases' networks, targets and optimisers their saved state."""
-        for phase in (phase for phase in phases if phase.name in self._networks):
-            name = self._networks[phase.name]
-            for network, prefix in ((phase.network, f"{name}."), (phase.target, f"{name}_target.")):
-                if network is not None:  # The layers come in the same order, under other names.
-                    weights = [value for key, value in self._parameters["policy"].items() if key.startswith(prefix)]
-                    network.load_state_dict(dict(zip(network.state_dict(), weights, strict=True)))
-            self._fill_optimizer(
-                phase.optimizer, f"{name}.optimizer" if "actor" in self._networks else "policy.optimizer"
-            )
+        for phase, network, name in networks_of(self._family, phases):
+            weights = [value for key, value in self._parameters["policy"].items() if key.startswith(f"{name}.")]
+            network.load_state_dict(dict(zip(network.state_dict(), weights, strict=True)))
+            if network is phase.network:
+                self._fill_optimizer(phase.optimizer, optimizer_name(self._family, name))
         if isinstance(policy, SACPolicy) and "log_ent_coef" in self._variables:
             policy.log_ent_coef.data.copy_(self._variables["log_ent_coef"])
             policy.first_ent_coef.fill_(float(self.data["ent_coef"].partition("_")[2] or 1))

@@ -3,9 +3,13 @@
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
@@ -16,6 +20,7 @@ from sb3_axiom.envs.probes import hides_masks
 from sb3_axiom.envs.wrapper import MASK_METHOD, wrap_env
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.spaces.description import describe, is_flat
+from sb3_axiom.spaces.leaves import channels_last
 
 _WRAP_EACH = "each env inside it needs sb3_axiom.wrap_env"
 _HOW = "make_vec_env(env_id, wrapper_class=wrap_env)"
@@ -40,6 +45,35 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
         return env
     # SB3's EvalCallback finds its env's VecNormalize by counting the wrappers around the training env's.
     return VecTransposeImage(env.venv, skip=True) if unwrap_vec_normalize(env) else env.venv
+
+
+def fitted_env(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> VecEnv:
+    """An env for a model that has these spaces. One that came from SB3 has its images with their channels first."""
+    inner = env.venv if isinstance(env, VecTransposeImage) else env
+    fitting = [x for x in (env, inner, channels_first(inner)) if same_space(x.observation_space, observation_space)]
+    env = fitting[0] if fitting else env
+    check_for_correct_spaces(env, env.observation_space if fitting else observation_space, action_space)
+    return env
+
+
+def channels_first(env: VecEnv) -> VecEnv:
+    """Wrapped as SB3 would have it."""
+    space: Any = env.observation_space
+    images = [x for x in (space.values() if isinstance(space, spaces.Dict) else [space]) if is_image_space(x)]
+    return VecTransposeImage(env) if images and all(channels_last(x.shape) for x in images) else env
+
+
+def same_space(first: spaces.Space, second: spaces.Space) -> bool:
+    """Where older releases of an env had float32's largest number for a bound, newer ones have infinity."""
+
+    def bounded(space: Any) -> Any:
+        if isinstance(space, spaces.Dict):
+            return spaces.Dict({key: bounded(part) for key, part in space.items()})
+        if not isinstance(space, spaces.Box) or space.dtype != np.float32:
+            return space
+        return spaces.Box(np.nan_to_num(space.low), np.nan_to_num(space.high))
+
+    return first == second or bounded(first) == bounded(second)
 
 
 def adopt(env: VecEnv | gym.vector.VectorEnv) -> VecEnv:

@@ -1,7 +1,5 @@
 """From observations to the encoded actions that training takes."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import torch as th
 
@@ -24,7 +22,7 @@ class Acting:
         self.engine = make_engine(self._explore, model.policy.device, engine, model.verbose)
 
     def _explore(self, observations: Tensors, noise: Tensors) -> Tensors:
-        with th.no_grad(), self.noise_layout.applied(noise) if noise else nullcontext():
+        with th.no_grad(), self.noise_layout.applied(noise):
             rows = self.model.explore(observations, noise)
         if rows.shape != (shape := (len(next(iter(observations.values()))), self.policy.action_codec.width)):
             raise ValueError(f"explore must return a tensor of shape {shape}, not {tuple(rows.shape)}")

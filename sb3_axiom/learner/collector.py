@@ -80,18 +80,25 @@ class Collector:
             self._acting, self._key = Acting(model, model.engine), (model.policy, model.engine)
         return self._acting
 
-    def sample_action(self, learning_starts: int, action_noise: Any, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
-        """The actions for the env, and the same encoded for the buffer."""
+    def sample_action(self, learning_starts: int, action_noise: Any, by_predict: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for the env, and the same encoded for the buffer.
+
+        :param by_predict: Ask the model's ``predict``, as SB3 does.
+        """
         model, progress, acting = self.model, self.model.progress, self.acting
         observations = acting.policy.observation_codec.to_arrays(model._last_obs)
         if (key := (acting, model.env, model.rng)) != self._station_key:
             self._station, self._station_key = Station(acting, observations, model.rng), key
         is_warming_up = model.num_timesteps < progress.warmup_start + learning_starts
         if is_warming_up and not (progress.is_fine_tuning or progress.is_pretrained or model.imitates):
-            rows = self._station.at_random(observations)
+            rows, by_predict = self._station.at_random(observations), False
+        elif by_predict:
+            codec = acting.policy.action_codec
+            rows = codec.encode(codec.split(model.predict(model._last_obs, deterministic=False)[0]))  # type: ignore[arg-type]
         else:
             rows = self._station.act(observations, model.exploration_rate)
-        model.perturb_parameters(rows, action_noise, model.rng)
+        if action_noise is not None or not by_predict:  # With none, ``predict`` has done this itself.
+            model.perturb_parameters(rows, action_noise, model.rng)
         return acting.policy.action_codec.decode(rows), rows
 
     def store(

@@ -5,6 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar
 
+import torch as th
+from stable_baselines3.common.utils import get_device
+
 from sb3_axiom.checks import Check
 
 Self = TypeVar("Self", bound="Configured")
@@ -64,6 +67,8 @@ def argument(
 
 
 def differs(value: Any, other: Any) -> bool:
+    if isinstance(other, th.device):
+        return get_device(value) != other
     is_plain = isinstance(value, int | float | str | tuple | list) and not (callable(value) or callable(other))
     return value is not other and not (is_plain and value == other)
 
@@ -115,6 +120,8 @@ class Configured:
     def _check_arguments(self, given: Collection[str]) -> None:
         """:param given: The arguments that have just been set, and so must have an effect."""
         for name, declared in self.arguments.items():
+            if type(value := getattr(self, name)) is float and value.is_integer() and type(declared.default) is int:
+                vars(self)[name] = int(value)  # Such as 1e4.
             if declared.check:
                 declared.check(name, getattr(self, name))
         for name, declared in self.arguments.items():

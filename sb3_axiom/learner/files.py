@@ -71,9 +71,9 @@ def read_zip(path: Any, **options: Any) -> tuple[dict[str, Any], dict[str, Any],
     with open_zip(path) as archive:
         source: Any = archive.filename if isinstance(path, str | os.PathLike) else path
         data, parameters, variables = load_from_zip_file(source, **options)
-    if not data or "observation_space" not in data or "policy" not in parameters:
+    if "policy" not in parameters or (options.get("load_data", True) and "observation_space" not in (data or ())):
         raise ValueError(f"{path} is a zip file, but not a saved model")
-    return data, parameters, variables or {}
+    return data or {}, parameters, variables or {}
 
 
 def read_checkpoint(path: Any) -> dict[str, Any]:

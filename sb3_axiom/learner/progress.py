@@ -51,6 +51,8 @@ class Progress:
     #: Whether it learns from a log: from ``from_logs`` or ``learn_offline`` on, until the next ``learn``.
     is_offline: bool = False
     had_demos: bool = False
+    #: Whether ``n_steps`` is the user's own choice.
+    has_own_n_steps: bool = False
     scaling_is_due: bool = True
 
     def reset(self) -> None:

@@ -8,16 +8,19 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
+from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.checks import check_names
 from sb3_axiom.envs.normalization import Statistics, hand_over, restore_statistics, statistics_of
+from sb3_axiom.envs.vec import fitted_env
 from sb3_axiom.files import PathLike
 from sb3_axiom.learner import files, migration
 from sb3_axiom.learner.collector import Collector
@@ -116,7 +119,8 @@ class Saved(AlgorithmSpec):
         return [*super()._excluded_save_params(), *_NOT_PICKLED, *(["policy_class"] if self.policy_name else [])]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        owners = {"": self} | dict(self.policy.named_modules(prefix="policy"))
+        policy = getattr(self.policy, "_orig_mod", self.policy)  # From inside torch.compile's wrapper.
+        owners = {"": self} | dict(policy.named_modules(prefix="policy"))
         paths = {
             id(x): f"{path}.{name}".lstrip(".") for path, owner in owners.items() for name, x in vars(owner).items()
         }
@@ -162,7 +166,7 @@ class Saved(AlgorithmSpec):
             )
         if header["family"] not in lineage:
             raise ValueError(f"{path} holds an {header['family']}; load it with that class, not {cls.__name__}")
-        if header["class"].rpartition(".")[2] not in lineage:
+        if header["class"].rpartition(".")[2] not in lineage and not header["class"].startswith("sb3_axiom.compat."):
             warnings.warn(
                 f"{path} was saved by {header['class']}; as an {cls.__name__} it may train differently", stacklevel=2
             )
@@ -181,12 +185,27 @@ class Saved(AlgorithmSpec):
         if force_reset and env is not None:
             data["_last_obs"] = None
         model = cls.restore(data, header.get("state"), env, device, overrides)
+        model._replace_unfit_optimizers(parameters)
         try:
             model.set_parameters(parameters, device=device)
         except RuntimeError as error:
             raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
         model.take_up(overrides)
         return model
+
+    def _replace_unfit_optimizers(self, saved: dict[str, Any]) -> None:
+        """The state of one that the user put in the place of the policy's own may be of other parameters, or another kind."""
+
+        def outline(state: dict[str, Any]) -> Any:
+            return [(len(group["params"]), "betas" in group) for group in state["param_groups"]]
+
+        for name, own in self.get_parameters().items():
+            if "param_groups" in own and name in saved and outline(saved[name]) != outline(own):
+                saved[name] = own
+                warnings.warn(
+                    f"the saved {name} is not the one that policy_kwargs describes, so a new one of those takes its place",
+                    stacklevel=3,
+                )
 
     @classmethod
     def _structural(cls) -> list[str]:
@@ -220,7 +239,7 @@ class Saved(AlgorithmSpec):
         model._check_arguments(overrides)
         if env is not None:
             env = model._wrap_env(env, model.verbose)
-            check_for_correct_spaces(env, model.observation_space, model.action_space)
+            env = fitted_env(env, model.observation_space, model.action_space)
             if env.num_envs != model.n_envs:
                 model._last_obs = None
             model._attach(env)
@@ -241,6 +260,7 @@ class Saved(AlgorithmSpec):
         if hasattr(saved, "state_of_rules"):  # A pickled buffer has lost the model's rules.
             self.replay_buffer = self._make_buffer()
             self.replay.own("pickling").take_over(saved)
+            self._take_up_n_steps(False)
 
     # Checkpoints and replay buffers
 
@@ -262,6 +282,12 @@ class Saved(AlgorithmSpec):
         vars(model.progress).update(saved)
         for name in checkpoint.get("frozen", ()):
             model.policy.get_parameter(name).requires_grad_(False)
+        if (
+            isinstance(checkpoint["buffer"], np.ndarray) and not model._has_stock_buffer
+        ):  # Release 0.1 had SB3's for HER.
+            model.replay_buffer = HerReplayBuffer(
+                1, model.observation_space, model.action_space, model.env, model.device
+            )  # type: ignore[arg-type]
         model.replay.load_state_dict(checkpoint["buffer"])
         if (normalizer := model.get_vec_normalize_env()) and model._saved_statistics:
             restore_statistics(normalizer, model._saved_statistics)
@@ -279,11 +305,16 @@ class Saved(AlgorithmSpec):
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Take over a saved buffer's contents, ours or SB3's. The settings stay this model's."""
+        if vars(self).get("replay_buffer") is None:
+            self.replay_buffer = self._make_buffer()
+            self._take_up_n_steps(False)
         try:
             if self._has_stock_buffer:
                 super().load_replay_buffer(path, truncate_last_traj)
             elif isinstance(saved := load_from_pkl(path, self.verbose), AxiomReplayBuffer):
                 self.replay.own("load_replay_buffer").take_over(saved)
+                if truncate_last_traj and self._relabels:
+                    self.replay.own("load_replay_buffer").truncate_last_trajectory()  # type: ignore[union-attr]
             else:
                 self.add_transitions(saved)
         except (pickle.UnpicklingError, EOFError) as error:

@@ -9,16 +9,18 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom import checks
 from sb3_axiom.checks import check_flag, check_integer, check_names, check_number, check_option, optional
-from sb3_axiom.compat.buffers import StockReplay
+from sb3_axiom.compat.buffers import StockReplay, own_class
 from sb3_axiom.learner.config import Configured, argument, differs
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.learner.progress import Progress
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.replay import AxiomReplayBuffer
+from sb3_axiom.replay.hindsight import HindsightBuffer
 from sb3_axiom.replay.storage import MAX_CAPACITY
 
 
@@ -69,14 +71,14 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
     buffer_size: int = _fixed(100_000, _check_buffer_size)
     learning_starts: int = argument(100, checks.count)
     batch_size: int = argument(256, checks.positive_count)
-    tau: float = argument(0.005, checks.positive_share)
+    tau: float = argument(0.005, checks.share)
     gamma: float = argument(0.99, checks.share)
     train_freq: Any = argument(1, _check_train_freq, then=lambda x: x._convert_train_freq())
     gradient_steps: int = argument(1, partial(check_integer, low=-1))
     replay_buffer_class: Any = _fixed(None, optional(checks.subclass_of(ReplayBuffer)))
     replay_buffer_kwargs: dict[str, Any] = _fixed(None, checks.mapping)
     optimize_memory_usage: bool = _fixed(False, check_flag)
-    n_steps: int = argument(1, checks.positive_count)
+    n_steps: int = argument(1, checks.positive_count, then=lambda x: x._take_up_n_steps(True))
     stats_window_size: int = argument(100, checks.positive_count, then=lambda x: x._resize_statistics())
     tensorboard_log: str | None = argument()
     policy_kwargs: dict[str, Any] = argument(None, checks.mapping, changes="never")
@@ -164,19 +166,31 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
 
     @property
     def _has_stock_buffer(self) -> bool:
+        if isinstance(buffer := vars(self).get("replay_buffer"), ReplayBuffer):
+            return not isinstance(buffer, AxiomReplayBuffer)
         cls = self.replay_buffer_class
-        return isinstance(cls, type) and not issubclass(cls, AxiomReplayBuffer)
+        return isinstance(cls, type) and own_class(cls, self.replay_buffer_kwargs or {}) is None
+
+    @property
+    def _relabels(self) -> bool:
+        cls = self.replay_buffer_class
+        return isinstance(cls, type) and issubclass(cls, HerReplayBuffer | HindsightBuffer)
+
+    def _take_up_n_steps(self, is_named: bool) -> None:
+        self.progress.has_own_n_steps |= is_named
+        if isinstance(buffer := self.replay_buffer, AxiomReplayBuffer):
+            buffer.n_steps, buffer.samples_windows = self.n_steps, self.progress.has_own_n_steps
 
     def _is_on(self, name: str) -> bool:
         return self.demos is not None or self.imitates if name == "demos" else super()._is_on(name)
 
     def _check_buffer_arguments(self) -> None:
-        if self.replay_buffer_class in (None, AxiomReplayBuffer):
-            check_names(
-                "replay_buffer_kwargs, with our buffer,",
-                self.replay_buffer_kwargs or {},
-                ["handle_timeout_termination"],
-            )
+        cls, options = self.replay_buffer_class, self.replay_buffer_kwargs or {}
+        if cls in (None, AxiomReplayBuffer, HerReplayBuffer):
+            known = ["n_sampled_goal", "goal_selection_strategy", "copy_info_dict"] if cls is HerReplayBuffer else []
+            check_names("replay_buffer_kwargs, with our buffer,", options, [*known, "handle_timeout_termination"])
+        if self._relabels and self.n_steps > 1:
+            raise ValueError("HerReplayBuffer gives one step a new goal at a time; give n_steps=1, or leave it out")
         switches = {"per": False, "n_steps": 1, "demos": None, "traps": None, "trap_penalty": 0, "extra_keys": ()}
         for name, off in switches.items() if self._has_stock_buffer else ():
             if differs(getattr(self, name), off):

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
 
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head, Linear, Network
+from sb3_axiom.networks.layers import Head, Linear
+from sb3_axiom.networks.parts import Part
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
 
 
-class Actor(Network):
+class Actor(Part):
     """Raw observations to every parameter, in [-1, 1]."""
 
     optimizer: th.optim.Optimizer
+    role = "actor"
 
     def __init__(self, encoder: Encoder, head: Head) -> None:
         super().__init__()
@@ -30,7 +33,7 @@ class Actor(Network):
 
 
 class GaussianActor(Actor):
-    """A Gaussian under a tanh, with a σ that depends on the state. ``forward`` gives the tanh of its mean."""
+    """A Gaussian under a tanh, with a σ that depends on the state."""
 
     #: SB3's limits of log σ.
     LOG_STD_RANGE = (-20, 2)
@@ -39,11 +42,20 @@ class GaussianActor(Actor):
         super().__init__(encoder, head)
         self.log_std = Linear(head.output.in_features, head.output.out_features)
 
-    def sample(self, observations: Tensors, normal: th.Tensor) -> "Sample":
+    def sample(self, observations: Tensors, normal: th.Tensor | None = None) -> "Sample":
         """:param normal: ``[batch, parameters]`` standard normal draws."""
         hidden = self.head.hidden(self.encoder(observations))
         mean, log_std = self.head.output(hidden).float(), self.log_std(hidden).float().clamp(*self.LOG_STD_RANGE)
-        return Sample(mean, log_std, normal)
+        return Sample(mean, log_std, th.randn_like(mean) if normal is None else normal)
+
+    def forward(self, observations: Tensors, deterministic: bool = False) -> th.Tensor:
+        """As in SB3: a draw, or the tanh of the mean."""
+        return super().forward(observations) if deterministic else self.sample(observations).parameters
+
+    def action_log_prob(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor]:
+        """As in SB3."""
+        sample = self.sample(observations)
+        return sample.parameters, sample.log_prob()
 
 
 class Sample:
@@ -59,7 +71,7 @@ class Sample:
         return (gaussian - (1 - self.parameters.square() + 1e-6).log()).sum(dim=1)
 
 
-class Critic(Network):
+class Critic(Part):
     """Several Q-networks on one encoder, each of the features and the parameters.
 
     Where each choice has parameters of its own, it is scored in a pass that sees those alone (Bester et al. 2019).
@@ -69,6 +81,7 @@ class Critic(Network):
     :param gain: The factor on the networks' outputs.
     """
 
+    role = "critic"
     ownership: th.Tensor | None
     optimizer: th.optim.Optimizer
 
@@ -89,13 +102,24 @@ class Critic(Network):
         with th.set_grad_enabled(self.trains_encoder and th.is_grad_enabled()):
             return self.encoder(observations)
 
-    def forward(self, features: th.Tensor, choices: th.Tensor, parameters: th.Tensor) -> th.Tensor:
-        """``[batch, critics]``: each network's value of the actions."""
+    def forward(self, features: Any, choices: th.Tensor, parameters: th.Tensor | None = None) -> Any:
+        """``[batch, critics]``: each network's value of the actions.
+
+        Called as in SB3, with observations and actions alone, it gives a column for each network, in reward units.
+        """
+        if parameters is None:
+            return self._in_reward_units(self.of(features, choices[:, :0].long(), choices)).split(1, dim=1)
         if self.ownership is not None:
             parameters = parameters * self.ownership[choices[:, 0]]
         inputs = th.cat([features, parameters], dim=1)
         passes = [network(inputs) for network in self.networks]
         return self._gained(th.cat([x.chosen(choices) if choices.shape[1] else x.means() for x in passes], dim=1))
+
+    def q1_forward(self, observations: Any, actions: th.Tensor) -> th.Tensor:
+        """As in SB3."""
+        with th.no_grad():
+            features = self.encoder(observations)
+        return self._in_reward_units(self.scores(features, actions))
 
     def _gained(self, values: th.Tensor) -> th.Tensor:
         return values if self.gain == 1 else values * self.gain

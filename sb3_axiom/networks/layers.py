@@ -15,8 +15,15 @@ import torch as th
 from torch import nn
 from torch.nn import functional as F
 
+_NO_PASS: Mapping[nn.Module, th.Tensor] = MappingProxyType({})
 #: Each layer's draws for the pass under way in this thread.
-LAYER_NOISE: ContextVar[Mapping[nn.Module, th.Tensor]] = ContextVar("layer_noise", default=MappingProxyType({}))
+LAYER_NOISE: ContextVar[Mapping[nn.Module, th.Tensor]] = ContextVar("layer_noise", default=_NO_PASS)
+
+
+def is_in_engine() -> bool:
+    """Whether this thread is inside an update, or is acting for training."""
+    return LAYER_NOISE.get() is not _NO_PASS
+
 
 #: The submodules of SB3's networks and policies.
 _SB3_NAMES = {"features_extractor", "q_net", "quantile_net", "quantile_net_target", "mu", "q_networks", "qf0", "qf1"}
@@ -42,10 +49,14 @@ class Network(nn.Module):
     """One of ours that stands where SB3 has one of its own, whose submodules have other names."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_lost = name in _SB3_NAMES and isinstance(value, nn.Module | list) and not hasattr(type(self), name)
-        if is_lost and type(self).__module__.startswith("sb3_axiom."):
+        is_lost = name in _SB3_NAMES and isinstance(value, nn.Module | list)
+        if (
+            is_lost
+            and not isinstance(getattr(type(self), name, None), _Submodule)
+            and type(self).__module__.startswith("sb3_axiom.")
+        ):
             raise AttributeError(
-                f"{type(self).__name__} has no {name!r}, and would ignore this one; its parts are {list(self._modules)}. "
+                f"{type(self).__name__} would ignore this {name!r}; its parts are {list(self._modules)}. "
                 "Give a network of your own as policy_kwargs['features_extractor_class']"
             )
         super().__setattr__(name, value)

@@ -30,12 +30,12 @@ class Outliers(nn.Module):
         super().__init__()
         self.register_buffer("reach", th.zeros(size))
         self.register_buffer("waiting", th.zeros(FEW, size))
-        self.register_buffer("n_waiting", th.zeros(size, dtype=th.int64))
-        self.register_buffer("n_forgotten", th.zeros(size, dtype=th.int64))
+        self.register_buffer("n_waiting", th.zeros(size))
+        self.register_buffer("n_forgotten", th.zeros(size))
 
     @property
     def n_aside(self) -> np.ndarray:
-        return (self.n_waiting + self.n_forgotten).cpu().numpy()
+        return (self.n_waiting.long() + self.n_forgotten.long()).cpu().numpy()
 
     def hold(self, values: np.ndarray) -> None:
         """Forget all else, and keep these few values for ``held``."""
@@ -53,6 +53,7 @@ class Outliers(nn.Module):
         :param total: How many rows there have been, these included.
         """
         reach, waiting, n_waiting, n_forgotten = (buffer.cpu().numpy().copy() for buffer in self.buffers())
+        n_waiting, n_forgotten = n_waiting.astype(int), n_forgotten.astype(int)
         reach = np.maximum(reach, 3 * std)  # A file of release 0.1 has only the deviation.
         deviations = np.concatenate([np.where(np.arange(FEW)[:, None] < n_waiting, waiting, centre), values])
         deviations -= centre

@@ -91,7 +91,7 @@ class Standardized(Affine):
         self.register_buffer("shift", th.zeros(self.shape))
         self.register_buffer("scale", th.ones(self.shape))
         self.register_buffer("std", th.zeros(self.shape))
-        self.register_buffer("count", th.zeros((), dtype=th.int64))
+        self.register_buffer("count", th.zeros(()))  # Floats, as code that perturbs a whole state dict expects.
         self.outliers = Outliers(leaf.size)
 
     def forward(self, values: th.Tensor) -> th.Tensor:

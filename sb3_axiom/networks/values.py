@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.chosen import ChosenQuantiles
 from sb3_axiom.networks.extractors import Encoder
-from sb3_axiom.networks.layers import Head, LayerStyle, Linear, Network, submodule
+from sb3_axiom.networks.layers import Head, LayerStyle, Linear, is_in_engine, submodule
+from sb3_axiom.networks.parts import Part
 from sb3_axiom.networks.preprocessing import OneHot, Preprocessor, Tensors
 
 
@@ -167,11 +168,11 @@ class Components(nn.Module):
         return th.cat([own, self.embedding.repeat(own.shape[0], 1, 1)], dim=2).reshape(-1, self.features_dim)
 
 
-class QNetwork(Network):
+class QNetwork(Part):
     """Raw observations to action values."""
 
-    encoder: Encoder = submodule()
     values: ValueNetwork = submodule()
+    role = "q_net"
 
     def __init__(self, encoder: Encoder, values: ValueNetwork, components: Components | None = None) -> None:
         super().__init__()
@@ -184,5 +185,15 @@ class QNetwork(Network):
         return self.values(self.components(features), self.components.n_components)
 
     def forward(self, observations: Tensors) -> th.Tensor:
-        """``[batch, actions]``: mean values, in the scaled units of training."""
-        return self.evaluate(observations).means()
+        """``[batch, actions]``: mean values, in the scaled units of training for a loss, and otherwise in reward units."""
+        return self._as_asked(self.evaluate(observations).means(), observations)
+
+
+class QuantileNetwork(QNetwork):
+    """As sb3-contrib calls a ``QNetwork``."""
+
+    def forward(self, observations: Tensors) -> th.Tensor:
+        """``[batch, quantiles, actions]``, in reward units. A loss gets what a ``QNetwork`` gives."""
+        if is_in_engine():
+            return super().forward(observations)
+        return self._in_reward_units(self.evaluate(observations).quantiles().transpose(1, 2))

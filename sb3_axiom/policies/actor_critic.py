@@ -93,7 +93,7 @@ class ContinuousPolicy(AxiomPolicy):
         )
 
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
-        return {"parameters": self.actor(observations)}
+        return {"parameters": self.actor.preactivations(observations).tanh()}
 
 
 class ActorCriticPolicy(ContinuousPolicy):

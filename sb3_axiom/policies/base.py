@@ -19,10 +19,12 @@ from sb3_axiom.arrays import as_tensor
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
 from sb3_axiom.networks.layers import Dropout, Head, LayerStyle, Network, submodule
+from sb3_axiom.networks.parts import Part
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
 from sb3_axiom.networks.support import Habits
 from sb3_axiom.networks.values import ValueNetwork
+from sb3_axiom.policies.vectors import Vector
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
 
@@ -74,6 +76,7 @@ class AxiomPolicy(Network, BasePolicy):
     risk = 1.0
     reward_scale: RewardScale = submodule()
     _anchor: th.Tensor
+    _gave_vector = False
 
     def __init__(
         self,
@@ -123,6 +126,11 @@ class AxiomPolicy(Network, BasePolicy):
         self.preprocessor = Preprocessor(self.observation_codec, self.scalar_keys, normalize_images, standardized)
         self.reward_scale = RewardScale()
         self.register_buffer("_anchor", th.zeros(0), persistent=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Part):
+            value.belong_to(self)
 
     @classmethod
     def keywords(cls) -> dict[str, Any]:
@@ -296,13 +304,30 @@ class AxiomPolicy(Network, BasePolicy):
         for parameter in nn.ModuleList(outputs).parameters():
             parameter.mul_(ratio)
 
+    def parameters_to_vector(self) -> np.ndarray:
+        """As in SB3. The array also carries the scaling that goes with these weights, for ``load_from_vector``."""
+        vector, self._gave_vector = super().parameters_to_vector().view(Vector), True
+        vector.scaling = copy.deepcopy([part.state_dict() for part in (self.preprocessor, self.reward_scale)])
+        return vector
+
     @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
         """As in SB3, but in place, so that nothing has to be recorded again."""
         parameters = list(self.parameters())
-        parts = th.as_tensor(vector).split([parameter.numel() for parameter in parameters])
+        parts = th.as_tensor(np.asarray(vector)).split([parameter.numel() for parameter in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.copy_(part.view_as(parameter))
+        if scaling := getattr(vector, "scaling", None):
+            if scaling[0].keys() != self.preprocessor.state_dict().keys():
+                raise ValueError("the vector is from a policy with another normalize_obs, so the weights would not fit")
+            self.preprocessor.load_state_dict(scaling[0])
+            self.reward_scale.load_state_dict(scaling[1])
+        elif self.preprocessor.standardized and not self._gave_vector:
+            warnings.warn(
+                "this policy keeps its own statistics for normalize_obs, which a plain array does not hold; to copy another "
+                "policy, use load_state_dict(other.state_dict()), or give the very array of its parameters_to_vector()",
+                stacklevel=3,
+            )
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = [name for name in self.keywords() if hasattr(self, name)]

@@ -14,7 +14,7 @@ from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import only_flattens
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
+from sb3_axiom.networks.values import Components, QNetwork, QuantileNetwork, ValueNetwork
 from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 
@@ -132,3 +132,11 @@ class QuantilePolicy(QPolicy):
         self.n_quantiles = n_quantiles or (16 if kwargs.get("shared_components") else 200)
         self.risk = risk
         super().__init__(*args, **kwargs)
+
+    @property
+    def quantile_net(self) -> QuantileNetwork:
+        return self.q_net.viewed_as(QuantileNetwork)
+
+    @property
+    def quantile_net_target(self) -> QuantileNetwork:
+        return self.q_net_target.viewed_as(QuantileNetwork)

@@ -59,10 +59,7 @@ class SACPolicy(ContinuousPolicy):
         self.first_ent_coef.fill_(first or 0)
 
     def _rows(self, observations: Tensors, deterministic: bool) -> th.Tensor:
-        if deterministic:
-            return self.greedy(observations)
-        shape = (len(next(iter(observations.values()))), self.action_codec.n_parameters)
-        return self.actor.sample(observations, th.randn(shape, device=self.device)).parameters
+        return self.actor(observations, deterministic)
 
     def _rescale_values(self, ratio: float) -> None:
         super()._rescale_values(ratio)

@@ -27,6 +27,7 @@ from sb3_axiom.replay.experience import ExperienceReader
 from sb3_axiom.replay.rules import FunctionRule, PriorityRule, TdPriority, TrapCap, apply_rule
 from sb3_axiom.replay.sampler import BETA, FACTOR, Sampler, share_out
 from sb3_axiom.replay.storage import ROW, Arrival, Storage
+from sb3_axiom.replay.tables import Tables
 from sb3_axiom.replay.traps import TrapRule
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
@@ -35,13 +36,16 @@ FORMAT_VERSION = 2
 _SETTINGS = struct.Struct("8d")  # It fills an array several times as quickly as NumPy does.
 
 
-class AxiomReplayBuffer(ReplayBuffer):
+class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[misc]
     """A replay buffer with n-step returns, priorities, demonstrations and traps, for every supported space.
 
     The first arguments are those of SB3's ``ReplayBuffer``, and the others are the algorithms'. ``buffer_size``,
     ``pos`` and ``size()`` count steps of the VecEnv, as in SB3; ``n_transitions`` counts transitions. Each observation
     is stored once, whatever ``optimize_memory_usage`` says.
     """
+
+    #: Whether ``sample`` gives n-step windows. Code that was written for SB3's default does not look at their discounts.
+    samples_windows = True
 
     def __init__(
         self,
@@ -334,7 +338,13 @@ class AxiomReplayBuffer(ReplayBuffer):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A batch in SB3's form, for code that was written against SB3's buffers."""
-        batch = self.draw(batch_size, np.random.default_rng(np.random.randint(2**31)), env=env)[0].map(self.to_torch)
+        n_steps, self.n_steps = self.n_steps, self.n_steps if self.samples_windows else 1
+        try:
+            batch = self.draw(batch_size, np.random.default_rng(np.random.randint(2**31)), env=env)[0].map(
+                self.to_torch
+            )
+        finally:
+            self.n_steps = n_steps
         codec = self.observation_codec
         return (DictReplayBufferSamples if codec.is_dict else ReplayBufferSamples)(
             observations=codec.from_arrays(batch.observations),
@@ -368,8 +378,13 @@ class AxiomReplayBuffer(ReplayBuffer):
         return statistics.figures(priorities, self.n_sampled, self.trap_cap, self.n_demo)
 
     def logged(self) -> dict[str, float]:
-        """``stats()``, unless all that they are about is off."""
-        return self.stats() if self.per or self.demos or self.has_trap_rule else {}
+        """Those of ``stats()`` that are about something that is on."""
+        names = (
+            statistics.PRIORITIES * self.per
+            + statistics.DEMOS * bool(self.demos)
+            + statistics.TRAPS * self.has_trap_rule
+        )
+        return {name: value for name, value in self.stats().items() if name in names} if names else {}
 
     def to_transitions(self, demos: bool = False) -> Transitions:
         """The agent's experience, or the demonstrations, in the environment's units."""

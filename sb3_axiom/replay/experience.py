@@ -59,7 +59,7 @@ class ExperienceReader:
         _fill(ends, done)
         terminated[:] = ends
         if handle_timeouts and any(ends.tolist()):
-            terminated &= ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_)
+            terminated &= ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_).ravel()
         for name, out in fields.items():
             out[:] = _field(infos, name)
         return arrival

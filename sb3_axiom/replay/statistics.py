@@ -13,6 +13,12 @@ from sb3_axiom.replay.sampler import Sampler
 
 #: The mean priorities are taken over at most this many transitions, evenly spaced.
 MAX_SLOTS = 100_000
+#: The figures that are logged with each feature.
+PRIORITIES, DEMOS = ("mean_nontrap_priority",), ("n_demo", "demo_replay_ratio")
+TRAPS = (
+    *("mean_trap_priority", "mean_nontrap_priority", "trap_replay_ratio", "n_capped_trap", "cap_median_value"),
+    *("trap_sampled", "nontrap_sampled"),
+)
 
 
 class Sampled:

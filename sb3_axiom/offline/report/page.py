@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import jinja2
 import numpy as np
-from sb3_axiom.offline.estimates import MIN_COVERAGE, Estimate
 
 import sb3_axiom
 from sb3_axiom.data import Transitions
+from sb3_axiom.offline.estimates import MIN_COVERAGE, Estimate
 from sb3_axiom.offline.report import habits
 from sb3_axiom.spaces import MASK_KEY
 

@@ -1,0 +1,120 @@
+"""Our relabelling, with SB3's HerReplayBuffer as the oracle."""
+
+import copy
+import pickle
+from collections import Counter
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from sb3_axiom import AxiomDQN, record_demos
+from sb3_axiom.replay.hindsight import HindsightBuffer
+from tests.envs import small, weights
+
+
+class Counting(gym.Env):
+    """Achieves a new number at each step, in episodes of three."""
+
+    observation_space = spaces.Dict({key: spaces.Box(-1, 1e6, (1,)) for key in ("achieved_goal", "desired_goal")})
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, count=0):
+        self.count = count
+
+    def _observe(self):
+        return {"achieved_goal": np.float32([self.count]), "desired_goal": np.float32([-1])}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.count, self.time = self.count + 1, self.time + 1
+        return self._observe(), float(self.count + 1), False, self.time == 3, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return (achieved - desired)[:, 0]
+
+
+def shares(buffer, env):
+    batch = buffer.sample(20_000, env)
+    columns = [x[key] for x in (batch.observations, batch.next_observations) for key in x] + [
+        batch.rewards,
+        batch.dones,
+    ]
+    return Counter(map(tuple, np.hstack(columns).astype(float).round(3).tolist()))
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
+def test_batches_are_distributed_as_sb3s(strategy, normalizes):
+    env = DummyVecEnv([Counting, lambda: Counting(100)])
+    options = {"env": env, "n_envs": 2, "n_sampled_goal": 3, "goal_selection_strategy": strategy}
+    buffers = [
+        cls(12, env.observation_space, env.action_space, **options) for cls in (HindsightBuffer, HerReplayBuffer)
+    ]
+    normalizer, observation = VecNormalize(env) if normalizes else None, env.reset()
+    for _ in range(9):
+        following, rewards, dones, infos = env.step(np.zeros(2))
+        last = (
+            {key: np.array([x["terminal_observation"][key] for x in infos]) for key in following}
+            if dones[0]
+            else following
+        )
+        for buffer in buffers:
+            buffer.add(observation, last, np.zeros((2, 1)), rewards, dones, infos)
+        observation = following
+    if normalizer:
+        normalizer.obs_rms["desired_goal"].var[:], normalizer.ret_rms.var = 400, 9.0
+    np.random.seed(0)
+    ours, theirs = (shares(buffer, normalizer) for buffer in buffers)
+    assert ours.keys() == theirs.keys()
+    assert max(abs(ours[row] - theirs[row]) / theirs[row] ** 0.5 for row in theirs) < 6
+
+
+def her(**options):
+    return small(AxiomDQN, Counting(), replay_buffer_class=HerReplayBuffer, **options)
+
+
+def test_it_combines_with_priorities_and_demonstrations_and_resumes_exactly(tmp_path):
+    model = her(demos=record_demos(Counting(), lambda _: 1, 2), pretrain_steps=0).learn(30)
+    batch, rows = model.replay_buffer.draw(200, np.random.default_rng(0))
+    goals = batch.observations["desired_goal"][:, 0]
+    assert (goals[rows.is_demo] == -1).all() and 0.7 < (goals[~rows.is_demo] >= 0).mean() < 0.9
+    assert model.per and model.active_engine == "fused" and batch.weights.min() < 1
+    model.save_checkpoint(tmp_path / "her")
+    others = (
+        AxiomDQN.load_checkpoint(tmp_path / "her", Counting()),
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+    )
+    model.train(3)
+    for other in others:
+        other.train(3)
+        np.testing.assert_array_equal(weights(other), weights(model))
+
+
+def test_info_dicts_are_left_to_sb3s_own_buffer():
+    assert type(her(replay_buffer_kwargs={"copy_info_dict": True}).learn(20).replay_buffer) is HerReplayBuffer
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_steps": 3}, "give n_steps=1"),
+        ({"replay_buffer_kwargs": {"goal_selection_strategy": "next"}}, "must be one of 'future'"),
+        ({"replay_buffer_kwargs": {"n_sampled_goals": 1}}, "did you mean 'n_sampled_goal'"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        her(**options)
+
+
+def test_an_env_without_goals_is_refused():
+    with pytest.raises(ValueError, match="needs a Dict observation with an 'achieved_goal'"):
+        small(AxiomDQN, replay_buffer_class=HerReplayBuffer)
