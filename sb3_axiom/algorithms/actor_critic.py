@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch as th
 
-from sb3_axiom import checks, losses
+from sb3_axiom import checks
 from sb3_axiom.algorithms.continuous import ContinuousAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss, Phase
@@ -15,15 +15,20 @@ from sb3_axiom.replay import Batch
 
 
 class ActorCriticAlgorithm(ContinuousAlgorithm):
-    """The actor is deterministic, and the next action is its target's, with noise."""
+    """The actor is deterministic, and the next action is its target's, with noise.
+
+    :param preactivation_penalty: The weight of the mean square of what goes into the actor's tanh. It keeps that from
+        saturating, where no gradient would bring a parameter back.
+    """
 
     target_policy_noise: float = argument(0.2, checks.size)
     target_noise_clip: float = argument(0.5, checks.size)
+    preactivation_penalty: float = argument(0.1, checks.size)
 
     policy: ActorCriticPolicy
     default_policy: ClassVar[type[ActorCriticPolicy]] = ActorCriticPolicy
-    sb3_defaults: ClassVar = ContinuousAlgorithm.sb3_defaults | {"learning_rate": 1e-3}
-    preactivation_penalty = 0.0
+    sb3_defaults: ClassVar = ContinuousAlgorithm.sb3_defaults | {"learning_rate": 1e-3, "preactivation_penalty": 0.0}
+    implied_attributes: ClassVar = ContinuousAlgorithm.implied_attributes | {"preactivation_penalty": 0.0}
 
     @property
     def actor_target(self) -> Actor:
@@ -48,7 +53,7 @@ class ActorCriticAlgorithm(ContinuousAlgorithm):
         smoothing = (batch.noise["smoothing"] * self.target_policy_noise).clamp(-limit, limit) if batch.noise else 0
         parameters = (self.actor_target(batch.next_observations) + smoothing).clamp(-1, 1)
         next_values = self.critic_target.of(batch.next_observations, self._next_choices(batch, parameters), parameters)
-        return batch.bootstrap(losses.pessimistic(next_values, self.pessimism))
+        return batch.bootstrap(next_values.min(dim=1, keepdim=True).values)
 
     def actor_loss(self, batch: Batch) -> Loss:
         preactivations = self.actor.preactivations(batch.observations)

@@ -1,6 +1,7 @@
 """What the algorithms with continuous parameters share: the critics' loss, cloning and action noise."""
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +12,12 @@ from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss
+from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.policies.actor_critic import ContinuousPolicy
 from sb3_axiom.replay import Batch
+
+FALLING_RATE = FallingRate(3e-3, 3e-4)
 
 _check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or None')
 
@@ -21,14 +25,12 @@ _check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or No
 class ContinuousAlgorithm(AxiomAlgorithm):
     """
     :param policy_delay: Update the actor once in so many updates.
-    :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
     :param bc_weight: The weight of behaviour cloning on the demonstrations (Fujimoto and Gu 2021).
     """
 
     action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
     policy_delay: int = argument(2, checks.positive_count)
-    pessimism: float = argument(1.0, checks.share)
     per: bool = argument(False, checks.check_flag, changes="on load")
     td_loss: str | None = argument(None, losses.check_td_loss)
     bc_weight: float = argument(1.0, checks.size, needs="demos")
@@ -45,8 +47,16 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         "gradient_steps": 1,
         "action_noise": None,
         "n_steps": 1,
-        "pessimism": 1.0,
     }
+    #: The ``policy_kwargs`` that go with having no ``net_arch``. A model keeps its own copy, which files store.
+    default_network: dict[str, Any] = {  # noqa: RUF012
+        "net_arch": [128, 128],
+        "layer_norm": True,
+        "value_gain": 10.0,
+        "optimizer_class": th.optim.AdamW,
+        "optimizer_kwargs": {"weight_decay": 0.05},
+    }
+    implied_attributes: ClassVar = {"default_network": {}}
     #: σ of ``action_noise="auto"``.
     parameter_noise = 0.1
 
@@ -64,6 +74,13 @@ class ContinuousAlgorithm(AxiomAlgorithm):
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         return super()._adapted_defaults(given) | ({"n_steps": 1} if self._has_stock_buffer else {})
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return super()._policy_arguments() | ({"default_network": self.default_network} if self.default_network else {})
+
+    def _setup_model(self) -> None:
+        self.default_network = deepcopy(self.default_network)
+        super()._setup_model()
 
     def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
         values = self.critic.of(batch.observations, batch.choices, batch.parameters)

@@ -31,13 +31,16 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
     """
 
     parameter_noise: float = argument(0.1, checks.positive_size)
+    preactivation_penalty: float = argument(1e-3, checks.size)
 
     policy: HybridPolicy
     default_policy = HybridPolicy
     action_kind = "hybrid"
-    sb3_defaults: ClassVar = ActorCriticAlgorithm.sb3_defaults | ChoiceAlgorithm.sb3_defaults
-    # It keeps tanh from saturating, where no gradient would bring a parameter back.
-    preactivation_penalty = 1e-3
+    sb3_defaults: ClassVar = (
+        ActorCriticAlgorithm.sb3_defaults | ChoiceAlgorithm.sb3_defaults | {"preactivation_penalty": 1e-3}
+    )
+    default_network: dict[str, Any] = {}  # noqa: RUF012
+    implied_attributes: ClassVar = {}
 
     def __init__(
         self,

@@ -12,15 +12,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import checks, losses
-from sb3_axiom.algorithms.continuous import ContinuousAlgorithm
+from sb3_axiom.algorithms.continuous import FALLING_RATE, ContinuousAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
 from sb3_axiom.learner.phases import Loss, Phase
-from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies.sac import NO_SDE, SACPolicy
 from sb3_axiom.replay import Batch
-
-FALLING_RATE = FallingRate(1e-3, 2e-4)
 
 
 def _auto(value: Any) -> float | None:
@@ -56,6 +53,7 @@ class AxiomSAC(ContinuousAlgorithm):
     :param target_entropy: What a learned α steers the entropy to: a number, "auto_x" for −x for each dimension of the
         action, or "auto" for −1 each.
     :param target_update_interval: Move the critics' targets after every so many updates.
+    :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param actor_pessimism: As ``pessimism``, for the value that the actor maximises.
     """
 
@@ -63,6 +61,7 @@ class AxiomSAC(ContinuousAlgorithm):
     target_entropy: str | float = argument("auto", partial(_check_auto, low=-1e30))
     target_update_interval: int = argument(1, checks.positive_count)
     policy_delay: int = argument(1, checks.positive_count)
+    pessimism: float = argument(1.0, checks.share)
     actor_pessimism: float = argument(0.0, checks.share)
     use_sde, sde_sample_freq, use_sde_at_warmup = map(_sde_argument, (False, -1, False))
 
@@ -73,6 +72,7 @@ class AxiomSAC(ContinuousAlgorithm):
         "ent_coef": "auto",
         "target_entropy": "auto",
         "policy_delay": 1,
+        "pessimism": 1.0,
         "actor_pessimism": 1.0,
     }
 
@@ -84,7 +84,7 @@ class AxiomSAC(ContinuousAlgorithm):
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,
         batch_size: int = 128,
-        tau: float = 0.01,
+        tau: float = 0.05,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
@@ -92,10 +92,10 @@ class AxiomSAC(ContinuousAlgorithm):
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
+        n_steps: int = 3,
         ent_coef: str | float = "auto_0.1",
         target_update_interval: int = 1,
-        target_entropy: str | float = "auto_0.5",
+        target_entropy: str | float = "auto",
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         use_sde_at_warmup: bool = False,
@@ -188,6 +188,9 @@ class AxiomSAC(ContinuousAlgorithm):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
-        usual = ("auto", self.defaults()["target_entropy"])
-        if "target_entropy" in given and self.target_entropy not in usual and not isinstance(self.ent_coef, str):
-            raise ValueError('target_entropy needs a learned temperature; give ent_coef="auto", or leave it out')
+        is_alone = self.policy_kwargs.get("n_critics") == 1
+        needs = {"target_entropy": 'ent_coef="auto"'} if not isinstance(self.ent_coef, str) else {}
+        needs |= dict.fromkeys(["pessimism", "actor_pessimism"], "n_critics above 1") if is_alone else {}
+        for name in needs.keys() & given:
+            if (value := getattr(self, name)) not in (self.defaults()[name], self.sb3_defaults[name]):
+                raise ValueError(f"{name}={value!r} needs {needs[name]}; give that, or leave {name} out")

@@ -8,6 +8,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom.algorithms.actor_critic import ActorCriticAlgorithm
+from sb3_axiom.algorithms.continuous import FALLING_RATE
 from sb3_axiom.learner.config import passed_on
 from sb3_axiom.policies import ActorCriticPolicy
 
@@ -27,11 +28,11 @@ class AxiomTD3(ActorCriticAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = FALLING_RATE,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 100,
-        batch_size: int = 256,
-        tau: float = 0.005,
+        learning_starts: int = 1000,
+        batch_size: int = 128,
+        tau: float = 0.05,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
@@ -39,7 +40,7 @@ class AxiomTD3(ActorCriticAlgorithm):
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
+        n_steps: int = 2,
         policy_delay: int = 2,
         target_policy_noise: float = 0.2,
         target_noise_clip: float = 0.5,

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -39,6 +39,9 @@ _NOT_PICKLED = (
 
 class Saved(AlgorithmSpec):
     """The calls of ``AxiomAlgorithm`` that write and read files."""
+
+    #: What a file that lacks one of these attributes, being older than it, was saved with.
+    implied_attributes: ClassVar[dict[str, Any]] = {}
 
     collector: Collector
     #: None for a policy class of the user's.
@@ -200,6 +203,7 @@ class Saved(AlgorithmSpec):
     ) -> Self:
         """A model from saved attributes and a ``declared_state``. Its weights come next, and then ``take_up``."""
         state = state or migration.take_state(data)
+        data = cls.implied_attributes | data
         if state["falling_rate"]:
             data["learning_rate"] = FallingRate(*state["falling_rate"])
         for name in overrides.keys() & cls._structural() & data.keys():

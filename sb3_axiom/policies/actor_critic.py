@@ -1,5 +1,6 @@
 """Policies for actions with continuous parameters, with or without a discrete choice."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ class ContinuousPolicy(AxiomPolicy):
         layer, and each further one is that inside a block.
     :param value_gain: The factor on the critics' outputs. A value is the sum of many rewards, and a network whose last
         hidden layer is normalised would take thousands of updates to grow that large.
+    :param default_network: From the algorithm: the keywords that apply where there is no ``net_arch``, unless they are given.
     """
 
     actor: Actor = submodule()
@@ -45,12 +47,18 @@ class ContinuousPolicy(AxiomPolicy):
         n_critics: int = 2,
         share_features_extractor: bool = False,
         residual: bool = False,
-        value_gain: float = 1.0,
+        value_gain: float | None = None,
+        default_network: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        usual = dict(default_network or {}) if not args and kwargs.get("net_arch") is None else {}
+        if kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+            usual = {key: value for key, value in usual.items() if not key.startswith("optimizer_")}
+        usual_gain = usual.pop("value_gain", 1.0)
+        kwargs = usual | {key: value for key, value in kwargs.items() if value is not None or key not in usual}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.residual, self.value_gain = residual, value_gain
+        self.residual, self.value_gain = residual, value_gain or usual_gain
         #: With no choice to make, a critic scores one action.
         self.branches = Branches(self.action_codec.branches if self.action_codec.n_branches else [1])
         arch = self.default_arch if self.net_arch is None else self.net_arch

@@ -65,7 +65,7 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk")
+    SET_BY_ALGORITHM = ("default_network", "dueling", "noisy", "normalize_obs", "risk")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.

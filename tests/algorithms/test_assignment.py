@@ -26,7 +26,13 @@ LIVE = {
     **{"exploration_fraction": 0.9, "exploration_initial_eps": 0.1, "exploration_final_eps": 0.9, "margin": 5.0},
     **{"margin_weight": 0.1, "pretrain_steps": 4, "kappa": 0.1, "risk": 0.2, "policy_delay": 3, "bc_weight": 9.0},
     **{"target_policy_noise": 0.9, "target_noise_clip": 0.01, "parameter_noise": 0.7, "action_noise": None},
-    **{"ent_coef": "auto_0.7", "target_entropy": 0.5, "pessimism": 0.3, "actor_pessimism": 0.6},
+    **{
+        "ent_coef": "auto_0.7",
+        "target_entropy": 0.5,
+        "pessimism": 0.3,
+        "actor_pessimism": 0.6,
+        "preactivation_penalty": 0.4,
+    },
     **{"use_sde": False, "sde_sample_freq": -1, "use_sde_at_warmup": False},  # They take no other value.
 }
 #: These change how it runs or what it logs. A new reward_scale keeps the values, and so changes the weights.

@@ -94,7 +94,8 @@ def test_the_targets_move_once_in_their_interval():
         ({"policy_kwargs": {"log_std_init": -3}}, r"policy_kwargs\['log_std_init'\] is for gSDE"),
         *(({"ent_coef": x}, "ent_coef must be a number") for x in (-1, None, "0.1", "auto_0", "auto_x", "auto_nan")),
         ({"target_entropy": "automatic"}, "target_entropy must be a number"),
-        ({"ent_coef": 0.1, "target_entropy": -3}, "target_entropy needs a learned temperature"),
+        ({"ent_coef": 0.1, "target_entropy": -3}, 'target_entropy=-3 needs ent_coef="auto"'),
+        ({"pessimism": 0.5, "policy_kwargs": {"n_critics": 1}}, "pessimism=0.5 needs n_critics above 1"),
     ],
 )
 def test_what_it_refuses(options, message):
