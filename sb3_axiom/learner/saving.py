@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -43,6 +43,9 @@ _NOT_PICKLED = (
 
 class Saved(AlgorithmSpec):
     """The calls of ``AxiomAlgorithm`` that write and read files."""
+
+    #: What a file that lacks one of these attributes, being older than it, was saved with.
+    implied_attributes: ClassVar[dict[str, Any]] = {}
 
     collector: Collector
     #: None for a policy class of the user's.
@@ -223,6 +226,7 @@ class Saved(AlgorithmSpec):
     ) -> Self:
         """A model from saved attributes and a ``declared_state``. Its weights come next, and then ``take_up``."""
         state = state or migration.take_state(data)
+        data = cls.implied_attributes | data
         if state["falling_rate"]:
             data["learning_rate"] = FallingRate(*state["falling_rate"])
         for name in overrides.keys() & cls._structural() & data.keys():

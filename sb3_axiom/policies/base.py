@@ -69,7 +69,7 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("dueling", "noisy", "normalize_obs", "risk", "support")
+    SET_BY_ALGORITHM = ("default_network", "dueling", "noisy", "normalize_obs", "risk", "support")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
