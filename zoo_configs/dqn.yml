@@ -3,11 +3,13 @@ default: &default
   n_timesteps: !!float 1e5
   policy: MultiInputPolicy
 
-# Where a step of the env is cheap, a small network and few updates get there soonest.
+# Where a step of the env is cheap, a small network, few updates and brief exploration get there soonest.
 LunarLander-v3: &small
   <<: *default
   learning_rate: lin_2e-3
   train_freq: 4
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.05
   policy_kwargs: "dict(net_arch=[64, 64], layer_norm=True)"
 
 CartPole-v1:
@@ -23,6 +25,8 @@ MountainCar-v0:
   <<: *small
   n_timesteps: !!float 1.2e5
   noisy: true
+  exploration_initial_eps: 0.0
+  exploration_final_eps: 0.0
 
 MiniGrid-Empty-Random-6x6-v0:
   <<: *default
@@ -37,6 +41,7 @@ MinAtar/Breakout-v1:
   train_freq: 4
   learning_starts: 5000
   target_update_interval: 1000
+  exploration_fraction: 0.1
   exploration_final_eps: 0.02
 
 # The settings of Mnih et al. (2015), with 3-step returns.
@@ -51,5 +56,6 @@ atari:
   batch_size: 32
   train_freq: 4
   target_update_interval: 10000
+  exploration_fraction: 0.1
   exploration_final_eps: 0.01
   td_loss: huber

@@ -8,8 +8,8 @@ LunarLander-v3: &small
   <<: *default
   learning_rate: lin_2e-3
   train_freq: 4
-  target_update_interval: 150
-  noisy: false
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.05
   policy_kwargs: "dict(net_arch=[64, 64], layer_norm=True, n_quantiles=32)"
 
 CartPole-v1:
@@ -22,3 +22,5 @@ MountainCar-v0:
   <<: *small
   n_timesteps: !!float 1.2e5
   noisy: true
+  exploration_initial_eps: 0.0
+  exploration_final_eps: 0.0

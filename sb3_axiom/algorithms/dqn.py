@@ -7,12 +7,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import losses
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
-from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.policies import QPolicy
-
-FALLING_RATE = FallingRate(1e-3)
 
 
 class AxiomDQN(QLearningAlgorithm):
@@ -59,9 +56,9 @@ class AxiomDQN(QLearningAlgorithm):
         optimize_memory_usage: bool = False,
         n_steps: int = 3,
         target_update_interval: int = 150,
-        exploration_fraction: float = 0.1,
+        exploration_fraction: float = 0.4,
         exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
+        exploration_final_eps: float = 0.01,
         max_grad_norm: float | None = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,

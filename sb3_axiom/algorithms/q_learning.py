@@ -15,6 +15,8 @@ from sb3_axiom.policies import QPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
 
+FALLING_RATE = FallingRate(1e-3)
+
 
 class QLearningAlgorithm(ChoiceAlgorithm):
     """The base of ``AxiomDQN`` and ``AxiomQRDQN``, which differ in their loss alone."""

@@ -1,5 +1,6 @@
 """Quantile regression DQN (Dabney et al. 2018)."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,20 +9,18 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_axiom import checks, losses
-from sb3_axiom.algorithms.q_learning import QLearningAlgorithm
+from sb3_axiom.algorithms.q_learning import FALLING_RATE, QLearningAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
-from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.policies import QuantilePolicy
-
-FALLING_RATE = FallingRate(5e-4)
 
 
 class AxiomQRDQN(QLearningAlgorithm):
-    """Learns the distribution of returns; double, dueling, prioritised, noisy and with 3-step returns by default.
+    """Learns the distribution of returns; double, dueling, prioritised and 3-step by default.
 
     It takes every argument of sb3-contrib's ``QRDQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm``
     and ``AlgorithmSpec``.
 
+    :param noisy: Off, unless ``policy_kwargs`` gives the noise a ``sigma_init``.
     :param kappa: The Huber threshold, in scaled units. It narrows the learned distribution, so risk figures need it far
         below the spread of the returns.
     :param risk: Act and bootstrap on the mean of this worst share of outcomes (CVaR); 1 is the plain mean. It may be
@@ -62,10 +61,10 @@ class AxiomQRDQN(QLearningAlgorithm):
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 3,
-        target_update_interval: int = 50,
-        exploration_fraction: float = 0.1,
+        target_update_interval: int = 150,
+        exploration_fraction: float = 0.4,
         exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
+        exploration_final_eps: float = 0.01,
         max_grad_norm: float | None = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -75,7 +74,7 @@ class AxiomQRDQN(QLearningAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        noisy: bool = True,
+        noisy: bool = False,
         kappa: float = 1.0,
         risk: float = 1.0,
         **kwargs: Any,
@@ -88,6 +87,11 @@ class AxiomQRDQN(QLearningAlgorithm):
     @property
     def n_quantiles(self) -> int:
         return self.policy.n_quantiles
+
+    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        if "noisy" not in given:
+            self.noisy = "sigma_init" in self.policy_kwargs
+        return super()._adapted_defaults(given)
 
     def _policy_arguments(self) -> dict[str, Any]:
         return {**super()._policy_arguments(), "risk": self.risk}

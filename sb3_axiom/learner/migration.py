@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from sb3_axiom.policies.base import EXTRACTORS
+from sb3_axiom.policies.q_policy import QuantilePolicy, gets_default_network
+
 _PROGRESS = {
     "_lifetime_steps": "lifetime_steps",
     "_lifetime_episodes": "lifetime_episodes",
@@ -36,3 +39,13 @@ def take_state(attributes: dict[str, Any]) -> dict[str, Any]:
         "env_pipeline": attributes.pop("env_pipeline", None),
         "statistics": attributes.pop("_saved_statistics", None),
     }
+
+
+def spell_out_network(model: Any) -> None:
+    """A file does not describe a default network. Where version 1's is not today's, put it into ``policy_kwargs``."""
+    given = model.policy_kwargs
+    options = {"features_extractor_class": EXTRACTORS.get(model.policy_name), **given}
+    if issubclass(model.policy_class, QuantilePolicy) and gets_default_network(options):
+        net_arch, head_arch = ([256], [128]) if model.dueling else ([256, 256], [])
+        network = {"net_arch": net_arch, "head_arch": head_arch, "n_quantiles": 200}
+        model.policy_kwargs = given | {name: x for name, x in network.items() if given.get(name) is None}

@@ -199,7 +199,7 @@ class Saved(AlgorithmSpec):
         overrides: dict[str, Any],
     ) -> Self:
         """A model from saved attributes and a ``declared_state``. Its weights come next, and then ``take_up``."""
-        state = state or migration.take_state(data)
+        is_version_1, state = not state, state or migration.take_state(data)
         if state["falling_rate"]:
             data["learning_rate"] = FallingRate(*state["falling_rate"])
         for name in overrides.keys() & cls._structural() & data.keys():
@@ -211,6 +211,8 @@ class Saved(AlgorithmSpec):
         model = make(state["policy_name"] or data["policy_class"], None, device=device, _init_setup_model=False)
         vars(model).update(data | overrides, progress=Progress(**state["progress"]), env_pipeline=state["env_pipeline"])
         model._saved_statistics = state["statistics"]
+        if is_version_1:
+            migration.spell_out_network(model)
         model._check_arguments(overrides)
         if env is not None:
             env = model._wrap_env(env, model.verbose)

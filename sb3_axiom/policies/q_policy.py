@@ -2,16 +2,18 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_axiom.networks.branches import Branches
-from sb3_axiom.networks.extractors import only_flattens
+from sb3_axiom.networks.extractors import GridExtractor, only_flattens
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
@@ -19,6 +21,12 @@ from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 
 MANY_BRANCHES, MANY_WEIGHTS = 10, 3_000_000
+
+
+def gets_default_network(options: Mapping[str, Any]) -> bool:
+    """Whether a policy with these keywords gets our dense network, as it has no other."""
+    is_convolutional = options.get("features_extractor_class") in (GridExtractor, NatureCNN)
+    return options.get("net_arch") is None and not (is_convolutional or options.get("shared_components"))
 
 
 class QPolicy(AxiomPolicy):
@@ -121,13 +129,14 @@ class QPolicy(AxiomPolicy):
 class QuantilePolicy(QPolicy):
     """The policy of ``AxiomQRDQN``.
 
-    :param n_quantiles: How many quantiles describe a return: 200, or 16 with ``shared_components``.
+    :param n_quantiles: How many quantiles describe a return: 32 in the default network, 16 with ``shared_components``,
+        and sb3-contrib's 200 with a ``net_arch`` or a CNN.
     """
 
     is_distributional = True
-    default_width, default_layer_norm = 256, False
 
     def __init__(self, *args: Any, n_quantiles: int | None = None, risk: float = 1.0, **kwargs: Any) -> None:
-        self.n_quantiles = n_quantiles or (16 if kwargs.get("shared_components") else 200)
+        usual = 32 if gets_default_network(kwargs) else 16 if kwargs.get("shared_components") else 200
+        self.n_quantiles = n_quantiles or usual
         self.risk = risk
         super().__init__(*args, **kwargs)

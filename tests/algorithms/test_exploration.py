@@ -97,8 +97,16 @@ def test_noisy_layers_start_as_in_the_paper_and_with_dueling_only_in_the_heads()
 
 
 def test_naming_an_exploration_argument_brings_epsilon_back():
-    assert small(AxiomQRDQN).learn(20).exploration_rate == 0
-    assert small(AxiomQRDQN, exploration_final_eps=0.05).learn(20).exploration_rate == 0.05
+    assert small(AxiomQRDQN, noisy=True).learn(20).exploration_rate == 0
+    assert small(AxiomQRDQN, noisy=True, exploration_final_eps=0.05).learn(20).exploration_rate == 0.05
+
+
+def test_a_sigma_init_turns_on_the_noise_of_qrdqn():
+    model = small(AxiomQRDQN, policy_kwargs={"sigma_init": 0.2}).learn(20)
+    assert model.q_net.values.advantage.output.bias_sigma[0].item() == pytest.approx(0.2 / 4, abs=0.01)
+    assert model.exploration_rate == 0
+    with pytest.raises(ValueError, match="needs noisy layers"):
+        small(AxiomQRDQN, noisy=False, policy_kwargs={"sigma_init": 0.2})
 
 
 @pytest.mark.parametrize("noise", [NormalActionNoise, OrnsteinUhlenbeckActionNoise])

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 from scipy.stats import norm
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -106,6 +107,13 @@ def test_shared_components_learn_a_rule_and_each_components_exception(cls):
 
     model = cls("MlpPolicy", make_env(), policy_kwargs={"shared_components": True}, seed=0).learn(4000)
     assert mean_return(model, make_env) == 20
+
+
+def test_the_default_exploration_tries_every_action_without_a_warm_up():
+    options = {"gamma": 0.4, "learning_starts": 0, "batch_size": 256, "train_freq": 2, "target_update_interval": 10}
+    network = {"net_arch": [32], "n_quantiles": 25}
+    model = AxiomQRDQN("MlpPolicy", IdentityEnv(4), 1e-3, policy_kwargs=network, seed=0, **options).learn(1500)
+    assert model.predict(np.arange(4), deterministic=True)[0].tolist() == [0, 1, 2, 3]
 
 
 def test_quantiles_match_a_known_distribution():

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from sb3_axiom import AxiomQRDQN
+from sb3_axiom.learner.files import read_zip
 from tests.released import cases
 from tests.released.cases import CASES, FOLDER, OBSERVATIONS
 
@@ -66,6 +68,15 @@ def test_a_users_attribute_and_rule_are_kept(name):
     [rule] = model.priority_rules
     assert (rule.limit, rule.calls) == (2.0, model.info()["updates"])
     assert model.learn(40, reset_num_timesteps=False).info()["updates"] == rule.calls
+
+
+@pytest.mark.parametrize(("dueling", "widths"), [(True, [256, 128, 600, 128, 200]), (False, [256, 256, 600])])
+def test_a_qrdqn_with_the_default_network_gets_that_of_the_release(dueling, widths):
+    # Such a file would be 9 MB, so this is a small one's settings without its net_arch.
+    data = read_zip(FOLDER / "masks.zip")[0] | {"policy_kwargs": {}, "dueling": dueling}
+    model = AxiomQRDQN.restore(data, None, None, "cpu", {})
+    assert [len(x) for name, x in model.q_net.values.named_parameters() if name.endswith(".weight")] == widths
+    assert (model.noisy, model.target_update_interval, model.lr_schedule(1)) == (True, 50, 5e-4)
 
 
 def test_a_policy_that_was_saved_alone():

@@ -11,6 +11,22 @@ from tests.released import interface
 from tests.released.cases import ALGORITHMS, FOLDER
 
 RELEASED = json.loads((FOLDER / "interface.json").read_text())
+#: The defaults that have moved, each on the evidence in docs/benchmarks.md. A saved model keeps its own.
+MOVED = {
+    "AxiomDQN": {"exploration_fraction=0.1": "0.4", "exploration_final_eps=0.05": "0.01"},
+    "AxiomQRDQN": {
+        "learning_rate=schedule 0.0005 0.000275 5e-05": "schedule 0.001 0.000525 5e-05",
+        "target_update_interval=50": "150",
+        "exploration_fraction=0.1": "0.4",
+        "exploration_final_eps=0.05": "0.01",
+        "noisy=True": "False",
+    },
+}
+
+
+def as_moved(name, parameters):
+    moved = MOVED.get(name, {})
+    return [f"{old.partition('=')[0]}={moved[old]}" if old in moved else old for old in parameters]
 
 
 def positional(parameters):
@@ -51,13 +67,14 @@ def test_a_name_imports_and_takes_its_arguments(path, released):
     found = interface.find(path)
     if released is not None:
         declared = interface.defaults(found) if hasattr(found, "with_sb3_defaults") else ()
+        released = as_moved(path.rpartition(":")[2], released)
         assert breaks(released, interface.parameters(found), declared) == []
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_algorithm_keeps_its_defaults_and_attributes(name):
     cls, released = getattr(sb3_axiom, name), RELEASED["algorithms"][name]
-    assert set(released["defaults"]) - set(interface.defaults(cls)) == set()
+    assert set(as_moved(name, released["defaults"])) - set(interface.defaults(cls)) == set()
     model = cls("MlpPolicy", ALGORITHMS[name](), buffer_size=100)
     assert [attribute for attribute in released["attributes"] if not hasattr(model, attribute)] == []
 
