@@ -1,4 +1,4 @@
-"""Rewrite the learning tables in docs/benchmarks.md, and their picture, from learning.jsonl.
+"""Rewrite the learning tables in docs/benchmarks.md, and their picture, from learning.jsonl and prices.json.
 
 python benchmarks/report.py
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from learning import TASKS, read_results
+from learning import N_POINTS, TASKS, read_prices, read_results
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -20,15 +20,23 @@ from sb3_axiom.zoo.plots.figures import save_figure
 DOCS = Path(__file__).parent.parent / "docs"
 BLOCK = re.compile(r"(?<=<!-- report.py -->\n).*(?=<!-- end -->)", re.DOTALL)
 LABELS = {"defaults": "our defaults", "zoo": "our zoo config", "sb3": "SB3, tuned"}
-#: RL Zoo's published results for sb3-contrib's QR-DQN, each from one run.
-PUBLISHED_QRDQN = {"CartPole-v1": 500, "Acrobot-v1": -69.1, "MountainCar-v0": -106.0, "LunarLander-v3": 70}
+#: RL Zoo's published results for sb3-contrib's QR-DQN, each the greedy return of one run.
+PUBLISHED_QRDQN = {"CartPole-v1": 500, "Acrobot-v1": -69.1, "MountainCar-v0": -106.0, "LunarLander-v3": "70, on v2"}
+
+
+def priced(row, price):
+    """A row from another CPU than its price's, with the seconds that its steps after the warm-up would take there."""
+    if price is None or price["cpu"] == row["cpu"]:
+        return row
+    steps = np.arange(1, N_POINTS + 1) * (TASKS[row["task"]].budget // N_POINTS) - price["warm_up"]
+    return row | {"cpu": price["cpu"], "seconds": np.where(steps > 0, steps * price["step"], np.nan), "is_priced": True}
 
 
 def cells():
     """The rows of each task and column."""
-    grouped = defaultdict(list)
+    grouped, prices = defaultdict(list), read_prices()
     for (task, column, _), row in sorted(read_results().items()):
-        grouped[task, column].append(row)
+        grouped[task, column].append(priced(row, prices.get(f"{task} {column}")))
     return grouped
 
 
@@ -56,9 +64,10 @@ def time_to(threshold, rows, baseline):
     median, count = np.median(times), f"{np.isfinite(times).sum()} of {len(times)}"
     if np.isinf(median):
         return f"never ({count})"
+    text = f"{'about ' * any('is_priced' in row for row in rows)}{median:.1f} ({count})"
     if not baseline or baseline is rows or len({row["cpu"] for row in rows + baseline}) > 1:
-        return f"{median:.1f} ({count})"
-    return f"{median:.1f} ({count}), {np.median(seconds_to(threshold, baseline)) / median:.1f}× sooner"
+        return text
+    return f"{text}, {np.median(seconds_to(threshold, baseline)) / median:.1f}× sooner"
 
 
 def table(header, rows):
@@ -80,7 +89,7 @@ def tables(runs):
         "",
         table(["final return", *LABELS.values()], finals),
         table(["seconds to the threshold", *LABELS.values()], times),
-        table(["QR-DQN's final return", LABELS["zoo"], "RL Zoo's figure"], quantiles),
+        table(["QR-DQN's final return", LABELS["zoo"], "RL Zoo's one run"], quantiles),
         "",
     ])  # fmt: skip
 

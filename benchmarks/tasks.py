@@ -19,7 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, record_demos, wrap_env
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomTD3, record_demos, wrap_env
 
 
 def greedy_returns(model, make_env, n_episodes):
@@ -144,14 +144,11 @@ def one_step(form, **options):
 
 TASKS = {
     "cartpole": partial(cartpole, AxiomDQN),
-    "cartpole-qrdqn": partial(cartpole, AxiomQRDQN),
     "minigrid": minigrid,
     "pendulum": partial(pendulum, AxiomTD3),
     "pendulum-ddpg": partial(pendulum, AxiomDDPG),
     "cartpole-units": partial(other_units, AxiomDQN, "CartPole-v1", 50_000),
     "pendulum-units": partial(other_units, AxiomTD3, "Pendulum-v1", 20_000),
-    "frozen-lake": partial(final, AxiomDQN, "FrozenLake-v1", 100_000),
-    "taxi": partial(final, AxiomDQN, f"Taxi-v{gym.envs.registration.find_highest_version(None, 'Taxi')}", 100_000),
     "inverted-pendulum": partial(final, AxiomTD3, "InvertedPendulum-v5", 20_000),
     "mountain-car": mountain_car,
     "platform": platform,

@@ -196,7 +196,7 @@ def test_noisy_layers_take_the_place_of_epsilon_with_shared_components_too():
 
 def test_many_branches_with_a_head_each_hint_at_shared_components():
     with pytest.warns(UserWarning, match="100 branches.*shared_components=True"):
-        AxiomQRDQN("MlpPolicy", Random(box(100), spaces.MultiBinary(100)), buffer_size=10)
+        small(AxiomQRDQN, Random(box(100), spaces.MultiBinary(100)), policy_kwargs={"n_quantiles": 1000})
 
 
 @pytest.mark.parametrize("module", [__name__, "sb3_axiom.algorithms.variant"])
