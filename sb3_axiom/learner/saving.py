@@ -225,7 +225,7 @@ class Saved(AlgorithmSpec):
         overrides: dict[str, Any],
     ) -> Self:
         """A model from saved attributes and a ``declared_state``. Its weights come next, and then ``take_up``."""
-        state = state or migration.take_state(data)
+        is_version_1, state = not state, state or migration.take_state(data)
         data = cls.implied_attributes | data
         if state["falling_rate"]:
             data["learning_rate"] = FallingRate(*state["falling_rate"])
@@ -240,6 +240,8 @@ class Saved(AlgorithmSpec):
         model._saved_statistics = state["statistics"]
         if state.get("codebook"):
             model.codebook = Codebook.from_dict(state["codebook"])
+        if is_version_1:
+            migration.spell_out_network(model)
         model._check_arguments(overrides)
         if env is not None:
             env = model._wrap_env(env, model.verbose)
