@@ -105,6 +105,8 @@ def as_flags(text: str) -> str:
         name, value = match[1].replace("_", "-"), match[2] or ""
         if value == "[]":
             return f"--{name} and no column"
+        if value in ("'terminated'", "'truncated'"):
+            value = value[1:-1]
         return f"--{name} {value.strip('[]').replace(', ', ' ') if value.startswith('[') else value}".strip()
 
     text = re.sub(r"columns=\{'(\w+)': (?:\.\.\.|\[\.\.\.\])\}", r"\1=", text)

@@ -32,8 +32,9 @@ def is_choice(values: np.ndarray) -> bool:
 def _choices(cells: np.ndarray, columns: Columns) -> list[int]:
     """Beside a column of labels, numbers are its parameters. So is a column that is often blank."""
     labelled = [at for at, column in enumerate(columns) if column.labels is not None]
-    is_full = (np.isnan(cells).mean(axis=0) < 0.05) | (len(columns) == 1)
-    return labelled or [at for at in range(len(columns)) if is_full[at] and is_choice(cells[:, at])]
+    # One that never varies is a fixed parameter.
+    may_be = ((np.isnan(cells).mean(axis=0) < 0.05) & (cells != cells[0]).any(axis=0)) | (len(columns) == 1)
+    return labelled or [at for at in range(len(columns)) if may_be[at] and is_choice(cells[:, at])]
 
 
 def _needed(cells: np.ndarray, choices: list[int]) -> np.ndarray:

@@ -65,7 +65,7 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
         account.steps = account.steps and len(fields["rewards"])
 
     if target is None:
-        target = _measured(own, np.concatenate(list(readings.values())))
+        target = _measured(own, *readings.values())
     else:
         readings = {side: _translated(values, own, target) for side, values in readings.items()}
         target = replace(own, inputs=target.inputs, stage=own.stage if own.stage != "named" else "filled")
@@ -79,8 +79,9 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
     return {**fields, "codebook": target}
 
 
-def _measured(codebook: Codebook, readings: np.ndarray) -> Codebook:
-    def measured(column: InputColumn, values: np.ndarray) -> InputColumn:
+def _measured(codebook: Codebook, before: np.ndarray, after: np.ndarray) -> Codebook:
+    def measured(column: InputColumn, own: np.ndarray, following: np.ndarray) -> InputColumn:
+        values = np.concatenate([own, following])
         known = values[np.isfinite(values)]
         if column.leaf == MASK_KEY:
             return column
@@ -89,9 +90,10 @@ def _measured(codebook: Codebook, readings: np.ndarray) -> Codebook:
         column = replace(column, had_blanks=bool(np.isnan(values).any()))
         if column.categories is not None:
             return column
-        return replace(column, low=float(known.min()), high=float(known.max()), fill=float(np.median(known)))
+        median = np.median(own[np.isfinite(own)] if np.isfinite(own).any() else known)
+        return replace(column, low=float(known.min()), high=float(known.max()), fill=float(median))
 
-    inputs = [measured(column, values) for column, values in zip(codebook.inputs, readings.T, strict=True)]
+    inputs = [measured(*each) for each in zip(codebook.inputs, before.T, after.T, strict=True)]
     return replace(codebook, inputs=inputs, stage="filled")
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from sb3_axiom.data import decisions
 from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import Field, apply
+from sb3_axiom.data.fields import FIELDS, Field, apply
 from sb3_axiom.data.filling import SIDES, Fields, fill_in, numbered
 from sb3_axiom.data.loaders import is_table_source
 from sb3_axiom.data.transitions import Transitions, errors_from
@@ -71,7 +71,8 @@ def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
         for column in codebook.inputs:
             leaves.setdefault(column.leaf, []).append(column.name)
         inputs = leaves if len(leaves) > 1 else next(iter(leaves.values()))
-        columns = {"observations": inputs, "rewards": codebook.roles["rewards"][0]}
+        columns: dict[str, Any] = {role: names[0] for role, names in codebook.roles.items() if role in FIELDS}
+        columns["observations"] = inputs
         if codebook.actions:
             columns["actions"] = [column.name for column in codebook.actions]
         if "observations" not in (options.get("columns") or {}):

@@ -1,7 +1,9 @@
 """``fit``: trying several ways to learn from a log, and choosing among them with no simulator."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ from tqdm.auto import tqdm
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.data import Transitions, prepare
+from sb3_axiom.files import PathLike
 from sb3_axiom.offline.candidates import RECIPES, settings_of, train
 from sb3_axiom.offline.estimates import Estimate
+from sb3_axiom.offline.folder import save_fit
 from sb3_axiom.offline.judge import Judge, check_arguments
 from sb3_axiom.offline.logged import Logged
 
@@ -54,6 +58,15 @@ class Fit:
     candidates: list[Candidate]
     log: Transitions
     seed: int | None
+
+    def save(self, folder: PathLike, options: Mapping[str, Any] | None = None) -> Path:
+        """Write ``policy.onnx``, ``policy.safetensors``, ``report.html``, ``estimate.json`` and ``options.yml``.
+
+        An earlier folder stays whole until all five are written, and other files in it are left alone.
+
+        :param options: More entries for ``options.yml``, such as the ``logs``.
+        """
+        return save_fit(self, folder, options)
 
 
 def _best(estimates: list[Estimate]) -> int:
@@ -99,4 +112,6 @@ def fit(
         final = judge.estimate(model)
         bar.update()
     tried = zip(RECIPES, estimates, strict=True)
-    return Fit(model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed)
+    return Fit(
+        model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed
+    )

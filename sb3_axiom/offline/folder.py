@@ -54,7 +54,8 @@ def _resolved(fit: Fitted) -> dict[str, Any]:
     if codebook and codebook.roles and len({column.leaf for column in codebook.inputs}) == 1 and codebook.actions:
         options["observations"] = [column.name for column in codebook.inputs]
         options["actions"] = [column.name for column in codebook.actions]
-        options |= {**codebook.roles, "rewards": codebook.roles["rewards"][0]}
+        options |= {role: x if role in ("episode", "order") else x[0] for role, x in codebook.roles.items()}
+        options.pop("dones", None)  # Such a column is found by its name.
     return options
 
 

@@ -93,7 +93,7 @@ class Codebook:
 
     :param actions: Empty where the action is not made of plain columns.
     :param decimal: The table's decimal mark, for numbers that come as text.
-    :param roles: The table's columns for ``rewards``, ``episode`` and ``order``.
+    :param roles: The table's columns for ``rewards``, ``episode``, ``order`` and its flags. Empty for a log that is no table.
     :param stage: ``"named"`` as read, ``"filled"`` once the inputs are measured and no blank is left, and ``"prepared"``
         once the actions are those of a space.
     :param invented_codes: Whether the reader numbered the action's labels, so that no environment means the same by them.

@@ -73,7 +73,7 @@ def sheet_text(path: Path, sheet: str | None) -> tuple[str, str]:
         with pd.ExcelFile(path) as book:
             names = list(map(str, book.sheet_names))
             wanted = [name for name in names if sheet is None or name == str(sheet)]
-            sheets = {name: book.parse(name, header=None, dtype=object, na_filter=False) for name in wanted}
+            sheets = {name: pd.read_excel(book, name, header=None, dtype=object, na_filter=False) for name in wanted}
     if not wanted:
         raise ValueError(f"there is no sheet {sheet!r}; {suggestion(sheet, names)}")
     filled = [name for name, cells in sheets.items() if len(cells)]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_axiom.cells import NUMERIC, label_key, parse_number
-from sb3_axiom.data.tables.columns import flattened
+from sb3_axiom.data.tables.columns import FLAGS, flattened
 from sb3_axiom.data.tables.values import Table
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook
 from sb3_axiom.spaces.codebook import ActionColumn, InputColumn
@@ -91,7 +91,8 @@ def describe_columns(
         numbers = fields["actions"].reshape(len(table.frame), -1).T
         given = action_labels or {}
         actions = [_action(table, at, x, given, len(columns) == 1) for at, x in zip(columns, numbers, strict=True)]
-    roles = {"rewards": layout.reward, "episode": layout.episode, "order": layout.order}
+    roles: dict[str, Any] = {"rewards": layout.reward, "episode": layout.episode, "order": layout.order}
+    roles |= {flag: layout.fields[flag] for flag in FLAGS if flag in layout.fields}
     names = {role: layout.names(at) for role, at in roles.items()}
     return Codebook(inputs, actions, table.decimal, names, invented_codes=bool(table.words.keys() & {*columns}))
 
