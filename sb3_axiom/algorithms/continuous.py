@@ -80,7 +80,9 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         if not (self.imitates or self.progress.is_offline):
             return loss
         errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
-        cloning = self._cloning_weight * (errors.mean() if self.progress.is_offline else losses.mean_over(errors, batch.is_demo))
+        cloning = self._cloning_weight * (
+            errors.mean() if self.progress.is_offline else losses.mean_over(errors, batch.is_demo)
+        )
         return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + cloning, {**loss.metrics, "bc_loss": cloning})
 
     def _own(self, choices: th.Tensor) -> th.Tensor | float:

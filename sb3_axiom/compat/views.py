@@ -105,7 +105,7 @@ class ModelView:
     @property
     def met_unknown_wrappers(self) -> bool:
         """Whether it may have been trained behind wrappers of which there is no record, as SB3's zips keep none."""
-        return self.pipeline is None and self.model.num_timesteps > 0
+        return self.pipeline is None and self.model.progress.lifetime_steps > 0
 
     @property
     def statistics(self) -> Statistics | None:

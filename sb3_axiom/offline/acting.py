@@ -29,9 +29,13 @@ def opened(policy: Any) -> Any:
     if inspect.ismethod(policy) and policy.__name__ == "predict":  # It returns (action, state), so take its model.
         policy = policy.__self__
     if not callable(policy) and not hasattr(policy, "predict"):
-        raise TypeError(f"policy must be a model, an OnnxPolicy, a path or a function f(obs) -> action, not {policy!r:.80}")
+        raise TypeError(
+            f"policy must be a model, an OnnxPolicy, a path or a function f(obs) -> action, not {policy!r:.80}"
+        )
     if getattr(policy, "frames", None) is not None:
-        raise ValueError("this file stacks frames, which estimate does not; give the model, and a log of stacked frames")
+        raise ValueError(
+            "this file stacks frames, which estimate does not; give the model, and a log of stacked frames"
+        )
     return policy
 
 
@@ -96,7 +100,9 @@ def _encoded(actions: list[Any], codec: ActionCodec) -> np.ndarray:
                 f"{build(codec.description)}; give finite numbers in that form, and a label as its number"
             )
         span = (leaf.high - leaf.low).ravel()
-        rows[:, codec.columns[leaf.name]] = 2 * values / np.where(span > 0, span, 1) - 1 if leaf.kind == "box" else values
+        rows[:, codec.columns[leaf.name]] = (
+            2 * values / np.where(span > 0, span, 1) - 1 if leaf.kind == "box" else values
+        )
     return rows
 
 

@@ -44,7 +44,10 @@ class Behaviour:
         self._features, self._legal = logged.features, th.from_numpy(legal)
         self._taken, self._counts = th.from_numpy(self.taken), th.from_numpy(self.is_used).float()
 
-        self.network, is_own = Ensemble(2, logged.features.shape[1], self.branches.n_actions), halves(logged.blocks, 2, rng)
+        self.network, is_own = (
+            Ensemble(2, logged.features.shape[1], self.branches.n_actions),
+            halves(logged.blocks, 2, rng),
+        )
         self.network.reset(rng)
         n_updates = min(MAX_EPOCHS * len(logged) // (2 * BATCH_SIZE) + 200, MAX_UPDATES)
         Trainer(self.network, self._loss).train([np.flatnonzero(own) for own in is_own], n_updates, rng)
@@ -72,7 +75,9 @@ class Behaviour:
         """A parameter up to half a bin outside the logged range is in the outer bin. One beyond that is in none."""
         places = (actions[:, self.n_choices :] - self.low) / self.width
         places = np.where(np.abs(places - N_BINS / 2) < (N_BINS + 1) / 2, places.clip(0, N_BINS - 1), -2)
-        return np.concatenate([actions[:, : self.n_choices], places * self.logged.in_use(actions)], axis=1).astype(np.int64)
+        return np.concatenate([actions[:, : self.n_choices], places * self.logged.in_use(actions)], axis=1).astype(
+            np.int64
+        )
 
     def _is_used(self, actions: np.ndarray) -> np.ndarray:
         return np.pad(self.logged.in_use(actions), ((0, 0), (self.n_choices, 0)), constant_values=True)

@@ -85,7 +85,9 @@ def train(recipe: Recipe, logged: Logged, is_kept: np.ndarray, seed: int) -> Axi
 
 def _scale(logged: Logged) -> float:
     rewards = logged.steps.rewards.astype(float)
-    return float(max(rewards.std(), logged.returns(rewards if logged.per_episode else rewards - rewards.mean()).std() / 2))
+    return float(
+        max(rewards.std(), logged.returns(rewards if logged.per_episode else rewards - rewards.mean()).std() / 2)
+    )
 
 
 @th.no_grad()

@@ -99,4 +99,6 @@ def fit(
         final = judge.estimate(model)
         bar.update()
     tried = zip(RECIPES, estimates, strict=True)
-    return Fit(model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed)
+    return Fit(
+        model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed
+    )

@@ -27,7 +27,9 @@ class Logged:
         self.steps = steps = log.encode(self.observation_codec, self.action_codec, "log")
         self.per_episode = bool(steps.terminated.any())
         if gamma == 1 and not self.per_episode:
-            raise ValueError("no episode of the log terminates, so with gamma=1 a return has no end; give a gamma below 1")
+            raise ValueError(
+                "no episode of the log terminates, so with gamma=1 a return has no end; give a gamma below 1"
+            )
         #: The steps after which the log does not say what happened.
         self.is_cut = steps.ends & ~steps.terminated
         rows = np.arange(len(log))
