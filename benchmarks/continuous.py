@@ -1,6 +1,5 @@
 """Continuous control on a small budget: the study behind the defaults of SAC and TD3, and their results."""
 
-import json
 import time
 from pathlib import Path
 

@@ -48,16 +48,12 @@ class _Stretch(NamedTuple):
     entries: np.ndarray
     calls: list[Call]
 
-    def __call__(self) -> None:
-        if failed := run(self.entries):
-            self.calls[failed - 1].fail()
-
 
 class Chain:
     """Steps in their order. Each stretch of ``Call`` objects is one native call, which lets go of the GIL."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
-        self._parts: list[Step] = []
+        self._parts: list[Any] = []
         for kind, group in groupby(_parts_of(steps), type):
             parts: list[Any] = list(group)
             if kind is _Stretch:
@@ -69,12 +65,14 @@ class Chain:
 
     def __call__(self) -> Any:
         for part in self._parts:
-            part()
+            if type(part) is not _Stretch:
+                part()
+            elif failed := run(part.entries):
+                part.calls[failed - 1].fail()
 
     def as_call(self) -> Call:
         """One that ``is_native``, as a kernel."""
-        stretch: Any = self._parts[0]
-        call = Call(run, stretch.entries)
+        call = Call(run, self._parts[0].entries)
         call.owners = self
         return call
 
@@ -86,7 +84,7 @@ class Cache(dict[Any, Any]):
         return Cache, ()
 
 
-def _parts_of(steps: Iterable[Step]) -> Iterator[Step]:
+def _parts_of(steps: Iterable[Step]) -> Iterator[Any]:
     for step in steps:
         if isinstance(step, Chain):
             yield from step._parts
@@ -114,7 +112,9 @@ def _trampoline(are_floats: tuple[bool, ...]) -> tuple[int, Any]:
     function = ir.Function(module, ir.FunctionType(word, [word.as_pointer(), word]), "call")
     builder = ir.IRBuilder(function.append_basic_block())
     address, *words = (builder.load(builder.gep(function.args[0], [word(n)])) for n in range(1 + len(are_floats)))
-    words = [builder.bitcast(x, ir.DoubleType()) if is_float else x for x, is_float in zip(words, are_floats, strict=True)]
+    words = [
+        builder.bitcast(x, ir.DoubleType()) if is_float else x for x, is_float in zip(words, are_floats, strict=True)
+    ]
     # numba's functions give a status, and first take a place for their result and one for an exception.
     result, exception = builder.alloca(word), builder.alloca(word)
     builder.store(word(0), result)

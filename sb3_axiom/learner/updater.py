@@ -90,13 +90,14 @@ class Updater:
         while done < end:
             if progress.scaling_is_due or not done % SCALING_INTERVAL:
                 self.update_scaling(normalizer)
-            replay.aim(room.drawn, model.beta, normalizer, policy.reward_scale.factor)
+            replay.aim(room.drawn, model.beta if model.per else 1.0, normalizer, policy.reward_scale.factor)
             try:
                 room.run(done + 1, 1 if is_single else min(end - done, SCALING_INTERVAL - done % SCALING_INTERVAL))
             finally:
                 done = model._n_updates = tally.numbers.item(LAST)
             if after_each is not None:
                 after_each()
+        tally.has_news = True
         if not self.logs_lazily:
             tally.hand_over(model._logger)
 

@@ -111,7 +111,8 @@ class Drawn:
 
     def take(self, batch: Batch, rows: Rows) -> None:
         """Copy a draw that was made elsewhere."""
-        for own, given in zip((*self.batch[:-2], *self.rows), (*batch[:-2], *rows), strict=True):
-            for key in own if isinstance(own, dict) else [...]:
-                own[key][...] = given[key]
+        fields: Any = zip((*self.batch[:-2], *self.rows), (*batch[:-2], *rows), strict=True)
+        for own, given in fields:
+            for out, values in [(own[key], given[key]) for key in own] if isinstance(own, dict) else [(own, given)]:
+                out[...] = values
         self.extras[...] = self.infos

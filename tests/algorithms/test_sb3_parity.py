@@ -16,7 +16,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import polyak_update
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3
-from sb3_axiom.learner.noise import redraw
+from sb3_axiom.calls import Chain
+from sb3_axiom.learner.noise import redrawing
 from sb3_axiom.replay import Drawn
 from tests.envs import Random, box, small, weights
 
@@ -69,9 +70,11 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
     model.learn(10)
 
     # Both get our batches, and the same noise on the actions.
-    codec, fill, queue = model.policy.observation_codec, model.replay_buffer.fill, []
+    codec, draw, queue = model.policy.observation_codec, model.replay_buffer.draw, []
     monkeypatch.setattr(
-        model.replay_buffer, "fill", lambda drawn, _, *rest: fill(drawn, np.random.default_rng(0), *rest)
+        model.replay_buffer,
+        "draw",
+        lambda size, _, *args, **kwargs: draw(size, np.random.default_rng(0), *args, **kwargs),
     )
     samples = model.replay_buffer.sample(16)
     if observations is IMAGE:
@@ -83,7 +86,7 @@ def same_update(ours, stock, tmp_path, monkeypatch, engine="auto", policy="MlpPo
             part["b"] = part["b"][:, None]
     monkeypatch.setattr(reference.replay_buffer, "sample", lambda *args, **kwargs: samples)
     monkeypatch.setattr(
-        "sb3_axiom.learner.updater.redraw", lambda noise, rng: redraw(noise, rng) or queue.append(noise)
+        "sb3_axiom.learner.room.redrawing", lambda noise, rng: [*redrawing(noise, rng), lambda: queue.append(noise)]
     )
     monkeypatch.setattr(th.Tensor, "normal_", lambda _, mean, std: th.from_numpy(queue.pop()["smoothing"]) * std)
     draws = cycle(["action", "next_action"])
@@ -198,5 +201,6 @@ def test_another_buffers_own_n_step_returns_are_used():
     options = {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}
     model = small(AxiomDQN, per=False, **options).learn(40)
     drawn = Drawn(200, model.policy.observation_codec.leaves, (), model.policy.action_codec, ())
-    model.replay.fill(drawn, None, 1.0, None, 1.0)
+    model.replay.aim(drawn, 1.0, None, 1.0)
+    Chain(model.replay.drawing(drawn, None, None))()
     assert set(drawn.batch.discounts.tolist()) == {0.5, 0.25, 0.125}

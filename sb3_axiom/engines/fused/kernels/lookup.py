@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_axiom.engines.fused.kernels.simd import LANES, any_nonzero, contiguous
+from sb3_axiom.engines.fused.kernels.simd import LANES, address, any_nonzero, contiguous
 from sb3_axiom.jit import typed_kernel
 
 #: It pays where at most one entry in so many is not 0.
@@ -19,13 +19,13 @@ def _count(row: np.ndarray) -> int:
 
 @typed_kernel("b1(f4[:, :])")
 def _is_finite(x: np.ndarray) -> bool:
-    rows, total = x if x.strides[1] == 4 else x.T, np.float32(0)
+    rows, count = x if x.strides[1] == 4 else x.T, 0
     if rows.strides[1] != 4:
         return False
     for row in rows:
         for value in contiguous(row):
-            total += value - value
-    return total == 0
+            count += abs(value) < np.float32(np.inf)
+    return count == x.size
 
 
 @typed_kernel("b1(f4[:, :], f4[:, :], f4[::1], f4[:, :])")
@@ -39,7 +39,7 @@ def look_up(a: np.ndarray, b: np.ndarray, bias: np.ndarray, out: np.ndarray) -> 
     places, count = np.empty((a.size // RARITY + LANES, 2), np.int64), 0
     for n in range(len(rows)):
         for start in range(0, length, LANES):
-            if start + LANES > length or any_nonzero(np.int64(rows.ctypes.data) + n * rows.strides[0] + 4 * start):
+            if start + LANES > length or any_nonzero(address(rows) + n * rows.strides[0] + 4 * start):
                 for m in range(start, min(start + LANES, length)):
                     places[count, int(is_transposed)], places[count, 1 - int(is_transposed)] = n, m
                     count += rows[n, m] != 0

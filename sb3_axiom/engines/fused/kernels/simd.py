@@ -52,19 +52,19 @@ def _masked(builder: ir.IRBuilder, count: Any, address: Any, value: Any = None) 
     place = [builder.inttoptr(address, _VECTOR.as_pointer()), _INT32(4), mask]
     name, arguments = ("load", [*place, _VECTOR(None)]) if value is None else ("store", [value, *place])
     kind = ir.FunctionType(_VECTOR if value is None else ir.VoidType(), [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), arguments)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.masked.{name}.v{LANES}f32.p0"), arguments
+    )
 
 
 def _tile(n_vectors: int) -> Any:
     @intrinsic
-    def tile(
-        context: Any, a: Any, a_rows: Any, a_columns: Any, n_rows: Any, panel: Any, panel_rows: Any, depth: Any,
-        width: Any, start: Any, start_rows: Any, out: Any, out_rows: Any,
-    ) -> Any:  # fmt: skip
-        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows, and a ``width`` that takes ``n_vectors`` vectors."""
+    def tile(context: Any, numbers: Any) -> Any:
+        """``out = start + a @ panel`` for up to ``TILE_ROWS`` rows, and a width that takes ``n_vectors`` vectors."""
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            a, a_rows, a_columns, n_rows, panel, panel_rows, depth, width, start, start_rows, out, out_rows = arguments
+            n_rows, depth, width, *places = cgutils.unpack_tuple(builder, arguments[0])
+            a, a_rows, a_columns, panel, panel_rows, start, start_rows, out, out_rows = places
             # A short tile computes its last row several times over.
             last = builder.sub(n_rows, _INT64(1))
             rows = [
@@ -105,7 +105,7 @@ def _tile(n_vectors: int) -> Any:
             )
             return context.get_dummy_value()
 
-        return types.void(*[types.int64] * 12), generate
+        return types.void(numbers), generate
 
     return tile
 
@@ -119,6 +119,18 @@ def copy_vector(context: Any, source: Any, out: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         _store(builder, _load(builder, arguments[0]), arguments[1])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def gate_vector(context: Any, gate: Any, out: Any) -> Any:
+    """Of ``LANES`` floats, set those to 0 whose gate is 0 or less."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        is_shut = builder.fcmp_ordered("<=", _load(builder, arguments[0]), _VECTOR(None))
+        _store(builder, builder.select(is_shut, _VECTOR(None), _load(builder, arguments[1])), arguments[1])
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64), generate
@@ -147,7 +159,9 @@ def any_nonzero(context: Any, address: Any) -> Any:
     """Of ``LANES`` floats."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        flags = builder.bitcast(builder.fcmp_unordered("!=", _load(builder, arguments[0]), _VECTOR(None)), ir.IntType(LANES))
+        flags = builder.bitcast(
+            builder.fcmp_unordered("!=", _load(builder, arguments[0]), _VECTOR(None)), ir.IntType(LANES)
+        )
         return builder.icmp_unsigned("!=", flags, flags.type(0))
 
     return types.boolean(types.int64), generate
@@ -162,3 +176,13 @@ def contiguous(context: Any, array: Any) -> Any:
         return arguments[0]
 
     return array.copy(layout="C")(array), generate
+
+
+@intrinsic
+def address(context: Any, array: Any) -> Any:
+    """Of an array's first element."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _INT64)
+
+    return types.int64(array), generate
