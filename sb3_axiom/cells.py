@@ -29,7 +29,7 @@ _FORMS = {
 }
 # "None" and "NA" may be categories.
 _NO_LABEL = ("", "nan", "nat", "<na>", "n/a", "#n/a", "null", "\\n")
-_WHOLE = re.compile(r"([-+]?\d+)\.0*")
+_PLAIN_NUMBER = re.compile(r"([-+]?)0*(\d+)(?:\.(\d*?)0*)?")
 
 
 def label_key(cell: object) -> str | None:
@@ -37,9 +37,10 @@ def label_key(cell: object) -> str | None:
     if isinstance(cell, Real) and not isinstance(cell, int):
         cell = float(cell)
     text = "" if cell is None else " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
-    # A column of whole numbers turns into floats as soon as one cell is blank.
-    whole = _WHOLE.fullmatch(text)
-    return None if text in _NO_LABEL else whole[1] if whole else text
+    # Readers turn 007 into 7, and that into 7.0 as soon as one cell of the column is blank.
+    if number := _PLAIN_NUMBER.fullmatch(text):
+        return f"{number[1].strip('+')}{number[2]}.{number[3] or ''}".rstrip(".")
+    return None if text in _NO_LABEL else text
 
 
 def _bare(text: str) -> str:

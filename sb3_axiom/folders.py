@@ -47,7 +47,7 @@ def _swap(staged: Path, target: Path) -> bool:
     """Exchange two folders in one step, where the system and the file system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     shutil.copymode(target, staged)
-    return bool(rename) and not rename(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE)
+    return rename is not None and not rename(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE)
 
 
 def _replace_each(staged: Path, target: Path, names: Collection[str]) -> None:

@@ -4,8 +4,12 @@ import re
 import runpy
 import shutil
 import sys
+from functools import partial
 
+import axiom_operators
 import gymnasium as gym
+import numpy as np
+import pandas as pd
 import pytest
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -17,6 +21,7 @@ from sb3_axiom.zoo import Experiment, Run, load_trained
 from sb3_axiom.zoo.config.yaml_files import parse_yaml
 from sb3_axiom.zoo.runs import training
 from tests.manual import MANUAL, ROOT, commands, examples
+from tests.offline.hurry import hurry
 
 PAGES = [*MANUAL, *sorted(ROOT.glob("plugins/*/README.md"))]
 #: Flags that go after an example's own, and so replace them.
@@ -60,7 +65,23 @@ def readers_files(tmp_path_factory):
     registry.register_envs()
     record_demos(gym.make("PlantWatering-v0"), lambda _: 0, 1, 0).save(root / "demos" / "plants.npz")
     shutil.copy(ROOT / "plugins" / "traplab" / "ablation.csv", root / "results.csv")
+    depot = pd.DataFrame(
+        np.random.default_rng(0).integers(4, size=(240, 4)), columns=["Stock", "Demand", "Order", "Profit"]
+    )
+    depot = depot.assign(Weather=["sun", "rain"] * 120, Site="North", Date=pd.date_range("2025-03-01", periods=240))
+    depot[:31].to_excel(root / "march.xlsx", index=False)
+    depot[31:].to_parquet(root / "april.parquet")
     return root
+
+
+@pytest.fixture(autouse=True)
+def short_fits(monkeypatch):
+    hurry(monkeypatch)
+    monkeypatch.setattr(axiom_operators, "make_log", partial(short_log, axiom_operators.make_log))
+
+
+def short_log(make_log, plant, rows=None, *others, **options):
+    return make_log(plant, 320, *others, **options)
 
 
 @pytest.fixture

@@ -44,10 +44,21 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse closes a list that may be empty at the first flag, so the logs that follow one are left over."""
+    parser = build_parser()
+    args, others = parser.parse_known_args(argv)
+    if others and ("logs" not in args or any(word.startswith("-") for word in others)):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if others:
+        args.logs = [*args.logs, *others]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code: 0, 1 after an error, 2 after a wrong flag, or 128 plus a signal."""
     try:
-        args = build_parser().parse_args(argv)
+        args = _parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:

@@ -81,10 +81,11 @@ def _sort_words(args: argparse.Namespace) -> str | None:
     if args.new and (args.logs or args.conf_file):
         return None
     observed, *rest = args.observations or [None]
-    args.old, args.new, *rest = [*filter(None, [args.old, args.new]), *rest, None, None]
+    words: list[Any] = [word for word in (args.old, args.new, *rest) if word]
+    args.old, args.new = [*words, None, None][:2]
     if args.new is None:
         raise ValueError("name the two policies, OLD and NEW")
-    if any(rest):
+    if words[2:]:
         raise ValueError(
             "--observations names columns only after a LOG: sb3-axiom compare OLD NEW LOG --observations ..."
         )

@@ -24,7 +24,9 @@ _ONE_COLUMN = ("rewards", "terminations", "truncations")
 
 def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was known before each decision") -> None:
     """All but ``--seed``, whose meaning is the command's."""
-    parser.add_argument("logs", nargs="*", metavar="LOG", help="CSV, Excel or Parquet files; or one .npz or Minari id")
+    parser.add_argument(
+        "logs", nargs="*", default=[], metavar="LOG", help="CSV, Excel or Parquet files; or one .npz or Minari id"
+    )
     parser.add_argument("-conf", "--conf-file", "--config", metavar="FILE", help="a YAML file of these flags, and logs")
     parser.add_argument("--gamma", type=float, help="what a reward is worth one step earlier (default: 0.99)")
     add = parser.add_argument_group("a table's columns").add_argument

@@ -63,7 +63,7 @@ def settle(cells: np.ndarray, columns: Columns, space: spaces.Space | None) -> l
         choices = sorted([*choices, *(at for at in range(len(columns)) if at not in choices)][: codec.n_branches])
     parameters, settled = [at for at in range(len(columns)) if at not in choices], list(columns)
     for branch, at in enumerate(choices):
-        given = codec and range(codec.starts[branch], codec.starts[branch] + codec.branches[branch])
+        given = range(codec.starts[branch], codec.starts[branch] + codec.branches[branch]) if codec else None
         settled[at] = _choice(columns[at], cells[:, at], given)
 
     owners = [np.ones(len(cells), bool)]
@@ -207,7 +207,7 @@ def clipped(cells: np.ndarray, columns: Columns) -> tuple[np.ndarray, np.ndarray
         for owner, bounds in enumerate(column.ranges):
             if bounds:
                 rows = _owns(cells, columns, owner if len(column.ranges) > 1 else None)
-                inside[rows, at] = np.clip(cells[rows, at], *bounds)
+                inside[rows, at] = np.clip(cells[rows, at], bounds[0], bounds[1])
     return inside, np.flatnonzero((np.abs(inside - cells) > 0).any(axis=1))
 
 

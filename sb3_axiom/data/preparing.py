@@ -156,7 +156,7 @@ def _action_space(log: Transitions) -> spaces.Space:
             return spaces.Box(-1, 1, (0,))
         low, high = known.min(axis=0), known.max(axis=0)
         if values.dtype.kind == "f" and not (values.ndim == 1 and (known == np.round(known)).all()):
-            return spaces.Box(*(np.atleast_1d(x).astype(np.float32) for x in (low, high)))
+            return spaces.Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))
         start = np.minimum(low, 0).astype(int)
         if start.size > 1:
             return spaces.MultiDiscrete(high - start + 1, start=start)

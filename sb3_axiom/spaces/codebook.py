@@ -48,6 +48,7 @@ class InputColumn:
         try:
             if label_key(cell) is None:
                 return math.nan
+            decimal = decimal or ("." if "," not in str(cell) else None)
             number = float(cell) if isinstance(cell, Real) else parse_number(str(cell), decimal)
         except ValueError as error:
             raise ValueError(f"column {self.name!r}: {cell!r:.80} {str(error).partition(';')[0]}") from None
@@ -175,11 +176,16 @@ class Codebook:
     def contract(self, observations: Any) -> np.ndarray:
         """The inverse of ``expand``, from a batch of observations: an array, or arrays by leaf."""
         leaves = observations if isinstance(observations, Mapping) else {PLAIN_KEY: observations}
-        n_rows = len(leaves[self.inputs[0].leaf])
+        n_rows = len(next(iter(leaves.values())))
         readings = np.full((n_rows, len(self.inputs)), np.nan)
         for leaf, entries in self._entries.items():
             if leaf == MASK_KEY and leaf not in leaves:
                 continue
+            if leaf not in leaves or np.size(leaves[leaf]) != n_rows * len(entries):
+                raise ValueError(
+                    f"the observations do not match the log's columns, {self.names(leaf)!s:.200}; if you have replaced "
+                    "them, set log.codebook = None"
+                )
             for values, (at, part) in zip(np.reshape(leaves[leaf], (n_rows, -1)).T, entries, strict=True):
                 if part is None:
                     readings[:, at] = values

@@ -77,9 +77,13 @@ def test_a_workbook_has_titles_sheets_and_numbers_that_no_decimal_mark_changes(t
         depot().to_excel(book, sheet_name="Log", startrow=2, startcol=1, index=False)
         depot().assign(Stock=[1, 2, "l", 4] * 2).to_excel(book, sheet_name="Draft", index=False)
     assert load(tmp_path / "a.xlsx", sheet="Log", decimal=",").observations.tolist() == SEEN
-    for sheet, message in [(None, "'Log', 'Draft' all hold cells"), ("log", "did you mean"), ("Draft", "line 4: 'l'")]:
+    for sheet, message in [(None, "'Log', 'Draft'. all have"), ("log", "did you mean"), ("Draft", "line 4: 'l'")]:
         with pytest.raises(ValueError, match=message):
             load(tmp_path / "a.xlsx", sheet=sheet)
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame([["Stock is in tonnes"]]).to_excel(book, sheet_name="Read me")
+        depot().to_excel(book, sheet_name="Log")
+    assert "skipped the sheets that lack the columns: Read me" in str(load(tmp_path / "a.xlsx").account)
 
 
 def test_parquet_s_own_types(tmp_path):
@@ -103,7 +107,7 @@ def test_episodes_run_on_over_files_of_any_kind_in_any_order(tmp_path):
     first = write(frame[:2], tmp_path / "a.csv", sep=";", decimal=",", date_format="%d.%m.%Y")
     second = write(frame[2:4].assign(Remark="x"), tmp_path / "b.xlsx")
     third = write(frame[4:].iloc[:, ::-1], tmp_path / "c.parquet")
-    log = load([third, first, second], decimal=",")
+    log = load([third, first, second], decimal=",", date_format="%d.%m.%Y")
     assert as_lists(log) == as_lists(load(frame))
     assert log.account.passed_over == ["Remark"] and f"was blank (line 2 of {second})" in str(log.account)
 
@@ -179,6 +183,7 @@ def test_remarks_are_no_categories_and_declared_numbers_are():
         load(frame.assign(Weather=[f"note {n}" for n in range(120)]), order=[])
     log = load(depot().assign(Weather=[1, 2, 1, None] * 2), categories="Weather")
     assert log.codebook.names()[1:] == ["Weather = 1", "Weather = 2", "Stock is blank", "Weather is blank"]
+    assert log.codebook.read({"Stock": "1.125", "Weather": "002"}).tolist() == [1.125, 1]
 
 
 def test_labels_that_the_reader_numbered_are_not_taken_for_an_environment_s():

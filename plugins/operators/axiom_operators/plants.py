@@ -67,7 +67,7 @@ class Battery(Plant):
     name = "battery"
     observations: ClassVar = ["Hour", "Charge", "Price", "Weather", "Cell temperature"]
     actions: ClassVar = ["Order"]
-    reward, unreliable, best = "Profit", "Cell temperature", 90.1
+    reward, unreliable, best = "Profit", "Cell temperature", 91.3
     _WEATHER: ClassVar = ["cloudy", "sunny", "windy"]
 
     def _market(self, hours: np.ndarray, weather: np.ndarray, swing: np.ndarray, rng: np.random.Generator) -> Columns:

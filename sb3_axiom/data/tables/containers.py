@@ -63,8 +63,8 @@ def parquet_frame(path: Path) -> pd.DataFrame:
     return frame
 
 
-def sheet_text(path: Path, sheet: str | None) -> tuple[str, str]:
-    """A sheet's name, and its cells as a CSV file with a line for each row: it has the same titles, units and totals."""
+def sheet_texts(path: Path, sheet: str | None) -> dict[str, str]:
+    """Each sheet that holds cells, as a CSV file with a line for each row: it has the same titles, units and totals."""
     with _as("an Excel file"), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # About styles, and other things that are not cells.
         if zipfile.is_zipfile(path):
@@ -76,15 +76,16 @@ def sheet_text(path: Path, sheet: str | None) -> tuple[str, str]:
             sheets = {name: pd.read_excel(book, name, header=None, dtype=object, na_filter=False) for name in wanted}
     if not wanted:
         raise ValueError(f"there is no sheet {sheet!r}; {suggestion(sheet, names)}")
-    filled = [name for name, cells in sheets.items() if len(cells)]
-    if not filled:
+    if not any(map(len, sheets.values())):
         raise ValueError("the file is empty")
-    if len(filled) > 1:
-        raise ValueError(f"the sheets {', '.join(map(repr, filled))} all hold cells; choose one with sheet=")
+    return {name: _as_csv(cells) for name, cells in sheets.items() if len(cells)}
+
+
+def _as_csv(cells: pd.DataFrame) -> str:
     text = io.StringIO()
-    rows = sheets[filled[0]].itertuples(index=False, name=None)
+    rows = cells.itertuples(index=False, name=None)
     csv.writer(text, lineterminator="\n").writerows([_written(cell) for cell in row] for row in rows)
-    return filled[0], text.getvalue()
+    return text.getvalue()
 
 
 def _written(cell: Any) -> str:

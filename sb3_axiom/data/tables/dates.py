@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?", re.IGNORECASE)
+_STANDARD = re.compile(r"\d{4}-\d\d-\d\dT")
 
 
 def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int], str]) -> list[np.ndarray]:
@@ -24,7 +25,11 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
     if is_time:
         texts, attempts = "2000-01-01 " + texts, [{"format": "mixed"}]
     elif date_format is not None:
-        attempts = [{"format": date_format}]
+        # A workbook's own dates come in the standard form, whatever the format of a text file beside it.
+        is_standard = _STANDARD.match(texts[0]) and pd.isna(
+            pd.to_datetime(texts[0], format=date_format, errors="coerce")
+        )
+        attempts = [{"format": "ISO8601" if is_standard else date_format}]
     elif pd.notna(pd.to_datetime(texts[0], format="ISO8601", errors="coerce")):
         attempts = [{"format": "ISO8601"}]
     elif texts[0][:4].isdigit():

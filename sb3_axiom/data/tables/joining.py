@@ -35,7 +35,7 @@ def join(parts: dict[str, tuple[Table, Account]], date_format: str | None) -> tu
     frame = pd.concat(frames, ignore_index=True).reindex(columns=range(len(layout.header) + 1))
     header = [name if at in layout.used else "" for at, name in enumerate(layout.header)]
     layout = replace(layout, header=header, file=None if _run_on(frames, layout) else len(header))
-    how = "let episodes run on from one file to the next, by their dates"
+    how = "joined each episode across the files, by its dates"
     account.note("joined", how if layout.file is None else "kept the episodes of each file apart from the others'")
     joined = Table(frame, layout, Origin(rows=np.concatenate(rows), parts=origins), first.decimal)
     return joined, account

@@ -1,7 +1,8 @@
 """The way in for tables: files of any kind and DataFrames, one or several."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from sb3_axiom.checks import check_flag, check_option
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.fields import loose
 from sb3_axiom.data.tables.columns import Layout, find_layout, flattened
-from sb3_axiom.data.tables.containers import parquet_frame, sheet_text, unpacked
+from sb3_axiom.data.tables.containers import parquet_frame, sheet_texts, unpacked
 from sb3_axiom.data.tables.csv_file import read_csv, text_of
 from sb3_axiom.data.tables.frames import read_frame
+from sb3_axiom.data.tables.header import find_header, split
 from sb3_axiom.data.tables.joining import join
 from sb3_axiom.data.tables.kinds import kind_of
 from sb3_axiom.data.tables.rows import read_table
@@ -43,7 +45,7 @@ def read_tables(
     :param separator: One character. By default, whichever of comma, semicolon, tab, bar and space fits the header.
     :param encoding: By default UTF-8, UTF-16 or UTF-32, else Windows-1252.
     :param header: If False, the columns are named by their positions, from 0.
-    :param sheet: The name of a workbook's sheet. By default, the only one that holds cells.
+    :param sheet: The name of a workbook's sheet. By default, the only one that has the columns.
     """
     check_option("decimal", decimal, (".", ",", None))
     check_option("ends", ends, ("terminated", "truncated", None))
@@ -65,8 +67,11 @@ def read_tables(
         if kind == "parquet":
             return read_frame(parquet_frame(path), find, decimal)
         if kind == "excel":
-            name, text = sheet_text(path, sheet)
-            table, account = read_csv(text, find, mapped, ",", header, decimal, date_format)
+            texts = sheet_texts(path, sheet)
+            name = _sheet_with_columns(texts, find, mapped)
+            table, account = read_csv(texts.pop(name), find, mapped, ",", header, decimal, date_format)
+            if texts:
+                account.note("skipped", f"skipped the sheets that lack the columns: {', '.join(texts)}")
             return table, replace(account, format={"sheet": name})
         text = text_of(path.read_bytes() if kind == "text" else unpacked(path, kind), encoding)
         return read_csv(text, find, mapped, separator, header, decimal, date_format)
@@ -85,6 +90,19 @@ def read_tables(
                 raise ValueError(f"in {name}, {error}") from error.__cause__
         table, account = join(parts, date_format)
     return read_table(table, account, action_labels, date_format, ends, max_gap, categories, fill_blanks)
+
+
+def _sheet_with_columns(texts: dict[str, str], find: Callable[[list[Any]], Layout], mapped: set[str]) -> str:
+    names = []
+    for name, text in texts.items():
+        lines = text.removesuffix("\n").split("\n")
+        with suppress(ValueError):
+            find(next(split([lines[find_header(lines, ",", mapped)[1]]], ",")))
+            names.append(name)
+    if len(names or texts) > 1:
+        which = f"the sheets {names} all have" if names else f"none of the sheets {list(texts)} has"
+        raise ValueError(f"{which} the columns; choose one with sheet=")
+    return next(iter(names or texts))
 
 
 def _refuse_unused(kinds: set[Any], **options: Any) -> None:

@@ -23,7 +23,8 @@ def find_words(table: Table, categories: Sequence[int], has_labels: bool, everyw
     :param has_labels: Whether the user has numbered the action's labels.
     :param everywhere: Look in columns that were found by names such as ``obs`` too, which are an environment's numbers.
     """
-    layout, found = table.layout, {}
+    layout = table.layout
+    found: dict[int, list[str]] = {}
     inputs = [at for leaf, at in _leaves(layout.fields["observations"]) if leaf != MASK_KEY]
     twins = dict(zip(*(flattened(layout.fields.get(x)) for x in ("observations", "next_observations")), strict=False))
     actions = [] if has_labels or isinstance(layout.fields["actions"], dict) else [*flattened(layout.fields["actions"])]
@@ -116,4 +117,9 @@ def _action(table: Table, at: int, numbers: np.ndarray, given: Mapping[Any, floa
             return ActionColumn(name)
         if is_alone:
             labels = dict(sorted(({float(code): label for label, code in given.items()} | labels).items()))
-    return ActionColumn(name, [x.strip() if isinstance(x, str) else x for x in labels.values()], [*map(float, labels)])
+    return ActionColumn(name, [*map(_as_json, labels.values())], [*map(float, labels)])
+
+
+def _as_json(label: Any) -> Any:
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, int | float) else str(label).strip()

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import jinja2
 import numpy as np
-from sb3_axiom.offline.estimates import MIN_COVERAGE, Estimate
 
 import sb3_axiom
 from sb3_axiom.data import Transitions
+from sb3_axiom.offline.estimates import MIN_COVERAGE, Estimate
 from sb3_axiom.offline.report import habits
 from sb3_axiom.spaces import MASK_KEY
 
@@ -42,12 +42,16 @@ def render(fit: Fitted) -> str:
     )
     # In a process that never ends, the mean of one step says more than a discounted sum.
     unit = 1.0 if estimate.per_episode else 1 - estimate.gamma
+
+    def amount(value: float, sign: bool = False) -> str:
+        return habits.number(value * unit, sign)
+
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
         "number": habits.number,
-        "amount": lambda value, sign=False: habits.number(value * unit, sign),
+        "amount": amount,
         "percent": _percent,
         "count": lambda count: f"{count:,}",
     }

@@ -1,0 +1,8 @@
+from sb3_axiom.offline import behaviour, candidates, evaluation, fitting
+
+
+def hurry(monkeypatch):
+    """Let ``fit`` and ``estimate`` go through every step, with too few updates to learn anything."""
+    for module in (behaviour, candidates, evaluation):
+        monkeypatch.setattr(module, "MAX_UPDATES", 10)
+    monkeypatch.setattr(fitting, "RECIPES", fitting.RECIPES[:2])
