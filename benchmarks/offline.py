@@ -57,7 +57,7 @@ def scores(plant, policy, noise=ops.logs.NOISE, codebook=None):
 def run_fit(name, seed, noise=ops.logs.NOISE):
     plant = ops.PLANTS[name]
     model, result = timed_fit(source(plant, ROWS, seed, noise), seed=seed)
-    truth = ops.true_return(plant, model, gamma=GAMMA, noise=noise) - ops.operator_return(plant, noise, GAMMA)
+    truth = ops.true_return(plant, model, None, GAMMA, noise, 48) - ops.operator_return(plant, noise, GAMMA, 48)
     yield result | scores(plant, model, noise) | {"true_gain": truth}
 
 

@@ -32,7 +32,7 @@ class Evaluator:
         rewards = steps.rewards.astype(float)
         # The networks give (Q − level) / scale. With no end, only differences between values matter.
         centred = rewards if logged.per_episode else rewards - rewards.mean()
-        returns = logged.returns(centred)
+        returns = logged.returns(centred, logged.gamma)
         self.level = returns.mean() if logged.per_episode else 0.0
         self.scale = max(rewards.std(), returns.std() / 2)
         discounts = logged.gamma * ~steps.terminated

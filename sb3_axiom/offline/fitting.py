@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.files import PathLike
-from sb3_axiom.offline.candidates import RECIPES, settings_of, train
+from sb3_axiom.offline.candidates import recipes_for, settings_of, train
 from sb3_axiom.offline.estimates import Estimate
 from sb3_axiom.offline.folder import save_fit
 from sb3_axiom.offline.judge import Judge, check_arguments
@@ -96,22 +96,22 @@ def fit(
     check_arguments(gamma, seed)
     logged, rng = Logged(*prepare(log, None, action_space), float(gamma)), np.random.default_rng(seed)
     parts, model_seed, estimates = logged.deal(4, rng), int(rng.integers(2**31)), []
-    judge = Judge(logged, rng)
-    with tqdm(total=len(RECIPES) + 1, disable=not progress_bar, unit="model") as bar:
+    judge, recipes = Judge(logged, rng), recipes_for(logged)
+    with tqdm(total=len(recipes) + 1, disable=not progress_bar, unit="model") as bar:
         judge.learn_from(parts == CHOOSING)
-        for recipe in RECIPES:
+        for recipe in recipes:
             bar.set_description(f"Trying: {recipe.name}")
             with warnings.catch_warnings():  # A candidate's own values decide nothing.
                 warnings.filterwarnings("ignore", "the learned values reach")
                 estimates.append(judge.estimate(train(recipe, logged, parts < CHOOSING, model_seed)))
             bar.update()
-        best = RECIPES[_best(estimates)]
+        best = recipes[_best(estimates)]
         bar.set_description(f"Judging: {best.name}")
         model = train(best, logged, parts < JUDGING, model_seed)
         judge.learn_from(parts == JUDGING)
         final = judge.estimate(model)
         bar.update()
-    tried = zip(RECIPES, estimates, strict=True)
+    tried = zip(recipes, estimates, strict=True)
     return Fit(
         model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed
     )

@@ -62,11 +62,11 @@ class Logged:
             return np.ones((len(actions), self.action_codec.n_parameters), bool)
         return ownership[np.clip(actions[:, 0].astype(int), 0, len(ownership) - 1)] > 0
 
-    def returns(self, rewards: np.ndarray) -> np.ndarray:
+    def returns(self, rewards: np.ndarray, gamma: float) -> np.ndarray:
         """From each step to the end of what was logged of its episode."""
         total, totals = 0.0, []
         for reward, is_end in zip(rewards[::-1].tolist(), self.steps.ends[::-1].tolist(), strict=True):
-            totals.append(total := reward if is_end else reward + self.gamma * total)
+            totals.append(total := reward if is_end else reward + gamma * total)
         return np.array(totals[::-1])
 
     def deal(self, n_parts: int, rng: np.random.Generator) -> np.ndarray:
