@@ -58,10 +58,6 @@ RECIPES = (
 )
 
 
-def recipes_for(logged: Logged) -> list[Recipe]:
-    return [recipe for recipe in RECIPES if recipe.haste == 1 or 0 < logged.gamma < 1]
-
-
 class Sizes(NamedTuple):
     """Of the operator's returns, in reward units."""
 

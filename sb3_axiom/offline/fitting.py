@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.files import PathLike
-from sb3_axiom.offline.candidates import recipes_for, settings_of, train
+from sb3_axiom.offline.candidates import RECIPES, settings_of, train
 from sb3_axiom.offline.estimates import Estimate
 from sb3_axiom.offline.folder import save_fit
 from sb3_axiom.offline.judge import Judge, check_arguments
@@ -96,7 +96,7 @@ def fit(
     check_arguments(gamma, seed)
     logged, rng = Logged(*prepare(log, None, action_space), float(gamma)), np.random.default_rng(seed)
     parts, model_seed, estimates = logged.deal(4, rng), int(rng.integers(2**31)), []
-    judge, recipes = Judge(logged, rng), recipes_for(logged)
+    judge, recipes = Judge(logged, rng), [x for x in RECIPES if x.haste == 1 or 0 < gamma < 1]
     with tqdm(total=len(recipes) + 1, disable=not progress_bar, unit="model") as bar:
         judge.learn_from(parts == CHOOSING)
         for recipe in recipes:

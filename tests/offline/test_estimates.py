@@ -10,7 +10,7 @@ from stable_baselines3 import DQN
 
 from sb3_axiom import AxiomDQN, Transitions, estimate, export_onnx, fit, record_demos, save_safetensors
 from sb3_axiom.data import prepare
-from sb3_axiom.offline import Estimate, acting, candidates, evaluation, fitting
+from sb3_axiom.offline import Estimate, acting, evaluation, fitting
 from sb3_axiom.offline.judge import Judge
 from sb3_axiom.offline.logged import Logged
 from tests.envs import Masked, Random
@@ -56,7 +56,7 @@ def test_fit_judges_its_choice_on_rows_of_their_own(monkeypatch):
         return judge_of(judge, policy)
 
     trained, fitted, original, judge_of = [], [], fitting.train, Judge.estimate
-    monkeypatch.setattr(candidates, "RECIPES", candidates.RECIPES[::3])
+    monkeypatch.setattr(fitting, "RECIPES", fitting.RECIPES[::3])
     monkeypatch.setattr(fitting, "train", train)
     monkeypatch.setattr(Judge, "estimate", judged)
     result, grid = fit(dial_log(2000, 0.4)), np.linspace(-1, 1, 99, dtype=np.float32)[:, None]
@@ -68,7 +68,7 @@ def test_fit_judges_its_choice_on_rows_of_their_own(monkeypatch):
 
 
 def test_an_operator_who_never_varies_is_cloned(monkeypatch):
-    monkeypatch.setattr(candidates, "RECIPES", candidates.RECIPES[::3])
+    monkeypatch.setattr(fitting, "RECIPES", fitting.RECIPES[::3])
     result = fit(chain_log(1000, np.eye(3)[[1, 0, 1, 0]]), gamma=0.9)
     assert result.model.predict(np.arange(4), deterministic=True)[0].tolist() == [1, 0, 1, 0]
     assert result.estimate.verdict == "unclear" and "hardly varies" in result.estimate.reason
