@@ -16,7 +16,7 @@ from sb3_axiom.algorithms.continuous import FALLING_RATE, ContinuousAlgorithm
 from sb3_axiom.learner.config import argument, passed_on
 from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.policies.sac import NO_SDE, SACPolicy
+from sb3_axiom.policies.sac import SDE_KEYS, SACPolicy
 from sb3_axiom.replay import Batch
 
 
@@ -34,19 +34,10 @@ def _check_auto(name: str, value: Any, low: float) -> None:
     raise ValueError(f'{name} must be a number, "auto", or "auto_" and a positive number, not {value!r}')
 
 
-def _sde_argument(off: Any) -> Any:
-    def check(name: str, value: Any) -> None:
-        if value != off:
-            raise ValueError(f"{name}={value!r} {NO_SDE}")
-
-    return argument(off, check)
-
-
 class AxiomSAC(ContinuousAlgorithm):
     """SAC for Box actions.
 
-    It takes every argument of SB3's ``SAC``, and the keywords of ``ContinuousAlgorithm`` and ``AlgorithmSpec``. The three
-    that turn gSDE on are refused.
+    It takes every argument of SB3's ``SAC``, and the keywords of ``ContinuousAlgorithm`` and ``AlgorithmSpec``.
 
     :param ent_coef: The temperature α. A number is fixed, and in the environment's reward units. "auto_x" is learned,
         from x in the scaled units of training, and "auto" from 1.
@@ -63,7 +54,9 @@ class AxiomSAC(ContinuousAlgorithm):
     policy_delay: int = argument(1, checks.positive_count)
     pessimism: float = argument(1.0, checks.share)
     actor_pessimism: float = argument(0.0, checks.share)
-    use_sde, sde_sample_freq, use_sde_at_warmup = map(_sde_argument, (False, -1, False))
+    use_sde: bool = argument(False, checks.check_flag, changes="never")
+    sde_sample_freq: int = argument(-1, partial(checks.check_integer, low=-1), needs="use_sde")
+    use_sde_at_warmup: bool = argument(False, checks.check_flag, needs="use_sde")
 
     policy: SACPolicy
     default_policy = SACPolicy
@@ -127,7 +120,14 @@ class AxiomSAC(ContinuousAlgorithm):
         return {"action": self.policy.action_codec.n_parameters}
 
     def explore(self, observations: Tensors, noise: Tensors) -> th.Tensor:
-        return self.policy.actor.sample(observations, noise["action"]).parameters
+        return self.policy.actor.explore(observations, noise["action"])
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> Any:
+        if self.use_sde:
+            step = self.collector.n_collected
+            if step == 0 or (self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0):
+                self.policy.reset_noise(n_envs, self.rng)
+        return super()._sample_action(0 if self.use_sde_at_warmup else learning_starts, action_noise, n_envs)
 
     def temperature(self) -> th.Tensor:
         """α, in the scaled units of training, with no gradient."""
@@ -187,6 +187,9 @@ class AxiomSAC(ContinuousAlgorithm):
         names, variables = super()._get_torch_save_params()  # Always, so that ent_coef may change on loading.
         return [*(x for x in names if x != "policy.ent_coef_optimizer"), "ent_coef_optimizer"], variables
 
+    def _policy_arguments(self) -> dict[str, Any]:
+        return super()._policy_arguments() | {"use_sde": self.use_sde}
+
     def _setup_model(self) -> None:
         super()._setup_model()
         self._start_temperature()
@@ -196,6 +199,8 @@ class AxiomSAC(ContinuousAlgorithm):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
+        for key in () if self.use_sde else self.policy_kwargs.keys() & SDE_KEYS:
+            raise ValueError(f"policy_kwargs[{key!r}] needs use_sde; give use_sde=True, or leave {key} out")
         is_alone = self.policy_kwargs.get("n_critics") == 1
         needs = {"target_entropy": 'ent_coef="auto"'} if not isinstance(self.ent_coef, str) else {}
         needs |= dict.fromkeys(["pessimism", "actor_pessimism"], "n_critics above 1") if is_alone else {}

@@ -86,15 +86,12 @@ class StockFile:
         # Since SB3 2.0, goals are always drawn with the batch, from episodes of any length.
         gone = ("online_sampling", "max_episode_length", "env")
         saved["replay_buffer_kwargs"] = {key: x for key, x in saved["replay_buffer_kwargs"].items() if key not in gone}
-        if "use_sde" in saved and not saved["use_sde"]:
+        if "use_sde" in saved:
             # SB3 keeps settings that lie idle, and puts its own number in the place of "auto".
-            saved["policy_kwargs"] = {key: x for key, x in saved["policy_kwargs"].items() if key not in SDE_KEYS}
-            idle = [
-                "sde_sample_freq",
-                "use_sde_at_warmup",
-                *["target_entropy"] * ("ent_coef_tensor" in self._variables),
-            ]
-            saved = {name: value for name, value in saved.items() if name not in idle}
+            idle = ["use_sde", *(() if saved["use_sde"] else (*SDE_KEYS, "sde_sample_freq", "use_sde_at_warmup"))]
+            idle += ["target_entropy"] * ("ent_coef_tensor" in self._variables)
+            saved["policy_kwargs"] = {key: x for key, x in saved["policy_kwargs"].items() if key not in idle}
+            saved = {name: value for name, value in saved.items() if name not in idle[1:]}
         return saved
 
     def check_spaces(self, policy: AxiomPolicy) -> None:

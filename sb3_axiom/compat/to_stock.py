@@ -13,6 +13,7 @@ from sb3_axiom.checks import keyword_defaults
 from sb3_axiom.compat.files import COUNTERPARTS, networks_of, optimizer_name
 from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.learner.stretches import Absent
+from sb3_axiom.policies.sac import SDE_KEYS
 from sb3_axiom.spaces import MASK_KEY
 
 #: What changes the network or how it acts, with the value at which it does not.
@@ -57,6 +58,7 @@ def _blank(model: Any, cls: Any) -> Any:
     if arguments.get("max_grad_norm", 0) is None and cls.__name__ == "DQN":
         arguments["max_grad_norm"] = float("inf")
     has_own = {name for name in _FAMILY_KEYS if name in policy.keywords()}
+    has_own |= {*SDE_KEYS} if getattr(policy, "use_sde", False) else set()
     options = {name: getattr(policy, name) for name in (*_SHARED_KEYS, *has_own, "optimizer_kwargs")}
     extractor: type[BaseFeaturesExtractor] = policy.features_extractor_class
     options |= {} if extractor.__module__.startswith("sb3_axiom.") else {"features_extractor_class": extractor}

@@ -24,6 +24,8 @@ class Collector:
         self.model = model
         #: Whether the next reset is the one after a checkpoint.
         self.resumes = False
+        #: The steps of the rollout under way.
+        self.n_collected = 0
         self._checked: CheckedEnv | None = None
         self._key: Any = None
         self._station_key: Any = None
@@ -141,6 +143,7 @@ class Collector:
         if is_watched := not (type(callback) is ConvertCallback and callback.callback is None):
             callback.on_rollout_start()
         while goes_on and (n_steps if in_steps else n_episodes) < train_freq.frequency:
+            self.n_collected = n_steps
             actions, rows = model._sample_action(learning_starts, action_noise, n_envs)
             new_obs, rewards, dones, infos = checked.step(actions, model.num_timesteps + n_envs)
             model.num_timesteps += n_envs

@@ -67,7 +67,7 @@ def argument(
 
 
 def differs(value: Any, other: Any) -> bool:
-    if isinstance(other, th.device):
+    if isinstance(other, th.device) and isinstance(value, th.device | str):
         return get_device(value) != other
     is_plain = isinstance(value, int | float | str | tuple | list) and not (callable(value) or callable(other))
     return value is not other and not (is_plain and value == other)

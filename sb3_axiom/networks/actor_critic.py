@@ -32,8 +32,36 @@ class Actor(Part):
         return self.preactivations(observations).tanh()
 
 
-class GaussianActor(Actor):
+class SamplingActor(Actor):
     """A Gaussian under a tanh, with a σ that depends on the state."""
+
+    def gaussian(self, hidden: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The mean and log σ."""
+        raise NotImplementedError
+
+    def _hidden(self, observations: Tensors) -> th.Tensor:
+        return self.head.hidden(self.encoder(observations))
+
+    def sample(self, observations: Tensors, normal: th.Tensor | None = None) -> "Sample":
+        """:param normal: ``[batch, parameters]`` standard normal draws."""
+        mean, log_std = self.gaussian(self._hidden(observations))
+        return Sample(mean, log_std, th.randn_like(mean) if normal is None else normal)
+
+    def explore(self, observations: Tensors, normal: th.Tensor | None = None) -> th.Tensor:
+        return self.sample(observations, normal).parameters
+
+    def forward(self, observations: Tensors, deterministic: bool = False) -> th.Tensor:
+        """As in SB3: a draw, or the tanh of the mean."""
+        return super().forward(observations) if deterministic else self.explore(observations)
+
+    def action_log_prob(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor]:
+        """As in SB3."""
+        sample = self.sample(observations)
+        return sample.parameters, sample.log_prob()
+
+
+class GaussianActor(SamplingActor):
+    """A layer gives σ."""
 
     #: SB3's limits of log σ.
     LOG_STD_RANGE = (-20, 2)
@@ -42,24 +70,55 @@ class GaussianActor(Actor):
         super().__init__(encoder, head)
         self.log_std = Linear(head.output.in_features, head.output.out_features)
 
-    def sample(self, observations: Tensors, normal: th.Tensor | None = None) -> "Sample":
-        """:param normal: ``[batch, parameters]`` standard normal draws."""
-        hidden = self.head.hidden(self.encoder(observations))
-        mean, log_std = self.head.output(hidden).float(), self.log_std(hidden).float().clamp(*self.LOG_STD_RANGE)
-        return Sample(mean, log_std, th.randn_like(mean) if normal is None else normal)
+    def gaussian(self, hidden: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self.head.output(hidden).float(), self.log_std(hidden).float().clamp(*self.LOG_STD_RANGE)
 
-    def forward(self, observations: Tensors, deterministic: bool = False) -> th.Tensor:
-        """As in SB3: a draw, or the tanh of the mean."""
-        return super().forward(observations) if deterministic else self.sample(observations).parameters
 
-    def action_log_prob(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor]:
-        """As in SB3."""
-        sample = self.sample(observations)
-        return sample.parameters, sample.log_prob()
+class SmoothActor(SamplingActor):
+    """gSDE (Raffin et al. 2021): the noise is the last hidden layer times a random matrix, which is kept for some steps.
+
+    In an update each row has a draw of its own, where SB3 has one matrix for the batch. The expected gradient is the same.
+    """
+
+    #: ``[envs, hidden, parameters]``: standard normal draws.
+    matrices: th.Tensor
+
+    def __init__(self, encoder: Encoder, head: Head, log_std_init: float, use_expln: bool, clip_mean: float) -> None:
+        super().__init__(encoder, head)
+        self.use_expln, self.clip_mean = use_expln, clip_mean
+        self.log_std = nn.Parameter(th.full(head.output.weight.T.shape, float(log_std_init)))
+        self.register_buffer("matrices", th.randn(1, *self.log_std.shape), persistent=False)
+
+    def get_std(self) -> th.Tensor:
+        """Of each entry of a matrix."""
+        if not self.use_expln:
+            return self.log_std.exp()
+        return th.where(self.log_std > 0, (self.log_std.relu() + 1e-6).log1p() + 1, self.log_std.clamp(max=0).exp())
+
+    def reset_noise(self, batch_size: int = 1, rng: np.random.Generator | None = None) -> None:
+        if len(self.matrices) != batch_size:
+            self.matrices = self.matrices.new_empty(batch_size, *self.log_std.shape)
+        draws = (rng or np.random).standard_normal(self.matrices.shape)
+        self.matrices.copy_(th.from_numpy(draws))
+
+    def _mean(self, hidden: th.Tensor) -> th.Tensor:
+        mean = self.head.output(hidden).float()
+        return mean.clamp(-self.clip_mean, self.clip_mean) if self.clip_mean else mean
+
+    def preactivations(self, observations: Tensors) -> th.Tensor:
+        return self._mean(self._hidden(observations))
+
+    def gaussian(self, hidden: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self._mean(hidden), 0.5 * ((hidden.square() @ self.get_std().square()).float() + 1e-6).log()
+
+    def explore(self, observations: Tensors, normal: th.Tensor | None = None) -> th.Tensor:
+        hidden = self._hidden(observations)
+        matrices = self.matrices if len(self.matrices) == len(hidden) else self.matrices[:1]
+        return (self._mean(hidden) + (hidden.unsqueeze(2) * matrices * self.get_std()).sum(dim=1)).tanh()
 
 
 class Sample:
-    """A reparameterised draw from a ``GaussianActor``."""
+    """A reparameterised draw from a ``SamplingActor``."""
 
     def __init__(self, mean: th.Tensor, log_std: th.Tensor, normal: th.Tensor) -> None:
         self.mean, self.log_std, self.normal = mean, log_std, normal

@@ -1,7 +1,9 @@
 """``fit``: trying several ways to learn from a log, and choosing among them with no simulator."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ from tqdm.auto import tqdm
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.data import Transitions, prepare
+from sb3_axiom.files import PathLike
 from sb3_axiom.offline.candidates import RECIPES, settings_of, train
 from sb3_axiom.offline.estimates import Estimate
+from sb3_axiom.offline.folder import save_fit
 from sb3_axiom.offline.judge import Judge, check_arguments
 from sb3_axiom.offline.logged import Logged
 
@@ -55,6 +59,15 @@ class Fit:
     log: Transitions
     seed: int | None
 
+    def save(self, folder: PathLike, options: Mapping[str, Any] | None = None) -> Path:
+        """Write ``policy.onnx``, ``policy.safetensors``, ``report.html``, ``estimate.json`` and ``options.yml``.
+
+        An earlier folder stays whole until all five are written, and other files in it are left alone.
+
+        :param options: More entries for ``options.yml``, such as the ``logs``.
+        """
+        return save_fit(self, folder, options)
+
 
 def _best(estimates: list[Estimate]) -> int:
     """The highest lower end of an interval that counts. The clone stands wherever none does."""
@@ -83,22 +96,22 @@ def fit(
     check_arguments(gamma, seed)
     logged, rng = Logged(*prepare(log, None, action_space), float(gamma)), np.random.default_rng(seed)
     parts, model_seed, estimates = logged.deal(4, rng), int(rng.integers(2**31)), []
-    judge = Judge(logged, rng)
-    with tqdm(total=len(RECIPES) + 1, disable=not progress_bar, unit="model") as bar:
+    judge, recipes = Judge(logged, rng), [x for x in RECIPES if x.haste == 1 or 0 < gamma < 1]
+    with tqdm(total=len(recipes) + 1, disable=not progress_bar, unit="model") as bar:
         judge.learn_from(parts == CHOOSING)
-        for recipe in RECIPES:
+        for recipe in recipes:
             bar.set_description(f"Trying: {recipe.name}")
             with warnings.catch_warnings():  # A candidate's own values decide nothing.
                 warnings.filterwarnings("ignore", "the learned values reach")
                 estimates.append(judge.estimate(train(recipe, logged, parts < CHOOSING, model_seed)))
             bar.update()
-        best = RECIPES[_best(estimates)]
+        best = recipes[_best(estimates)]
         bar.set_description(f"Judging: {best.name}")
         model = train(best, logged, parts < JUDGING, model_seed)
         judge.learn_from(parts == JUDGING)
         final = judge.estimate(model)
         bar.update()
-    tried = zip(RECIPES, estimates, strict=True)
+    tried = zip(recipes, estimates, strict=True)
     return Fit(
         model, final, [Candidate(x.name, settings_of(x, logged), y, x is best) for x, y in tried], logged.log, seed
     )

@@ -36,7 +36,6 @@ class ContinuousPolicy(AxiomPolicy):
     critic_target: Critic = submodule()
 
     default_arch = (256, 256)
-    actor_class = Actor
 
     def __init__(
         self,
@@ -83,7 +82,10 @@ class ContinuousPolicy(AxiomPolicy):
     def make_actor(self) -> Actor:
         encoder, (widths, _) = self.make_encoder(), get_actor_critic_arch(self.net_arch)
         style = replace(self.style, sigma_init=None)
-        return self.actor_class(encoder, Head(encoder.features_dim, widths, self.action_codec.n_parameters, style))
+        return self.actor_of(encoder, Head(encoder.features_dim, widths, self.action_codec.n_parameters, style))
+
+    def actor_of(self, encoder: Encoder, head: Head) -> Actor:
+        return Actor(encoder, head)
 
     def make_critic(self, actor: Actor) -> Critic:
         encoder: Encoder = actor.encoder if self.share_features_extractor else self.make_encoder()

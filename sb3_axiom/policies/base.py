@@ -33,7 +33,7 @@ EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInpu
 
 _CHECKS: dict[str, checks.Check] = {
     **dict.fromkeys(
-        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual"],
+        ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual", "use_expln"],
         checks.check_flag,
     ),
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
@@ -41,7 +41,8 @@ _CHECKS: dict[str, checks.Check] = {
     "n_quantiles": checks.optional(checks.positive_count),
     "head_arch": checks.optional(checks.check_widths),
     "dropout": partial(checks.check_number, high=0.99),
-    "sigma_init": checks.size,
+    **dict.fromkeys(["sigma_init", "clip_mean"], checks.size),
+    "log_std_init": partial(checks.check_number, low=-80, high=80),
     "value_gain": checks.positive_size,
     "activation_fn": checks.subclass_of(nn.Module),
     "optimizer_class": checks.unless(callable, checks.subclass_of(th.optim.Optimizer)),
@@ -69,7 +70,7 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("default_network", "dueling", "noisy", "normalize_obs", "risk", "support")
+    SET_BY_ALGORITHM = ("default_network", "dueling", "noisy", "normalize_obs", "risk", "support", "use_sde")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.

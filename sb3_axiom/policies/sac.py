@@ -1,36 +1,58 @@
 """The policy that samples its actions."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_axiom.networks.actor_critic import GaussianActor
-from sb3_axiom.networks.layers import submodule
+from sb3_axiom.networks.actor_critic import GaussianActor, SamplingActor, SmoothActor
+from sb3_axiom.networks.extractors import Encoder
+from sb3_axiom.networks.layers import Head, submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies.actor_critic import ContinuousPolicy
 
-#: The keys of SB3's ``policy_kwargs`` that act only with gSDE.
-SDE_KEYS = ("use_sde", "log_std_init", "use_expln", "clip_mean")
-NO_SDE = (
-    "is for gSDE, which AxiomSAC does not have; leave it out, and for exploration that keeps its direction give an "
-    "Ornstein-Uhlenbeck action_noise, or use SB3's SAC"
-)
+#: The keys of ``policy_kwargs`` that act only with gSDE.
+SDE_KEYS = ("log_std_init", "use_expln", "clip_mean")
 
 
 class SACPolicy(ContinuousPolicy):
-    """The policy of ``AxiomSAC``: a Gaussian actor, critics with their targets, and the temperature."""
+    """The policy of ``AxiomSAC``: a Gaussian actor, critics with their targets, and the temperature.
 
-    actor: GaussianActor = submodule()
+    :param log_std_init: With ``use_sde``, as are the next two: the first log σ of the noise's matrix.
+    :param use_expln: Let σ grow only slowly beyond 1.
+    :param clip_mean: The limit of what goes into the tanh, before the noise; 0 for none.
+    """
+
+    actor: SamplingActor = submodule()
     #: What the learned temperature started from; 0 while it is not learned.
     first_ent_coef: th.Tensor
     #: The actor's mean entropy on its last batch.
     entropy: th.Tensor
 
-    actor_class = GaussianActor
+    def __init__(
+        self,
+        *args: Any,
+        use_sde: bool = False,
+        log_std_init: float = -3,
+        use_expln: bool = False,
+        clip_mean: float = 2.0,
+        **kwargs: Any,
+    ) -> None:
+        self.use_sde, self.log_std_init, self.use_expln, self.clip_mean = use_sde, log_std_init, use_expln, clip_mean
+        super().__init__(*args, **kwargs)
+
+    def actor_of(self, encoder: Encoder, head: Head) -> SamplingActor:
+        if self.use_sde:
+            return SmoothActor(encoder, head, self.log_std_init, self.use_expln, self.clip_mean)
+        return GaussianActor(encoder, head)
+
+    def reset_noise(self, batch_size: int = 1, rng: np.random.Generator | None = None) -> None:
+        """With ``use_sde``, draw a new matrix for each of so many envs."""
+        if isinstance(self.actor, SmoothActor):
+            self.actor.reset_noise(batch_size, rng)
 
     def _build(self, lr_schedule: Schedule) -> None:
         self.actor = self.make_actor()  # type: ignore[assignment]
@@ -44,12 +66,6 @@ class SACPolicy(ContinuousPolicy):
         self.critic.optimizer = self.make_optimizer(trained.parameters(), lr_schedule)
         # Plain Adam whatever the networks have, as in SB3: decay would pull the temperature towards 1.
         self.ent_coef_optimizer = th.optim.Adam([self.log_ent_coef], lr=lr_schedule(1), fused=True)
-
-    @classmethod
-    def check_keywords(cls, policy_kwargs: Mapping[str, Any], noisy: bool) -> None:
-        if keys := [key for key in SDE_KEYS if key in policy_kwargs]:
-            raise ValueError(f"policy_kwargs[{keys[0]!r}] {NO_SDE}")
-        super().check_keywords(policy_kwargs, noisy)
 
     @th.no_grad()
     def start_temperature(self, first: float | None) -> None:

@@ -48,6 +48,7 @@ class InputColumn:
         try:
             if label_key(cell) is None:
                 return math.nan
+            decimal = decimal or ("." if "," not in str(cell) else None)
             number = float(cell) if isinstance(cell, Real) else parse_number(str(cell), decimal)
         except ValueError as error:
             raise ValueError(f"column {self.name!r}: {cell!r:.80} {str(error).partition(';')[0]}") from None
@@ -93,7 +94,7 @@ class Codebook:
 
     :param actions: Empty where the action is not made of plain columns.
     :param decimal: The table's decimal mark, for numbers that come as text.
-    :param roles: The table's columns for ``rewards``, ``episode`` and ``order``.
+    :param roles: The table's columns for ``rewards``, ``episode``, ``order`` and its flags. Empty for a log that is no table.
     :param stage: ``"named"`` as read, ``"filled"`` once the inputs are measured and no blank is left, and ``"prepared"``
         once the actions are those of a space.
     :param invented_codes: Whether the reader numbered the action's labels, so that no environment means the same by them.
@@ -175,11 +176,16 @@ class Codebook:
     def contract(self, observations: Any) -> np.ndarray:
         """The inverse of ``expand``, from a batch of observations: an array, or arrays by leaf."""
         leaves = observations if isinstance(observations, Mapping) else {PLAIN_KEY: observations}
-        n_rows = len(leaves[self.inputs[0].leaf])
+        n_rows = len(next(iter(leaves.values())))
         readings = np.full((n_rows, len(self.inputs)), np.nan)
         for leaf, entries in self._entries.items():
             if leaf == MASK_KEY and leaf not in leaves:
                 continue
+            if leaf not in leaves or np.size(leaves[leaf]) != n_rows * len(entries):
+                raise ValueError(
+                    f"the observations do not match the log's columns, {self.names(leaf)!s:.200}; if you have replaced "
+                    "them, set log.codebook = None"
+                )
             for values, (at, part) in zip(np.reshape(leaves[leaf], (n_rows, -1)).T, entries, strict=True):
                 if part is None:
                     readings[:, at] = values

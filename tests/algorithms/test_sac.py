@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import SAC
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_axiom import AxiomSAC, Transitions
 from tests.envs import Bandit, Random, box, small
@@ -88,10 +90,9 @@ def test_the_targets_move_once_in_their_interval():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"use_sde": True}, "use_sde=True is for gSDE"),
-        ({"sde_sample_freq": 4}, "sde_sample_freq=4 is for gSDE"),
-        ({"use_sde_at_warmup": True}, "use_sde_at_warmup=True is for gSDE"),
-        ({"policy_kwargs": {"log_std_init": -3}}, r"policy_kwargs\['log_std_init'\] is for gSDE"),
+        ({"sde_sample_freq": 4}, "sde_sample_freq=4 needs use_sde"),
+        ({"use_sde_at_warmup": True}, "use_sde_at_warmup=True needs use_sde"),
+        ({"policy_kwargs": {"log_std_init": -3}}, r"policy_kwargs\['log_std_init'\] needs use_sde"),
         *(({"ent_coef": x}, "ent_coef must be a number") for x in (-1, None, "0.1", "auto_0", "auto_x", "auto_nan")),
         ({"target_entropy": "automatic"}, "target_entropy must be a number"),
         ({"ent_coef": 0.1, "target_entropy": -3}, 'target_entropy=-3 needs ent_coef="auto"'),
@@ -103,7 +104,25 @@ def test_what_it_refuses(options, message):
         AxiomSAC.check_arguments("MlpPolicy", **options)
 
 
-def test_a_stock_model_with_gsde_is_refused(tmp_path):
-    SAC("MlpPolicy", Random(None, box(1)), use_sde=True, buffer_size=1).save(tmp_path / "stock")
-    with pytest.raises(ValueError, match="is for gSDE"):
-        AxiomSAC.from_sb3(tmp_path / "stock")
+@pytest.mark.parametrize("options", [{}, {"use_expln": True, "log_std_init": 0.2, "clip_mean": 0.1}])
+def test_gsde_has_sb3s_distribution_and_noise(options, tmp_path):
+    stock = SAC(
+        "MlpPolicy", Random(box(3), box(2)), use_sde=True, buffer_size=1, policy_kwargs={"net_arch": [5], **options}
+    )
+    stock.actor.log_std.data += th.linspace(-0.5, 0.5, 10).view(5, 2)
+    stock.save(tmp_path / "stock")
+    actor, observations = AxiomSAC.from_sb3(tmp_path / "stock").actor, th.linspace(-1, 1, 12).view(4, 3)
+    actor.reset_noise(4)
+    theirs = stock.actor.action_dist
+    theirs.exploration_matrices = actor.matrices * actor.get_std()
+    th.testing.assert_close(actor(observations), stock.actor(observations))
+    sample = actor.sample(observations, th.full((4, 2), 0.5))
+    th.testing.assert_close(sample.log_prob(), theirs.log_prob(sample.parameters), atol=1e-4, rtol=0)
+
+
+def test_gsde_keeps_each_envs_noise_for_sde_sample_freq_steps():
+    env = DummyVecEnv([lambda: Random(spaces.Discrete(1), box(1), length=99)] * 2)
+    options = {"use_sde": True, "sde_sample_freq": 3, "use_sde_at_warmup": True, "train_freq": 8, "gradient_steps": 0}
+    actions = small(AxiomSAC, env, **options).learn(32).replay_buffer.actions[:16, :, 0]
+    assert (np.flatnonzero(np.diff(actions[:, 0])) + 1).tolist() == [3, 6, 8, 11, 14]
+    assert (actions[:, 0] != actions[:, 1]).all()

@@ -51,7 +51,10 @@ SWITCHES = {
     AxiomDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"huber": {"td_loss": "huber"}},
     AxiomQRDQN: EVERY_FAMILY | CHOICE | Q_LEARNING | {"risk": {"risk": 0.4, "kappa": 0.3}},
     AxiomTD3: EVERY_FAMILY | CRITICS,
-    AxiomSAC: EVERY_FAMILY | CRITICS | {"fixed": {"ent_coef": 0.3, "pessimism": 0.4, "actor_pessimism": 1.0}},
+    AxiomSAC: EVERY_FAMILY
+    | CRITICS
+    | {"sde": {"use_sde": True}}
+    | {"fixed": {"ent_coef": 0.3, "pessimism": 0.4, "actor_pessimism": 1.0}},
     AxiomHybrid: EVERY_FAMILY
     | CHOICE
     | {"one_vector": {"actions": spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2), box(2)])}},
