@@ -8,6 +8,8 @@ from sb3_axiom.data import LogWarning
 from sb3_axiom.offline.logged import Logged
 
 MIN_STEPS = 200
+#: On how many rows the inputs are compared with the actions.
+N_COMPARED = 5000
 
 
 def check_log(logged: Logged) -> None:
@@ -36,28 +38,29 @@ def check_log(logged: Logged) -> None:
 
 
 def _copy_of_action(logged: Logged) -> str | None:
-    """The name of an input that an action can be read from by a change of units alone."""
-    observations, actions, codec = logged.steps.observations, logged.steps.actions, logged.action_codec
-    rows = np.unique(np.linspace(0, len(logged) - 1, 5000).astype(int))
-    taken = actions[rows].astype(float)
-    # A label comes as one input for each of its values.
-    labels = [taken[:, [branch]] == np.arange(n) for branch, n in enumerate(codec.branches) if n > 2]
-    targets = _standardized(np.concatenate([taken, *labels], axis=1))
-    for leaf in logged.observation_codec.inputs:
-        values = observations[leaf.name].reshape(len(logged), -1)
-        is_alike = np.abs(targets.T @ _standardized(values[rows].astype(float))) / len(rows) > 1 - 1e-7
-        entries, start = [np.flatnonzero(is_alike[: codec.width].any(axis=0))], codec.width
-        for label in labels:
-            matches, start = is_alike[start : start + label.shape[1]], start + label.shape[1]
-            if matches[label.any(axis=0)].any(axis=1).all():
-                entries.append(np.flatnonzero(matches.any(axis=0)))
-        for entry in np.concatenate(entries)[:1]:
-            if logged.log.codebook is not None:
-                return repr(logged.log.codebook.names()[entry])
+    """The name of an input that equals a parameter, or that is a choice under other labels."""
+    codec, leaves, codebook = logged.action_codec, logged.observation_codec.inputs, logged.log.codebook
+    rows = np.unique(np.linspace(0, len(logged) - 1, N_COMPARED).astype(int))
+    actions = logged.steps.actions[rows]
+    parameters = codec.low + (actions[:, codec.n_branches :] + 1) * (codec.high - codec.low) / 2
+    for leaf in leaves:
+        values = logged.steps.observations[leaf.name][rows].reshape(len(rows), -1)
+        found = [_relabellings(values, choices) for choices in actions[:, : codec.n_branches].T]
+        for taken, is_used in zip(parameters.T, logged.in_use(actions).T, strict=True):
+            if is_used.any() and (spread := np.ptp(taken[is_used])):
+                found.append(np.isclose(values[is_used], taken[is_used, None], 1e-6, 1e-5 * spread).all(axis=0))
+        for entry in np.flatnonzero(np.any(found, axis=0))[:1] if found else ():
+            if codebook is not None and len(leaves) == 1:
+                return repr(codebook.names()[entry])
             return f"{leaf.name!r} at [{entry}]" if leaf.shape else repr(leaf.name)
     return None
 
 
-def _standardized(values: np.ndarray) -> np.ndarray:
-    spread = values.std(axis=0)
-    return (values - values.mean(axis=0)) / np.where(spread > 0, spread, 1)
+def _relabellings(values: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    """``[inputs]``: whether each has a value of its own for every choice, or is one of a set of flags for them."""
+    _, firsts, kinds = np.unique(choices, return_index=True, return_inverse=True)
+    table = values[firsts].astype(float)
+    is_fixed = (values == table[kinds]).all(axis=0) & (len(firsts) > 1)
+    is_flag = is_fixed & (np.count_nonzero(table, axis=0) == 1)
+    is_distinct = is_fixed & np.diff(np.sort(table, axis=0), axis=0).all(axis=0)
+    return is_distinct | (is_flag & table[:, is_flag].any(axis=1).all())

@@ -10,7 +10,7 @@ from stable_baselines3 import DQN
 
 from sb3_axiom import AxiomDQN, Transitions, estimate, export_onnx, fit, record_demos, save_safetensors
 from sb3_axiom.data import prepare
-from sb3_axiom.offline import Estimate, acting, evaluation, fitting
+from sb3_axiom.offline import Estimate, acting, candidates, evaluation, fitting
 from sb3_axiom.offline.judge import Judge
 from sb3_axiom.offline.logged import Logged
 from tests.envs import Masked, Random
@@ -20,6 +20,7 @@ from tests.offline.chain import HABITS, chain_log, dial_log, exact_values
 @pytest.fixture(autouse=True)
 def few_updates(monkeypatch):
     monkeypatch.setattr(evaluation, "MAX_UPDATES", 300)
+    monkeypatch.setattr(candidates, "MAX_UPDATES", 500)
 
 
 def test_an_endless_process_is_valued_from_every_step():
@@ -100,6 +101,7 @@ def with_copy(log, columns):
 
 
 LOG = chain_log(400, np.full((4, 3), 1 / 3), length=None)
+DIAL = dial_log(400, 0.1)
 
 
 @pytest.mark.filterwarnings("ignore::sb3_axiom.data.LogWarning")
@@ -110,8 +112,9 @@ LOG = chain_log(400, np.full((4, 3), 1 / 3), length=None)
         (lambda: chain_log(50), {}, "too small: it has 50 steps"),
         (lambda: replace(LOG, actions=0 * LOG.actions), {}, "only one action"),
         (lambda: replace(LOG, rewards=np.ones(400)), {}, "reward is constant, 1 on every step"),
-        (lambda: with_copy(LOG, 2.5 * LOG.actions), {}, r"\[1\].* is a copy of the action's own column"),
+        (lambda: with_copy(LOG, LOG.actions**2), {}, r"\[1\].* is a copy of the action's own column"),
         (lambda: with_copy(LOG, np.eye(3)[LOG.actions]), {}, "is a copy of the action's own column"),
+        (lambda: replace(DIAL, observations=DIAL.actions), {}, "is a copy of the action's own column"),
         (lambda: LOG, {"gamma": 1}, "give a gamma below 1"),
         (lambda: LOG, {"gamma": 2}, "gamma"),
     ],
