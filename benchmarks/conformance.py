@@ -8,7 +8,6 @@ if it makes one of our models. Those that SB3 marks as expensive, and leaves out
 of their files needs ``pip install ale-py``.
 """
 
-import fnmatch
 import inspect
 import json
 import os
@@ -24,7 +23,13 @@ import pytest
 
 NAMES = ("DQN", "QRDQN", "TD3", "DDPG", "SAC")
 #: The tests that fail on purpose, by the name of the difference in docs/from-sb3.md.
-DIFFERENCES = {}
+DIFFERENCES = {
+    "set_env takes another number of envs": ["test_set_env["],
+    "CnnPolicy takes a grid of floats": ["test_image_like_input[True"],
+    "n-step returns come from our own buffer, for Dict observations too": ["replay.py::test_run[", "dict_obs[None"],
+    "optimize_memory_usage loses no step, and so has no warning": ["test_warn_buffer[True"],
+    "a seed gives other random numbers": ["test_discrete[env0-QRDQN"],
+}
 
 # As a plugin of pytest's, in the process that runs the tests.
 
@@ -93,7 +98,7 @@ def main():
     failed = [name for name, passed in outcomes.items() if not passed]
     print(f"{len(outcomes) - len(failed)} of {len(outcomes)} pass, {1 - len(failed) / len(outcomes):.1%}")
     for difference, patterns in DIFFERENCES.items():
-        own = [name for name in failed if any(fnmatch.fnmatch(name.replace("[", "("), f"*{x}*") for x in patterns)]
+        own = [name for name in failed if any(x in name for x in patterns)]
         failed = [name for name in failed if name not in own]
         print(f"{len(own):3} {difference}")
     return "not accounted for:\n" + "\n".join(failed) if failed else 0

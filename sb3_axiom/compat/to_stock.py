@@ -17,7 +17,7 @@ from sb3_axiom.policies.sac import SDE_KEYS
 from sb3_axiom.spaces import MASK_KEY
 
 #: What changes the network or how it acts, with the value at which it does not.
-_SWITCHES = {
+_SWITCHES: dict[str, Any] = {
     **dict.fromkeys(["dueling", "noisy", "layer_norm", "shared_components", "residual"], False),
     **{"dropout": 0, "risk": 1, "value_gain": 1, "support": None, "scalar_keys": []},
 }

@@ -60,7 +60,7 @@ def channels_first(env: VecEnv) -> VecEnv:
     """Wrapped as SB3 would have it."""
     space: Any = env.observation_space
     images = [x for x in (space.values() if isinstance(space, spaces.Dict) else [space]) if is_image_space(x)]
-    return VecTransposeImage(env) if images and all(channels_last(x.shape) for x in images) else env
+    return VecTransposeImage(env) if images and all(channels_last(x.shape or ()) for x in images) else env
 
 
 def same_space(first: spaces.Space, second: spaces.Space) -> bool:

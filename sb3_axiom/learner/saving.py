@@ -16,7 +16,6 @@ from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom.checks import check_names
 from sb3_axiom.envs.normalization import Statistics, hand_over, restore_statistics, statistics_of
@@ -288,12 +287,10 @@ class Saved(AlgorithmSpec):
         vars(model.progress).update(saved)
         for name in checkpoint.get("frozen", ()):
             model.policy.get_parameter(name).requires_grad_(False)
-        if (
-            isinstance(checkpoint["buffer"], np.ndarray) and not model._has_stock_buffer
-        ):  # Release 0.1 had SB3's for HER.
-            model.replay_buffer = HerReplayBuffer(
-                1, model.observation_space, model.action_space, model.env, model.device
-            )  # type: ignore[arg-type]
+        if isinstance(checkpoint["buffer"], np.ndarray) and not model._has_stock_buffer:
+            # For hindsight, release 0.1 had SB3's own buffer, whose pickle holds all else.
+            model.replay_buffer = object.__new__(model.replay_buffer_class)
+            vars(model.replay_buffer).update(device=model.device, env=model.env)
         model.replay.load_state_dict(checkpoint["buffer"])
         if (normalizer := model.get_vec_normalize_env()) and model._saved_statistics:
             restore_statistics(normalizer, model._saved_statistics)

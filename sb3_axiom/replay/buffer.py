@@ -36,7 +36,7 @@ FORMAT_VERSION = 2
 _SETTINGS = struct.Struct("8d")  # It fills an array several times as quickly as NumPy does.
 
 
-class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[misc]
+class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
     """A replay buffer with n-step returns, priorities, demonstrations and traps, for every supported space.
 
     The first arguments are those of SB3's ``ReplayBuffer``, and the others are the algorithms'. ``buffer_size``,

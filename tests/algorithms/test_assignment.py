@@ -33,7 +33,7 @@ LIVE = {
         "actor_pessimism": 0.6,
         "preactivation_penalty": 0.4,
     },
-    **{"sde_sample_freq": 2, "use_sde_at_warmup": True},
+    **{"support": 0.4, "sde_sample_freq": 2, "use_sde_at_warmup": True},
 }
 #: These change how it runs or what it logs. A new reward_scale keeps the values, and so changes the weights.
 ASIDE = {"reward_scale", "engine", "mixed_precision", "verbose", "tensorboard_log", "stats_window_size", "seed"}
@@ -49,8 +49,9 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
         "demos": record_demos(env, lambda _: env.action_space.sample(), 2, seed=0),
     }
     options |= {"use_sde": True} if "use_sde" in cls.arguments else {}
+    options |= {"support": 0.1} if "support" in cls.arguments else {}
     live = {name: LIVE[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
-    given, assigned = small(cls, **options, **live), small(cls, **options)
+    given, assigned = small(cls, **options | live), small(cls, **options)
     for name, value in live.items():
         setattr(assigned, name, value)
     assert assigned.info() == given.info()

@@ -3,12 +3,14 @@
 import copy
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_axiom import AxiomDQN, record_demos
@@ -118,3 +120,10 @@ def test_bad_settings_are_named(options, message):
 def test_an_env_without_goals_is_refused():
     with pytest.raises(ValueError, match="needs a Dict observation with an 'achieved_goal'"):
         small(AxiomDQN, replay_buffer_class=HerReplayBuffer)
+
+
+def test_a_checkpoint_of_release_0_1_goes_on_with_sb3s_buffer():
+    """That release made it, from an AxiomDQN with one layer of 4, 20 steps of BitFlippingEnv(3) and a buffer of 30."""
+    model = AxiomDQN.load_checkpoint(Path(__file__).parents[1] / "fixtures" / "her_v1.checkpoint", BitFlippingEnv(3))
+    assert (type(model.replay_buffer), model.replay_buffer.size(), model._n_updates) == (HerReplayBuffer, 20, 10)
+    assert model.learn(5, reset_num_timesteps=False)._n_updates == 15
