@@ -379,15 +379,29 @@ class AxiomAlgorithm(FromLogs):
         finally:
             self._is_learning = self.updater.logs_lazily = False
             self.updater.tally.hand_over(self._logger)
-        if total_timesteps and self.replay.has_trap_rule and not self.replay.own("traps").reader.n_traps:
-            warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=2)
-        if total_timesteps and self.gradient_steps and self._total_timesteps <= self.num_timesteps <= self._warmup_end:
+        if total_timesteps:
+            self._warn_of_idle_settings()
+        return self
+
+    def _warn_of_idle_settings(self) -> None:
+        """At the end of a run."""
+        if self.replay.has_trap_rule and not self.replay.own("traps").reader.n_traps:
+            warnings.warn(f"the trap rule ({self.traps or 'info is_trap'}) never fired in this run", stacklevel=3)
+        if self.gradient_steps and self._total_timesteps <= self.num_timesteps <= self._warmup_end:
             warnings.warn(
                 f"learn() ended inside its warm-up of learning_starts={self.learning_starts} steps, and so made no update; "
                 "to learn in rounds, give reset_num_timesteps=False and keep the replay buffer, as save_checkpoint() does",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return self
+        is_replaced = type(self).train is not AxiomAlgorithm.train and not self.updater.tally.n_rounds
+        switches = {"per": self.per, "normalize_obs": self.normalize_obs, "reward_scale": self.reward_scale != 1}
+        idle = [name for name, is_on in switches.items() if is_on]
+        if is_replaced and idle and self.gradient_steps and self.num_timesteps > self._warmup_end:
+            warnings.warn(
+                f"this class's train() never calls ours, which is where {', '.join(idle)} would act; override "
+                "compute_target or critic_loss instead, or extend the class in sb3_axiom.compat, which has them off",
+                stacklevel=3,
+            )
 
     def _review(self) -> None:
         """Look at what may have been changed without our knowing, such as an argument that a subclass keeps itself."""

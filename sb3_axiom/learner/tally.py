@@ -24,13 +24,13 @@ class Tally:
         self.numbers = np.zeros(2, np.int64)
         self._special = {"critic" + TOTAL: f"train/{loss_name}", "critic" + NORM: "train/grad_norm"}
         self._cells: dict[str, np.ndarray] = defaultdict(partial(np.zeros, 3))
-        self._n_rounds = self._n_logged = 0
+        self.n_rounds = self._n_logged = 0
         #: Whether a round has ended since ``hand_over``, and no other has begun.
         self.has_news = False
 
     def begin_round(self, n_updates: int) -> None:
-        self._n_rounds, self.has_news = self._n_rounds + 1, False
-        self.numbers[LAST], self.numbers[ROUND] = n_updates, self._n_rounds
+        self.n_rounds, self.has_news = self.n_rounds + 1, False
+        self.numbers[LAST], self.numbers[ROUND] = n_updates, self.n_rounds
 
     def _key_of(self, name: str) -> str | None:
         is_logged = not name.endswith((NORM, FAILED, TD_ERRORS))
@@ -49,7 +49,7 @@ class Tally:
                 if number > self._n_logged:
                     logger.record(key, total / count)
             logger.record("train/n_updates", self.numbers.item(LAST), exclude="tensorboard")
-            self._n_logged, self.has_news = self._n_rounds, False
+            self._n_logged, self.has_news = self.n_rounds, False
 
 
 @kernel

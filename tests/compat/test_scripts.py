@@ -111,7 +111,9 @@ def test_a_train_of_the_users_own_learns_the_right_value():
 
     env = gym.wrappers.TransformReward(Random(spaces.Discrete(1), spaces.Discrete(1), length=10**6), lambda _: 1.0)
     model = small(Own, env, "MlpPolicy", gamma=0.5, learning_rate=0.02, target_update_interval=10, reward_scale=3.0)
-    assert model.learn(250).q_values(0) == pytest.approx([2], abs=0.05)
+    with pytest.warns(UserWarning, match="never calls ours, which is where per, normalize_obs, reward_scale would"):
+        model.learn(250)
+    assert model.q_values(0) == pytest.approx([2], abs=0.05)
 
 
 def test_windows_are_sampled_where_the_user_asked_for_them(tmp_path):
