@@ -39,3 +39,8 @@ def test_the_quantile_loss_equals_the_sum_over_pairs(n_quantiles, n_samples, kap
     loss, error = losses.quantile_huber_loss(theta, target, kappa)
     th.testing.assert_close((loss, error), (pairs, u.abs().mean(dim=(1, 2))))
     th.testing.assert_close(th.autograd.grad(loss.sum(), theta), th.autograd.grad(pairs.sum(), theta))
+
+
+@pytest.mark.parametrize(("pessimism", "expected"), [(0, [3, 0]), (0.5, [2, -2]), (1, [1, -4])])
+def test_pessimism_goes_from_the_mean_to_the_minimum(pessimism, expected):
+    assert losses.pessimistic(th.tensor([[1.0, 2, 6], [4, 0, -4]]), pessimism).tolist() == expected

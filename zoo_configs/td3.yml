@@ -7,8 +7,12 @@ Pendulum-v1:
   <<: *default
   n_timesteps: 20000
   learning_rate: lin_3e-3
-  batch_size: 128
+  learning_starts: 100
   tau: 0.02
+  n_steps: 1
+  policy_delay: 2
+  target_policy_noise: 0.2
+  preactivation_penalty: 0.0
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 LunarLanderContinuous-v3:

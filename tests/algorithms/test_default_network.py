@@ -1,0 +1,82 @@
+"""The network that SAC, TD3 and DDPG get where they are given none, and the options that it is made of."""
+
+import numpy as np
+import pytest
+import torch as th
+from torch.nn import functional as F
+
+from sb3_axiom import AxiomDDPG, AxiomSAC, AxiomTD3, load_safetensors, save_safetensors
+from sb3_axiom.learner.files import read_zip
+from sb3_axiom.policies import ActorCriticPolicy
+from tests.envs import Random, box, small, weights
+from tests.test_formats import FIXTURES
+
+DEFAULT = ([128, 128], True, 10, "AdamW", 0.05)
+
+
+def make(cls, policy="MlpPolicy", **policy_kwargs):
+    return cls(policy, Random(None, box(2)), buffer_size=50, policy_kwargs=policy_kwargs)
+
+
+def network(policy):
+    """Its widths, whether it has LayerNorm, its gain, its optimiser and the decay."""
+    layers, optimizer = list(policy.critic.networks[0].trunk), policy.actor.optimizer
+    widths = [x.out_features for x in layers if isinstance(x, th.nn.Linear)]
+    is_normed = any(isinstance(x, th.nn.LayerNorm) for x in layers)
+    return widths, is_normed, policy.critic.gain, type(optimizer).__name__, optimizer.defaults["weight_decay"]
+
+
+@pytest.mark.parametrize("cls", [AxiomSAC, AxiomTD3, AxiomDDPG])
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, DEFAULT),
+        ({"net_arch": None, "activation_fn": th.nn.Tanh}, DEFAULT),
+        ({"net_arch": [9, 7]}, ([9, 7], False, 1, "Adam", 0)),
+        ({"layer_norm": False, "value_gain": 1}, ([128, 128], False, 1, "AdamW", 0.05)),
+        ({"optimizer_kwargs": {"eps": 1e-5}}, ([128, 128], True, 10, "Adam", 0)),
+    ],
+)
+def test_what_is_given_is_built_as_written(cls, given, expected):
+    assert network(make(cls, **given).policy) == expected
+
+
+def test_a_policy_class_of_the_users_gets_it_unless_it_has_its_own():
+    class Narrow(ActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, net_arch=[5], **kwargs)
+
+    assert network(make(AxiomTD3, type("Mine", (ActorCriticPolicy,), {})).policy) == DEFAULT
+    assert network(make(AxiomTD3, Narrow).policy) == ([5], False, 1, "Adam", 0)
+
+
+@pytest.mark.parametrize("cls", [AxiomSAC, AxiomTD3])
+def test_files_keep_it_whatever_the_default_becomes(cls, tmp_path, monkeypatch):
+    model = make(cls)
+    model.save(tmp_path / "model")
+    model.policy.save(tmp_path / "policy")
+    save_safetensors(model, tmp_path / "model.safetensors")
+    monkeypatch.setattr(cls, "default_network", {"net_arch": [3]})
+    models = cls.load(tmp_path / "model"), load_safetensors(tmp_path / "model.safetensors")
+    for policy in (*(x.policy for x in models), type(model.policy).load(tmp_path / "policy")):
+        assert network(policy) == DEFAULT
+        np.testing.assert_array_equal(policy.parameters_to_vector(), weights(model))
+
+
+@pytest.mark.parametrize("cls", [AxiomTD3, AxiomDDPG])
+def test_a_released_model_gets_the_network_and_the_loss_of_the_release(cls):
+    # Such a file would be 3 MB, so this is a small one's settings without its net_arch.
+    model = cls.restore(read_zip(FIXTURES / f"{cls.__name__}.zip")[0] | {"policy_kwargs": {}}, None, None, "cpu", {})
+    assert network(model.policy) == ([256, 256], False, 1, "Adam", 0)
+    assert (model.preactivation_penalty, model.n_steps, model.tau, model.lr_schedule(0)) == (0, 1, 0.005, 1e-3)
+
+
+def test_a_residual_critic_with_a_gain_is_its_formula():
+    critic = small(AxiomSAC, policy_kwargs={"net_arch": [4, 6], "residual": True, "value_gain": 3.0}).critic
+    w1, b1, _, _, w2, b2, w3, b3, _, _, w4, b4 = critic.networks[0].parameters()
+    features, parameters = th.randn(5, 3), th.randn(5, 2)
+    x = F.linear(th.cat([features, parameters], dim=1), w1, b1)
+    x = x + F.linear(F.linear(F.layer_norm(x, [4]), w2, b2).relu(), w3, b3)
+    expected = 3 * F.linear(F.layer_norm(x, [4]), w4, b4)
+    th.testing.assert_close(critic(features, th.zeros(5, 0), parameters)[:, :1], expected)
+    th.testing.assert_close(critic.scores(features, parameters), expected)
