@@ -94,7 +94,7 @@ def rules(plant):
 
     own = {
         "battery": {
-            "by price": changed(plant.operator, Order=lambda _, s: np.select([s["Price"] < 55, s["Price"] > 110], ["buy", "sell"], "hold")),
+            "by price": lambda s: {"Order": np.select([s["Price"] < 55, s["Price"] > 110], ["buy", "sell"], "hold")},
             "idle": changed(plant.operator, Order=fixed("hold")),
             "against the price": changed(plant.operator, Order=lambda _, s: np.where(s["Price"] > 80, "buy", "sell")),
             "early": lambda s: plant.operator({**s, "Hour": (s["Hour"] + 3) % 24}),

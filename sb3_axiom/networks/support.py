@@ -30,7 +30,7 @@ class Habits(Network):
         return -legal.log_softmax(dim=2).gather(2, choices[..., None]).mean(dim=(1, 2))
 
     def allowed(self, observations: Tensors, support: float) -> th.Tensor:
-        """``[batch, actions]``: the legal actions that are at least ``support`` times as likely as their branch's likeliest."""
+        """``[batch, actions]``: the legal actions at least ``support`` times as likely as their branch's likeliest."""
         logits, mask = self(observations), observations.get(MASK_KEY)
         least = self.branches.legal(logits, mask).amax(dim=2) + math.log(support)
         is_usual = logits >= least.index_select(1, self.branches.owners)
