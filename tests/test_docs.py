@@ -4,7 +4,6 @@ import re
 import runpy
 import shutil
 import sys
-from functools import partial
 
 import axiom_operators
 import gymnasium as gym
@@ -31,6 +30,7 @@ TINY = {
     "sweep": [*TRAINING, "--seeds", "0", "--n-jobs", "1"],
     "tune": [*TRAINING, "--n-trials", "2", "--n-jobs", "1", "--n-evaluations", "1"],
     **{command: ["--episodes", "2"] for command in ("evaluate", "enjoy", "record", "compare")},
+    "axiom_operators log": ["--rows", "320"],
 }
 #: They install, need another language or a cluster, or take minutes. tests/cli/test_rl_zoo.py runs the last one.
 NOT_RUN_HERE = r"(make|pip|cd|node|ray|python -m (axiom_traplab\.ablation|sb3_axiom\.zoo\.rl_zoo)) "
@@ -77,11 +77,8 @@ def readers_files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
     hurry(monkeypatch)
-    monkeypatch.setattr(axiom_operators, "make_log", partial(short_log, axiom_operators.make_log))
-
-
-def short_log(make_log, plant, rows=None, *others, **options):
-    return make_log(plant, 320, *others, **options)
+    make_log = axiom_operators.make_log
+    monkeypatch.setattr(axiom_operators, "make_log", lambda plant, rows=320, *others: make_log(plant, rows, *others))
 
 
 @pytest.fixture
@@ -116,8 +113,9 @@ def test_the_commands_run(page, files, monkeypatch):
             sb3_axiom(*words[1:])
         elif not re.match(NOT_RUN_HERE, " ".join(words)):
             assert words[:2] == ["python", "-m"], f"no test runs {words}"
-            monkeypatch.setattr(sys, "argv", words[2:])
-            monkeypatch.delitem(sys.modules, words[2], raising=False)
+            monkeypatch.setattr(sys, "argv", [*words[2:], *TINY.get(" ".join(words[2:4]), [])])
+            for module in (words[2], f"{words[2]}.__main__"):
+                monkeypatch.delitem(sys.modules, module, raising=False)
             runpy.run_module(words[2], run_name="__main__")
 
 
