@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
 
 def describe_file(path: Path) -> dict[str, Any]:
     """What a file holds, as JSON. A table is told by its name, and any other kind by its first bytes."""
+    if (path / "estimate.json").is_file():  # A folder that fit wrote.
+        return _onnx(path / "policy.onnx")
     if path.is_dir():
         from sb3_axiom.data.loaders import is_minari_folder
 

@@ -111,6 +111,10 @@ def test_fit_refuses_in_one_line_and_leaves_the_folder(run, fitted, words, messa
     assert re.search(message, error)
 
 
+def test_info_on_the_folder(run, fitted):
+    assert json.loads(run("info", "policy", "--json")[1])["user"]["estimate"]["gain"] == fitted[2].estimate.gain
+
+
 def test_advice_names_flags():
     advice = "pass order=[], sort with order=['A', 'B'], cut with max_gap='2h', or say which with date_format"
     assert as_flags(advice) == (
