@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch as th
 
-from sb3_axiom import checks
+from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.continuous import ContinuousAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss, Phase
@@ -53,7 +53,7 @@ class ActorCriticAlgorithm(ContinuousAlgorithm):
         smoothing = (batch.noise["smoothing"] * self.target_policy_noise).clamp(-limit, limit) if batch.noise else 0
         parameters = (self.actor_target(batch.next_observations) + smoothing).clamp(-1, 1)
         next_values = self.critic_target.of(batch.next_observations, self._next_choices(batch, parameters), parameters)
-        return batch.bootstrap(next_values.min(dim=1, keepdim=True).values)
+        return batch.bootstrap(losses.pessimistic(next_values, self.pessimism))
 
     def actor_loss(self, batch: Batch) -> Loss:
         preactivations = self.actor.preactivations(batch.observations)

@@ -25,12 +25,14 @@ _check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or No
 class ContinuousAlgorithm(AxiomAlgorithm):
     """
     :param policy_delay: Update the actor once in so many updates.
+    :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
     :param bc_weight: The weight of behaviour cloning on the demonstrations, or on a log (Fujimoto and Gu 2021).
     """
 
     action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
     policy_delay: int = argument(2, checks.positive_count)
+    pessimism: float = argument(1.0, checks.share)
     per: bool = argument(False, checks.check_flag, changes="on load")
     td_loss: str | None = argument(None, losses.check_td_loss)
     bc_weight: float = argument(1.0, checks.size, needs="demos")
@@ -47,6 +49,7 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         "gradient_steps": 1,
         "action_noise": None,
         "n_steps": 1,
+        "pessimism": 1.0,
     }
     #: The ``policy_kwargs`` that go with having no ``net_arch``. A model keeps its own copy, which files store.
     default_network: dict[str, Any] = {  # noqa: RUF012
@@ -74,6 +77,14 @@ class ContinuousAlgorithm(AxiomAlgorithm):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments({*given} - {"bc_weight"} if self.progress.is_offline else given)
+        for name, need in self._idle_arguments().items():
+            if name in given and (value := getattr(self, name)) not in (self.defaults()[name], self.sb3_defaults[name]):
+                raise ValueError(f"{name}={value!r} needs {need}; give that, or leave {name} out")
+
+    def _idle_arguments(self) -> dict[str, str]:
+        """Those that would have no effect, each with what it needs."""
+        is_alone = (self.policy_kwargs | self._policy_arguments()).get("n_critics") == 1
+        return {"pessimism": "n_critics above 1"} if is_alone else {}
 
     def _policy_arguments(self) -> dict[str, Any]:
         return super()._policy_arguments() | ({"default_network": self.default_network} if self.default_network else {})

@@ -44,7 +44,6 @@ class AxiomSAC(ContinuousAlgorithm):
     :param target_entropy: What a learned α steers the entropy to: a number, "auto_x" for −x for each dimension of the
         action, or "auto" for −1 each.
     :param target_update_interval: Move the critics' targets after every so many updates.
-    :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param actor_pessimism: As ``pessimism``, for the value that the actor maximises.
     """
 
@@ -52,7 +51,6 @@ class AxiomSAC(ContinuousAlgorithm):
     target_entropy: str | float = argument("auto", partial(_check_auto, low=-1e30))
     target_update_interval: int = argument(1, checks.positive_count)
     policy_delay: int = argument(1, checks.positive_count)
-    pessimism: float = argument(1.0, checks.share)
     actor_pessimism: float = argument(0.0, checks.share)
     use_sde: bool = argument(False, checks.check_flag, changes="never")
     sde_sample_freq: int = argument(-1, partial(checks.check_integer, low=-1), needs="use_sde")
@@ -65,7 +63,6 @@ class AxiomSAC(ContinuousAlgorithm):
         "ent_coef": "auto",
         "target_entropy": "auto",
         "policy_delay": 1,
-        "pessimism": 1.0,
         "actor_pessimism": 1.0,
     }
 
@@ -201,9 +198,8 @@ class AxiomSAC(ContinuousAlgorithm):
         super()._check_arguments(given)
         for key in () if self.use_sde else self.policy_kwargs.keys() & SDE_KEYS:
             raise ValueError(f"policy_kwargs[{key!r}] needs use_sde; give use_sde=True, or leave {key} out")
-        is_alone = self.policy_kwargs.get("n_critics") == 1
-        needs = {"target_entropy": 'ent_coef="auto"'} if not isinstance(self.ent_coef, str) else {}
-        needs |= dict.fromkeys(["pessimism", "actor_pessimism"], "n_critics above 1") if is_alone else {}
-        for name in needs.keys() & given:
-            if (value := getattr(self, name)) not in (self.defaults()[name], self.sb3_defaults[name]):
-                raise ValueError(f"{name}={value!r} needs {needs[name]}; give that, or leave {name} out")
+
+    def _idle_arguments(self) -> dict[str, str]:
+        idle = super()._idle_arguments()
+        idle |= {"actor_pessimism": idle["pessimism"]} if "pessimism" in idle else {}
+        return idle | ({} if isinstance(self.ent_coef, str) else {"target_entropy": 'ent_coef="auto"'})

@@ -24,7 +24,7 @@ _CRITICS = {
     "target_policy_noise": 0.1,
     "target_noise_clip": 0.25,
     "pessimism": 0.0,
-    "policy_kwargs": _NETWORK | {"residual": False, "value_gain": 1.0},
+    "policy_kwargs": _NETWORK,
 }
 SHARED = {"learning_rate": FallingRate(2e-3, 2e-5), "batch_size": 128, "td_loss": "mse", "device": "cpu"}
 #: The class and its arguments, for each kind of action.
