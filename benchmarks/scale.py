@@ -1,6 +1,6 @@
 """Long runs, large buffers, memory and start-up, on one thread.
 
-python benchmarks/scale.py late buffer frames peak start fleet interrupt
+python benchmarks/scale.py late buffer frames peak start fleet budget interrupt
 """
 
 import _thread
@@ -134,6 +134,18 @@ def fleet():
     )
 
 
+def budget():
+    """The same fleets with no cap, and with one of 80 k$ for each bridge."""
+    for n_bridges in (100, 300, 1000):
+        models, sizes = [], {"n_urban": n_bridges // 5, "n_rural": n_bridges * 4 // 5}
+        for cap in (None, 80 * n_bridges):
+            env = gym.make("axiom_fleet:BridgeFleet-v0", cap=cap, **sizes)
+            options = {"policy_kwargs": {"shared_components": True}, "budget": env.unwrapped.fleet.budget}
+            models.append(AxiomQRDQN("MlpPolicy", env, **options).learn(300))
+        free, capped = interleaved(models, 20_000 // n_bridges, 7)
+        print(f"budget, {n_bridges}: {free:.0f} µs a step without, {capped:.0f} with: {capped / free:.2f}×", flush=True)
+
+
 def interrupt():
     """The longest of ten waits for Ctrl-C to end a ``gradient_steps`` of a billion, with small and with large updates."""
     for width in (64, 1024):
@@ -152,7 +164,7 @@ def interrupt():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet, interrupt)}
+    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet, budget, interrupt)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     th.set_num_threads(1)

@@ -24,14 +24,19 @@ def pessimistic(values: th.Tensor, pessimism: float) -> th.Tensor:
     return least if pessimism == 1 else values.mean(dim=1).lerp(least, pessimism)
 
 
-def margin_loss(legal_q: th.Tensor, expert_choices: th.Tensor, margin: float) -> th.Tensor:
+def margin_loss(
+    legal_q: th.Tensor, expert_choices: th.Tensor, margin: float, rivals: th.Tensor | None = None
+) -> th.Tensor:
     """``max_a[Q(s, a) + margin·(a ≠ a_E)] − Q(s, a_E)``, averaged over branches (Hester et al. 2018).
 
     :param legal_q: ``[batch, branches, actions]``, with illegal actions at minus infinity.
     :param expert_choices: ``[batch, branches]``.
+    :param rivals: ``[batch, branches]``: the choices that reach that maximum, where the branches cannot choose alone.
     """
     expert_q = legal_q.gather(2, expert_choices[..., None])
     handicapped = (legal_q + margin).scatter(2, expert_choices[..., None], expert_q)
+    if rivals is not None:
+        return (handicapped.gather(2, rivals[..., None]) - expert_q).mean(dim=(1, 2)).relu()
     return (handicapped.max(dim=2).values - expert_q[..., 0]).mean(dim=1)
 
 

@@ -1,6 +1,6 @@
 """The runs behind the README's results, each on one thread.
 
-python plugins/fleet/experiments.py recommended --seeds 5
+python plugins/fleet/experiments.py recommended --seeds 0 1 2 3 4
 """
 
 import argparse
@@ -11,10 +11,11 @@ from pathlib import Path
 import axiom_fleet
 import gymnasium as gym
 import torch as th
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.learner import build
+from axiom_fleet.caps import returns_by_cap
 
 from sb3_axiom import AxiomQRDQN
+from sb3_axiom.zoo.config.experiment import Experiment
+from sb3_axiom.zoo.runs.building import build
 
 CONFIGS = Path(axiom_fleet.__file__).parent / "zoo_configs"
 # Three works on bridges that age four to five times as fast: nothing, a repair of one grade, and a replacement.
@@ -26,18 +27,32 @@ HARSH = {
     ],
     "costs": [0, 3000, 12_000],
 }
+# A patch is the best buy when money is no object. Under a tight cap, most of what it saves is lost before the next one.
+PUMPS = HARSH | {"cost_weight": 0.0002}
 FLEETS = {
     "defaults": {},
     "defaults-small": {"n_urban": 10, "n_rural": 15, "horizon": 50, "cost_weight": 0.0005},
     "defaults-harsh": {"n_urban": 30, "n_rural": 30, **HARSH},
+    "cap-15000": {"cap": 15_000},
+    "cap-8000": {"cap": 8000},
+    "tight": {"n_urban": 10, "n_rural": 30, "cap": 15_000, **PUMPS},
 }
-FILES = {"recommended": "qrdqn.yml", "year": "qrdqn_year.yml", "large": "qrdqn_large.yml"}
+FILES = {
+    "recommended": "qrdqn.yml",
+    "year": "qrdqn_year.yml",
+    "large": "qrdqn_large.yml",
+    "any-cap": "qrdqn_any_cap.yml",
+}
 
 
-def with_defaults(name, seed, steps):
-    env = gym.make("BridgeFleet-v0", **FLEETS[name])
-    model = AxiomQRDQN("MlpPolicy", env, policy_kwargs={"shared_components": True}, seed=seed)
-    return model.learn(steps or 60_000), env.unwrapped.fleet
+def with_defaults(name, seed, steps, cut_down=False):
+    """:param cut_down: Learn with no cap, and get the budget only afterwards."""
+    fleet = axiom_fleet.Fleet(**FLEETS[name])
+    env = gym.make("BridgeFleet-v0", **FLEETS[name] | ({"cap": None} if cut_down else {}))
+    options = {"policy_kwargs": {"shared_components": True}, "budget": env.unwrapped.fleet.budget, "seed": seed}
+    model = AxiomQRDQN("MlpPolicy", env, **options).learn(steps or (100_000 if fleet.caps else 60_000))
+    model.budget = fleet.budget
+    return model, fleet
 
 
 def with_config(name, seed, steps):
@@ -53,16 +68,24 @@ def with_config(name, seed, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+", choices=[*FILES, *FLEETS])
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--cut-down", action="store_true", help="learn with no cap, and keep it only when scored")
     parser.add_argument("--steps", type=int, help="in place of the run's own budget")
     args = parser.parse_args()
     th.set_num_threads(1)
     for name in args.names:
-        for seed in range(args.seeds):
+        for seed in args.seeds:
             start = time.process_time()
-            model, fleet = (with_config if name in FILES else with_defaults)(name, seed, args.steps)
+            if name in FILES:
+                model, fleet = with_config(name, seed, args.steps)
+            else:
+                model, fleet = with_defaults(name, seed, args.steps, args.cut_down)
             seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-            result = axiom_fleet.score(model, fleet)
+            result = axiom_fleet.score(model, fleet, 2000 if fleet.caps else 500)
+            if fleet.observes_cap:
+                print(returns_by_cap(model, fleet).round(1))
+            elif fleet.caps:
+                result = result._replace(optimum=axiom_fleet.bound(fleet))
             print(
                 f"{name}, seed {seed}: {result.mean:,.1f} ± {result.standard_error:.1f} of {result.optimum:,.1f} "
                 f"({result.mean / result.optimum:.1%}); {seconds:.0f} s, {memory:.1f} GB at the process's peak, "

@@ -563,6 +563,7 @@ class AxiomAlgorithm(FromLogs):
         arrays, is_batch = policy.check_observation(observation, action_masks)
         rows = self.collector.acting.once(arrays, rng)
         randomize(rows, self.exploration_rate, codec, arrays.get(MASK_KEY), rng)
+        rows = self.collector.acting.trimmed(rows, arrays, rng)
         self.perturb_parameters(rows, None, rng)
         actions = codec.decode(rows)
         return actions if is_batch else codec.single(actions), state

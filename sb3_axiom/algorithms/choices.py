@@ -87,7 +87,12 @@ class ChoiceAlgorithm(SupportedAlgorithm):
     def _with_margin(self, loss: Loss, batch: Batch, scores: th.Tensor) -> Loss:
         """Add the demonstrations' margin loss on ``[batch, actions]`` values."""
         legal = self.policy.branches.legal(scores, batch.observations.get(MASK_KEY))
-        margin = losses.mean_over(losses.margin_loss(legal, batch.choices, self.margin), batch.is_demo)
+        rivals, knapsack = None, self.policy.knapsack
+        if knapsack is not None:
+            rivals = knapsack(
+                scores.detach() - self.margin * self.policy.branches.one_hot(batch.choices), batch.observations
+            )
+        margin = losses.mean_over(losses.margin_loss(legal, batch.choices, self.margin, rivals), batch.is_demo)
         return Loss(loss.total + self.margin_weight * margin, {**loss.metrics, "margin_loss": margin}, loss.td_errors)
 
     def q_values(self, observation: Any) -> np.ndarray:

@@ -15,8 +15,8 @@ from sb3_axiom.policies import QPolicy
 class AxiomDQN(QLearningAlgorithm):
     """DQN for Discrete, MultiDiscrete and MultiBinary actions; double, dueling, prioritised and 3-step by default.
 
-    It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm`` and
-    ``AlgorithmSpec``.
+    It takes every argument of SB3's ``DQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm``,
+    ``BudgetedAlgorithm`` and ``AlgorithmSpec``.
 
     :param td_loss: "mse", or SB3's "huber". Huber's flat slope discounts the rare large errors, such as those of an
         episode's end, that a policy most needs to hear of.

@@ -7,24 +7,23 @@ from typing import Any, ClassVar
 import torch as th
 
 from sb3_axiom import checks
-from sb3_axiom.algorithms.choices import ChoiceAlgorithm
+from sb3_axiom.algorithms.budgeted import BudgetedAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import QNetwork
-from sb3_axiom.policies import QPolicy
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY
 
 FALLING_RATE = FallingRate(1e-3)
 
 
-class QLearningAlgorithm(ChoiceAlgorithm):
+class QLearningAlgorithm(BudgetedAlgorithm):
     """The base of ``AxiomDQN`` and ``AxiomQRDQN``, which differ in their loss alone."""
 
     target_update_interval: int = argument(150, checks.positive_count)
 
-    policy: QPolicy
     loss_name = "loss"
     _counted_steps = 0
     action_kind = "discrete"
@@ -75,11 +74,19 @@ class QLearningAlgorithm(ChoiceAlgorithm):
         ]
 
     def compute_target(self, batch: Batch) -> th.Tensor:
-        """``y = R + γ^k · (1 − terminated) · Q_target(s', a*)``, with ``a*`` the best legal action."""
+        """``y = R + γ^k · (1 − terminated) · Q_target(s', a*)``, with ``a*`` the best legal action within the budget."""
         next_values = self.q_net_target.evaluate(batch.next_observations)
         chooser = self.q_net.evaluate(batch.next_observations) if self.double else next_values
-        best = self.policy.branches.greedy(chooser.means(self.policy.tail), batch.next_observations.get(MASK_KEY))
+        best = self.policy.choose(chooser.means(self.policy.tail), batch.next_observations)
         return batch.bootstrap(next_values.chosen(best))
+
+    def _narrowed(self, next_observations: Tensors) -> Tensors:
+        following, knapsack = super()._narrowed(next_observations), self.policy.knapsack
+        if knapsack is None or getattr(self.compute_target, "__func__", None) is QLearningAlgorithm.compute_target:
+            return following
+        # Another compute_target knows of masks, and perhaps not of budgets.
+        scores = (self.q_net if self.double else self.q_net_target).evaluate(following).means(self.policy.tail)
+        return {**following, MASK_KEY: knapsack.affordable(scores, following)}
 
     def critic_loss(self, batch: Batch, target: th.Tensor) -> Loss:
         values = self.q_net.evaluate(batch.observations)

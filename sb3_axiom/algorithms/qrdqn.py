@@ -18,8 +18,8 @@ from sb3_axiom.policies import QuantilePolicy
 class AxiomQRDQN(QLearningAlgorithm):
     """Learns the distribution of returns; double, dueling, prioritised and 3-step by default.
 
-    It takes every argument of sb3-contrib's ``QRDQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm``
-    and ``AlgorithmSpec``.
+    It takes every argument of sb3-contrib's ``QRDQN``, with the same meaning, and the keywords of ``ChoiceAlgorithm``,
+    ``BudgetedAlgorithm`` and ``AlgorithmSpec``.
 
     :param noisy: Off, unless ``policy_kwargs`` gives the noise a ``sigma_init``.
     :param kappa: The Huber threshold, in scaled units. It narrows the learned distribution, so risk figures need it far

@@ -8,6 +8,7 @@ from sb3_axiom import checks, losses
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.learner.config import argument
 from sb3_axiom.learner.phases import Loss, Phase
+from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.replay import Batch
 
 
@@ -57,5 +58,8 @@ class SupportedAlgorithm(AxiomAlgorithm):
         # As the next observation's mask, it binds a subclass's compute_target too.
         self.policy.set_training_mode(False)
         with th.no_grad():
-            following = self.policy.within_support(batch.next_observations)
+            following = self._narrowed(batch.next_observations)
         return super().critic_phase(batch._replace(next_observations=following))
+
+    def _narrowed(self, next_observations: Tensors) -> Tensors:
+        return self.policy.within_support(next_observations)

@@ -19,7 +19,7 @@ from sb3_axiom.spaces import MASK_KEY
 #: What changes the network or how it acts, with the value at which it does not.
 _SWITCHES: dict[str, Any] = {
     **dict.fromkeys(["dueling", "noisy", "layer_norm", "shared_components", "residual"], False),
-    **{"dropout": 0, "risk": 1, "value_gain": 1, "support": None, "scalar_keys": []},
+    **{"dropout": 0, "risk": 1, "value_gain": 1, "support": None, "budget": None, "scalar_keys": []},
 }
 _SHARED_KEYS = ("net_arch", "activation_fn", "features_extractor_kwargs", "normalize_images", "optimizer_class")
 _FAMILY_KEYS = ("n_quantiles", "n_critics", "share_features_extractor")

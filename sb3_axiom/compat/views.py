@@ -27,6 +27,7 @@ from sb3_axiom.files import PathLike
 from sb3_axiom.learner.summary import plain
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from sb3_axiom.spaces.budget import Budget
 from sb3_axiom.spaces.description import describe
 
 _NORMALIZER = "vecnormalize.pkl"
@@ -140,6 +141,11 @@ class ModelView:
     @property
     def is_masked(self) -> bool:
         return self.codecs[0].mask is not None
+
+    @property
+    def budget(self) -> Budget | None:
+        knapsack = getattr(self.model.policy, "knapsack", None)
+        return None if knapsack is None else knapsack.budget
 
     @property
     def squashes_actions(self) -> bool:

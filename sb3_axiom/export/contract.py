@@ -59,6 +59,10 @@ class Contract:
         for key, moments in (self.statistics or {}).get("observations", {}).items():
             self._add_moments(key, moments)
 
+        self.budget = view.budget
+        if self.budget and self.budget.key in self.moments:
+            raise ValueError(f"vec_normalize would normalise {self.budget.key!r}, which is the budget's limit")
+
         #: Each input's type and shape, by leaf name.
         self.inputs = {leaf.name: (input_dtype(leaf), leaf.shape) for leaf in self.raw.inputs}
         if self.masked or self.raw.mask:
@@ -151,7 +155,7 @@ class Contract:
             "normalized": list(self.moments),
             "frame_stack": self.stacking and self._describe_frames(self.stacking["n"], self.stacking["axes"]),
             "wrappers": self.wrappers,
-        }
+        } | ({"budget": self.budget.terms} if self.budget else {})
 
     def _describe_frames(self, n: int, seen_axes: dict[str, int]) -> dict[str, Any]:
         axes = {key: (axis - 1) % 3 if key in self.transposed else axis for key, axis in seen_axes.items()}

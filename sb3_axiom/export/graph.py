@@ -99,4 +99,5 @@ class ActingGraph(nn.Module):
                 tests.append(values.abs() < th.inf)
         if self.contract.masked:
             tests.append(self.branches.split(raw[MASK_KEY].float(), 0).amax(dim=2) > 0)
-        return (tests[0] if len(tests) == 1 else th.cat(tests, dim=1)).float().amin(dim=1) > 0
+        valid = (tests[0] if len(tests) == 1 else th.cat(tests, dim=1)).float().amin(dim=1) > 0
+        return valid & self.policy.knapsack.is_feasible(raw)[:, 0] if self.contract.budget else valid

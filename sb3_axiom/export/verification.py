@@ -8,6 +8,7 @@ import torch as th
 from sb3_axiom.export.graph import ActingGraph
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf
+from sb3_axiom.spaces.budget import Budget
 
 N_SAMPLES, N_SINGLES = 64, 8
 #: As a share of an action's range, or of the largest score.
@@ -27,7 +28,18 @@ def sample_inputs(graph: ActingGraph) -> Arrays:
             branches = graph.actions.branches
             legal = graph.actions.offsets[:-1] + rng.integers(branches, size=(N_SAMPLES, len(branches)))
             np.put_along_axis(mask, legal, True, axis=1)
+    if budget := contract.budget:
+        _make_feasible(samples, budget, graph)
     return samples
+
+
+def _make_feasible(samples: Arrays, budget: Budget, graph: ActingGraph) -> None:
+    if graph.contract.masked:
+        samples[MASK_KEY] |= graph.policy.knapsack.cheapest({}).numpy()
+    if budget.key is not None:
+        limits = samples[budget.key]
+        least = np.nextafter(np.float32(budget.cheapest), np.float32(np.inf)) if budget.cheapest else 0
+        limits[...] = np.maximum(limits, least if limits.dtype.kind == "f" else np.ceil(budget.cheapest))
 
 
 def _spread(graph: ActingGraph, leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
@@ -54,7 +66,7 @@ def verify(file: OnnxPolicy, graph: ActingGraph, samples: Arrays) -> None:
     # A network with large inputs magnifies float32's rounding, in torch as much as in any other runtime.
     rng, nudged = np.random.default_rng(0), dict(samples)
     for key, values in samples.items():
-        if values.dtype.kind == "f":
+        if values.dtype.kind == "f" and key != getattr(graph.contract.budget, "key", None):
             nudged[key] = values * rng.uniform(1 - 1e-6, 1 + 1e-6, values.shape).astype(np.float32)
     rounding = _largest_gap(graph, _predicted(graph, nudged), _predicted(graph, samples))
     for rows in (slice(None), *(slice(row, row + 1) for row in range(N_SINGLES))):
@@ -77,6 +89,11 @@ def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: f
         raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
     chosen = (rows[:, : codec.n_branches].astype(np.int64) + codec.offsets[:-1] for rows in (got, expected))
     ours, theirs = (np.take_along_axis(scores, columns, 1) for columns in chosen)
+    if budget := graph.contract.budget:
+        # Which of two like components is served is a tie as well, and rounding may decide it.
+        budget.check_spending(got, batch, "the exported network", ", so no file was written")
+        gains = np.maximum.reduceat(scores, codec.offsets[:-1], 1) - np.minimum.reduceat(scores, codec.offsets[:-1], 1)
+        ours, theirs = (np.abs(ours.sum(axis=1) - theirs.sum(axis=1)) - gains.max(axis=1)).clip(0), 0
     if (np.abs(ours - theirs) > TOLERANCE * np.abs(scores).max()).any():  # Anything closer is a tie.
         raise _disagreement("chooses other actions than predict")
 

@@ -20,6 +20,9 @@ class Acting:
     def __init__(self, model: AlgorithmSpec, engine: str) -> None:
         self.model, self.policy, self.noise_layout = model, model.policy, NoiseLayout(model.phases(), 0.0)
         self.engine = make_engine(self._explore, model.policy.device, engine, model.verbose)
+        self.budget = None if model.policy.knapsack is None else model.policy.knapsack.budget
+        #: What brings explored actions within the budget, where there is one.
+        self.trimmer = self.budget and make_engine(self._trim, model.policy.device, engine, model.verbose)
 
     def _explore(self, observations: Tensors, noise: Tensors) -> Tensors:
         with th.no_grad(), self.noise_layout.applied(noise):
@@ -27,6 +30,14 @@ class Acting:
         if rows.shape != (shape := (len(next(iter(observations.values()))), self.policy.action_codec.width)):
             raise ValueError(f"explore must return a tensor of shape {shape}, not {tuple(rows.shape)}")
         return {"rows": rows.float().contiguous()}
+
+    def _trim(self, observations: Tensors, rows: th.Tensor, luck: th.Tensor) -> Tensors:
+        assert self.policy.knapsack is not None
+        return {"rows": self.policy.knapsack.trimmed(rows.long(), luck, observations).float()}
+
+    def trimmed(self, rows: np.ndarray, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
+        """As ``once``, from any thread."""
+        return self.trimmer(observations, rows, rng.random(rows.shape, np.float32))["rows"] if self.trimmer else rows
 
     def room_for_noise(self, observations: Arrays) -> Arrays:
         return self.noise_layout.for_acting(len(next(iter(observations.values()))), self.model.acting_noise())
@@ -53,6 +64,8 @@ class Station:
         self._before, self._run = Chain(redrawing(noise, rng)), acting.engine.bind(self._inputs, noise)
         self._after = Chain([randomizing(self._rows, self._epsilon, codec, self._mask, rng)])
         self._replay: Replay | None = None
+        self._luck, self._rng = np.zeros_like(self._rows), rng
+        self._trim = acting.trimmer and acting.trimmer.bind(self._inputs, self._rows, self._luck)
 
     def _take(self, observations: Arrays, epsilon: float) -> None:
         for key, values in self._inputs.items():
@@ -64,7 +77,13 @@ class Station:
     def at_random(self, observations: Arrays) -> np.ndarray:
         self._take(observations, 1.0)
         self._after()
-        return self._rows.copy()
+        return self._result()
+
+    def _result(self) -> np.ndarray:
+        if self._trim is None:
+            return self._rows.copy()
+        self._rng.random(dtype=np.float32, out=self._luck)
+        return self._trim()["rows"].copy()
 
     def act(self, observations: Arrays, epsilon: float) -> np.ndarray:
         self._take(observations, epsilon)
@@ -78,7 +97,7 @@ class Station:
                 copy = Call(_copy, replay.results["rows"], self._rows)
                 self._whole, self._replay = Chain([self._before, replay, copy, self._after]), replay
             self._whole()
-        return self._rows.copy()
+        return self._result()
 
 
 @kernel

@@ -78,8 +78,8 @@ class Collector:
     @property
     def acting(self) -> Acting:
         model = self.model
-        if (model.policy, model.engine) != self._key:
-            self._acting, self._key = Acting(model, model.engine), (model.policy, model.engine)
+        if (key := (model.policy, model.engine, model.policy.budget)) != self._key:
+            self._acting, self._key = Acting(model, model.engine), key
         return self._acting
 
     def sample_action(self, learning_starts: int, action_noise: Any, by_predict: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -91,12 +91,18 @@ class Collector:
         observations = acting.policy.observation_codec.to_arrays(model._last_obs)
         if (key := (acting, model.env, model.rng)) != self._station_key:
             self._station, self._station_key = Station(acting, observations, model.rng), key
+        if budget := acting.budget:
+            budget.check_limit(observations)
         is_warming_up = model.num_timesteps < progress.warmup_start + learning_starts
         if is_warming_up and not (progress.is_fine_tuning or progress.is_pretrained or model.imitates):
             rows, by_predict = self._station.at_random(observations), False
         elif by_predict:
             codec = acting.policy.action_codec
             rows = codec.encode(codec.split(model.predict(model._last_obs, deterministic=False)[0]))  # type: ignore[arg-type]
+            if budget:
+                budget.check_spending(
+                    rows, observations, "the action of this class's predict()", "; make it spend less"
+                )
         else:
             rows = self._station.act(observations, model.exploration_rate)
         if action_noise is not None or not by_predict:  # With none, ``predict`` has done this itself.

@@ -18,6 +18,7 @@ from sb3_axiom import checks
 from sb3_axiom.arrays import as_tensor
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
+from sb3_axiom.networks.knapsack import Knapsack
 from sb3_axiom.networks.layers import Dropout, Head, LayerStyle, Network, submodule
 from sb3_axiom.networks.parts import Part
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
@@ -70,11 +71,13 @@ class AxiomPolicy(Network, BasePolicy):
     """
 
     #: Arguments that the algorithm sets from its own.
-    SET_BY_ALGORITHM = ("default_network", "dueling", "noisy", "normalize_obs", "risk", "support", "use_sde")
+    SET_BY_ALGORITHM = ("budget", "default_network", "dueling", "noisy", "normalize_obs", "risk", "support", "use_sde")
     #: How many numbers describe an action's return.
     n_quantiles = 1
     #: The share of the quantiles, from the worst up, whose mean the policy acts on.
     risk = 1.0
+    #: The algorithm's ``budget``, which ``knapsack`` keeps.
+    budget: Mapping[str, Any] | None = None
     reward_scale: RewardScale = submodule()
     _anchor: th.Tensor
     _gave_vector = False
@@ -119,6 +122,7 @@ class AxiomPolicy(Network, BasePolicy):
         self.dueling, self.noisy, self.normalize_obs = dueling, noisy, normalize_obs
         self.support = support
         self.habits: Habits | None = None
+        self.knapsack: Knapsack | None = None
         self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
 
         self.observation_codec = ObservationCodec(describe(observation_space))
@@ -254,11 +258,13 @@ class AxiomPolicy(Network, BasePolicy):
         return rows if self.action_codec.n_parameters else rows.long().squeeze(1)
 
     def check_observation(self, observation: Any, action_masks: Any = None) -> tuple[Arrays, bool]:
-        """``ObservationCodec.batch``, for acting: a mask must be there if training had one, and must leave a choice."""
+        """``ObservationCodec.batch``, for acting: a mask must be there if training had one, and a choice must be left."""
         arrays, is_batch = self.observation_codec.batch(observation, action_masks, self.action_codec.n_actions or None)
         self.observation_codec.require_mask(arrays)
         if MASK_KEY in arrays:
             self.action_codec.check_mask(arrays[MASK_KEY])
+        if self.knapsack is not None:
+            self.knapsack.budget.check_limit(arrays)
         return arrays, is_batch
 
     def to_tensors(self, arrays: Arrays) -> Tensors:

@@ -14,11 +14,13 @@ from torch import nn
 
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import GridExtractor, only_flattens
+from sb3_axiom.networks.knapsack import Knapsack
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import Components, QNetwork, QuantileNetwork, ValueNetwork
 from sb3_axiom.policies.base import AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
+from sb3_axiom.spaces.budget import Budget
 
 MANY_BRANCHES, MANY_WEIGHTS = 10, 3_000_000
 
@@ -51,6 +53,7 @@ class QPolicy(AxiomPolicy):
         lr_schedule: Schedule,
         *args: Any,
         shared_components: bool = False,
+        budget: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if shared_components and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
@@ -59,6 +62,7 @@ class QPolicy(AxiomPolicy):
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.shared_components = shared_components
         self.branches = Branches(self.action_codec.branches)
+        self.set_budget(budget)
         if shared_components:
             self._check_components()
         if self.net_arch is None:
@@ -79,6 +83,10 @@ class QPolicy(AxiomPolicy):
                 "they are like components, policy_kwargs=dict(shared_components=True) serves them all with one small network",
                 stacklevel=2,
             )
+
+    def set_budget(self, terms: Mapping[str, Any] | None) -> None:
+        budget = None if terms is None else Budget(terms, self.observation_codec, self.action_codec)
+        self.budget, self.knapsack = terms, budget and Knapsack(budget, self.branches).to(self.device)
 
     def _default_arch(self) -> tuple[list[int], list[int]]:
         if self.shared_components:
@@ -117,10 +125,24 @@ class QPolicy(AxiomPolicy):
         """How many quantiles ``risk`` stands for."""
         return max(1, math.ceil(self.risk * self.n_quantiles - 1e-9))
 
+    def within_support(self, observations: Tensors) -> Tensors:
+        supported = super().within_support(observations)
+        if self.knapsack is None or supported is observations:
+            return supported
+        # The log's habits give way to the budget, which is a promise.
+        way_out = self.knapsack.cheapest(observations) & ~self.knapsack.is_feasible(supported)
+        return {**supported, MASK_KEY: supported[MASK_KEY] | way_out}
+
+    def choose(self, scores: th.Tensor, observations: Tensors) -> th.Tensor:
+        """``[batch, branches]``: the best actions by these scores, among those that the mask and the budget allow."""
+        if self.knapsack is None:
+            return self.branches.greedy(scores, observations.get(MASK_KEY))
+        return self.knapsack(scores, observations)
+
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         values = self.q_net.evaluate(observations)
         scores = values.means(self.tail)
-        choices = self.branches.greedy(scores, self.within_support(observations).get(MASK_KEY))
+        choices = self.choose(scores, self.within_support(observations))
         outputs = {"choices": choices, "q_values": scores / self.reward_scale.factor}
         if quantiles and self.is_distributional:
             outputs["quantiles"] = values.quantiles() / self.reward_scale.factor

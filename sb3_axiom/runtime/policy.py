@@ -13,6 +13,7 @@ from sb3_axiom.checks import check_integer
 from sb3_axiom.files import PathLike, check_format_version
 from sb3_axiom.runtime.frames import FrameStack, State
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Codebook, Leaf, ObservationCodec
+from sb3_axiom.spaces.budget import Budget
 
 ONNX_FORMAT = 1
 #: The entry of the file's metadata that holds ours, as JSON.
@@ -72,6 +73,8 @@ class OnnxPolicy:
         self.frames = FrameStack(self.metadata["frame_stack"]) if self.metadata["frame_stack"] else None
         #: For a model that was made from a log: how that log's columns stand for observations and actions.
         self.codebook = Codebook.from_dict(self.metadata["codebook"]) if "codebook" in self.metadata else None
+        #: The costs and the limit that the file keeps, if it has any.
+        self.budget = Budget(self.metadata["budget"], codec, actions) if "budget" in self.metadata else None
         self._n_stateless = 0
         self._masked: bool = self.metadata["masked"]
         forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
@@ -222,6 +225,8 @@ class OnnxPolicy:
             )
         if self._masked:
             self.action_codec.check_mask(arrays[MASK_KEY])
+        if self.budget:
+            self.budget.check_limit(arrays)
         return arrays, is_batch
 
     def _native(self, action: np.ndarray, parameters: np.ndarray | None = None) -> Any:

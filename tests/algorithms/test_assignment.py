@@ -50,7 +50,8 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
     }
     options |= {"use_sde": True} if "use_sde" in cls.arguments else {}
     options |= {"support": 0.1} if "support" in cls.arguments else {}
-    live = {name: LIVE[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
+    values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][: np.size(env.action_space.sample())], "limit": 3}}
+    live = {name: values[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
     given, assigned = small(cls, **options | live), small(cls, **options)
     for name, value in live.items():
         setattr(assigned, name, value)

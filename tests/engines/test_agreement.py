@@ -43,6 +43,7 @@ SHARED = {
     "policy_kwargs": {"shared_components": True},
 }
 Q_LEARNING = {"branches": {"actions": spaces.MultiDiscrete([4, 1, 2])}, "shared": SHARED, "polyak": {"tau": 0.3}}
+Q_LEARNING["budget"] = {"budget": True}
 CRITICS = {
     "critics": {"policy_kwargs": {"n_critics": 3, "share_features_extractor": True}},
     "residual": {"policy_kwargs": {"residual": True, "value_gain": 3.0}},
@@ -99,6 +100,13 @@ def make(cls, names, engine):
         options |= switch | {"policy_kwargs": options["policy_kwargs"] | switch.get("policy_kwargs", {})}
     kind = Masked if options.pop("masks", False) else Random
     env = kind(options.pop("observations", None), options.pop("actions", actions_of(AxiomDQN if cls is IQL else cls)))
+    if options.get("budget"):
+        sizes = np.atleast_1d(getattr(env.action_space, "nvec", 3))
+        is_any = kind is Masked or options.get("demos")
+        options["budget"] = {
+            "costs": [list(range(n)) for n in sizes],
+            "limit": (sizes - 1).sum() / (1 if is_any else 2),
+        }
     if options.get("demos"):
         env.action_space.seed(0)
         expert = env.legal_action if kind is Masked else env.action_space.sample

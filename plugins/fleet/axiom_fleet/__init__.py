@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from axiom_fleet.bound import bound
 from axiom_fleet.env import BridgeFleetEnv
 from axiom_fleet.fleet import CONDITIONS, COSTS, TRANSITIONS, Fleet
 from axiom_fleet.scoring import Rollouts, Score, roll_out, score
@@ -20,6 +21,7 @@ __all__ = [
     "Rollouts",
     "Score",
     "best_rule",
+    "bound",
     "evaluate_plan",
     "random_return",
     "roll_out",

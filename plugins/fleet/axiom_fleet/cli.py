@@ -23,11 +23,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _report(args: argparse.Namespace) -> None:
     # Imported here, so that --help does not wait for torch.
-    from sb3_axiom.zoo.trained import load_trained
-
     from axiom_fleet.history import read_history
     from axiom_fleet.report import write_report
     from sb3_axiom.zoo.runs import Run
+    from sb3_axiom.zoo.runs.trained import load_trained
 
     run = Run(args.run)
     config = run.experiment.config

@@ -18,7 +18,7 @@ _CELL = 32
 class BridgeFleetEnv(gym.Env[Observation, np.ndarray]):
     """Choose one work for every bridge, every year, for the fleet's weighted health less its weighted cost.
 
-    ``info`` holds the year's ``cost`` and the ``episode_cost`` so far, in k$.
+    ``info`` holds the year's ``cost`` and the ``episode_cost`` so far, in k$. Works beyond the ``cap`` are an error.
 
     :param render_mode: ``"rgb_array"`` or None
     :param fleet_kwargs: The arguments of ``Fleet``
@@ -32,8 +32,11 @@ class BridgeFleetEnv(gym.Env[Observation, np.ndarray]):
         self.fleet = fleet = Fleet(**fleet_kwargs)
         self.action_space = spaces.MultiDiscrete([fleet.n_works] * fleet.n_bridges)
         conditions: spaces.Space = spaces.MultiDiscrete([len(CONDITIONS)] * fleet.n_bridges)
-        with_year: spaces.Space = spaces.Dict(condition=conditions, year=spaces.Box(0, 1, (1,)))
-        self.observation_space = with_year if fleet.observe_year else conditions
+        others = {"year": spaces.Box(0, 1, (1,))} if fleet.observe_year else {}
+        if fleet.caps and fleet.observes_cap:
+            others["cap"] = spaces.Box(0, np.float32(fleet.caps[1]), (1,))
+        self.observation_space = spaces.Dict(condition=conditions, **others) if others else conditions  # type: ignore[arg-type, assignment]
+        self.cap = np.array(np.inf)
         self.condition = np.zeros(fleet.n_bridges, dtype=np.int64)
         self.year = 0
         self._episode_cost = 0.0
@@ -44,24 +47,25 @@ class BridgeFleetEnv(gym.Env[Observation, np.ndarray]):
         if options:
             raise ValueError(f"BridgeFleet takes no reset options, and got {options!r}")
         self.condition = self.fleet.start(self.np_random)
+        self.cap = self.fleet.draw_cap(self.np_random)
         self.year = 0
         self._episode_cost = 0.0
         self._last_work = None
-        return self.fleet.observe(self.condition, self.year), {}
+        return self.fleet.observe(self.condition, self.year, self.cap), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         fleet = self.fleet
         if self.year == fleet.horizon:
             raise gym.error.ResetNeeded("the last year is over; call reset()")
         self._last_work = fleet.checked_works(action, self.condition.shape)
-        self.condition, reward, cost = fleet.advance(self.condition, self._last_work, self.np_random)
+        self.condition, reward, cost = fleet.advance(self.condition, self._last_work, self.np_random, self.cap)
         self.year += 1
         self._episode_cost += float(cost)
         # Without the year, nothing in the observation tells the end: to the agent it is a time limit.
         last = self.year == fleet.horizon
         terminated, truncated = (last, False) if fleet.observe_year else (False, last)
         info = {"cost": float(cost), "episode_cost": self._episode_cost}
-        return fleet.observe(self.condition, self.year), float(reward), terminated, truncated, info
+        return fleet.observe(self.condition, self.year, self.cap), float(reward), terminated, truncated, info
 
     def render(self) -> Any:
         """A square for each bridge in its condition's colour: framed if urban, dotted after paid work."""

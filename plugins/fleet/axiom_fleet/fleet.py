@@ -1,6 +1,8 @@
 """The planning problem as tables. The default figures are those of the public project markov-dqn-v09-quantile."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +41,8 @@ class Fleet:
     :param observe_year: Whether a policy sees the year as well as the conditions
     :param transitions: Probabilities, ``[work, condition, next condition]``, for any number of works
     :param costs: The cost of each work, in k$
+    :param cap: The most that a year's works may cost, in k$. From a pair ``(low, high)`` each episode draws its own, which
+        a policy then sees.
     """
 
     def __init__(
@@ -50,6 +54,7 @@ class Fleet:
         observe_year: bool = False,
         transitions: ArrayLike = TRANSITIONS,
         costs: ArrayLike = COSTS,
+        cap: float | Sequence[float] | None = None,
     ) -> None:
         check_integer("n_urban", n_urban, 0)
         check_integer("n_rural", n_rural, 0)
@@ -72,27 +77,63 @@ class Fleet:
         self.urban = np.arange(self.n_bridges) < n_urban
         self.weights = np.where(self.urban, URBAN_WEIGHT, 1.0)
         self._cumulative = self.transitions.cumsum(-1)
+        self._set_cap(cap)
+
+    def _set_cap(self, cap: Any) -> None:
+        self.observes_cap = np.ndim(cap) > 0
+        #: The lowest and the highest cap.
+        self.caps: tuple[float, float] | None = None
+        if cap is not None:
+            if np.shape(cap) not in ((), (2,)):
+                raise ValueError(f"cap must be a number, or a pair (low, high), not {cap!r}")
+            low, high = cap if self.observes_cap else (cap, cap)
+            check_number("cap", low, self.costs.min() * self.n_bridges, high=1e30)
+            check_number("cap", high, low, high=1e30)
+            self.caps = float(low), float(high)
+
+    def with_cap(self, cap: float | None) -> "Fleet":
+        """The same fleet under one cap, which is observed if this one's is; or under none."""
+        fleet = copy.copy(self)
+        fleet._set_cap((cap, cap) if self.observes_cap and cap is not None else cap)
+        return fleet
+
+    @property
+    def budget(self) -> dict[str, Any] | None:
+        """The ``budget`` that keeps a model within the cap."""
+        return self.caps and {"costs": self.costs.tolist(), "limit": "cap" if self.observes_cap else self.caps[0]}
+
+    def draw_cap(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
+        """An episode's cap, or infinity."""
+        if self.caps is None or not self.observes_cap:
+            return np.full(batch, self.caps[0] if self.caps else np.inf)
+        return np.asarray(rng.uniform(*self.caps, batch), np.float32)
 
     def start(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
         """Draw the first year's conditions."""
         return rng.choice(len(CONDITIONS), size=(*batch, self.n_bridges), p=START)
 
     def advance(
-        self, condition: np.ndarray, work: np.ndarray, rng: np.random.Generator
+        self, condition: np.ndarray, work: np.ndarray, rng: np.random.Generator, cap: ArrayLike = np.inf
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Draw one year: each bridge's next condition, the fleet's reward and its cost in k$."""
+        cost = self.costs[work].sum(-1)
+        if np.any(excess := (cost - np.asarray(cap, float) * (1 + 1e-12)).clip(0)):
+            raise ValueError(
+                f"the year's works cost {np.max(excess):,.2f} k$ more than the cap; give the model budget=fleet.budget"
+            )
         draw = rng.random(condition.shape)
         to_good, to_good_or_fair = self._cumulative[work, condition, 0], self._cumulative[work, condition, 1]
         following = (draw >= to_good).astype(np.int64) + (draw >= to_good_or_fair)
-        cost = self.costs[work].sum(-1)
         return following, HEALTH[condition, following] @ self.weights - self.cost_weight * cost, cost
 
-    def observe(self, condition: np.ndarray, year: int) -> Observation:
-        """What a policy sees after ``year`` years."""
-        if not self.observe_year:
-            return condition.copy()
-        share = np.full((*condition.shape[:-1], 1), year / self.horizon, dtype=np.float32)
-        return {"condition": condition.copy(), "year": share}
+    def observe(self, condition: np.ndarray, year: int, cap: ArrayLike | None = None) -> Observation:
+        """What a policy sees after ``year`` years. ``cap`` is each episode's, and by default the highest."""
+        shape, seen = (*condition.shape[:-1], 1), {"condition": condition.copy()}
+        if self.observe_year:
+            seen["year"] = np.full(shape, year / self.horizon, dtype=np.float32)
+        if self.caps and self.observes_cap:
+            seen["cap"] = np.full(shape, np.expand_dims(self.caps[1] if cap is None else cap, -1), dtype=np.float32)
+        return seen if len(seen) > 1 else seen["condition"]
 
     def checked_works(self, action: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
         """``action`` as an array, refusing all but one known work for each bridge."""

@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 import pandas as pd
-from sb3_axiom.zoo.curves import curve
 from stable_baselines3.common.callbacks import BaseCallback
 
 from axiom_fleet.scoring import score
 from sb3_axiom.checks import check_integer
+from sb3_axiom.zoo.plots.curves import curve
 from sb3_axiom.zoo.runs import Run
 
 EXPECTED_RETURN = "fleet/expected_return"

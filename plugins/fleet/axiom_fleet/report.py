@@ -1,6 +1,5 @@
-"""The planner's report: four pictures of a policy beside the optimum."""
+"""The planner's report: pictures of a policy beside the optimum."""
 
-import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from axiom_fleet.bound import bound
+from axiom_fleet.caps import returns_by_cap
 from axiom_fleet.env import COLOURS
 from axiom_fleet.fleet import CONDITIONS, Fleet
 from axiom_fleet.scoring import Policy, Rollouts, roll_out
@@ -19,7 +20,7 @@ from sb3_axiom.checks import check_number
 from sb3_axiom.files import PathLike, atomic_write
 
 POLICY: dict[str, Any] = {"color": "#0072b2", "label": "this policy"}
-OPTIMUM: dict[str, Any] = {"color": "black", "linestyle": "--", "label": "optimum"}
+OPTIMUM: dict[str, Any] = {"color": "black", "linestyle": "--", "label": "uncapped optimum"}
 GREEDY: dict[str, Any] = POLICY | {"label": "greedy", "marker": "."}
 RISK_COLOUR = "#d55e00"
 
@@ -35,23 +36,30 @@ def write_report(
 ) -> dict[str, float]:
     """Write ``learning.png``, ``works.png``, ``years.png`` and ``returns.png``, and return the main figures.
 
+    Under a cap there is ``caps.png`` too. With a range of caps, the others are for its middle.
+
     :param policy: Anything with SB3's ``predict``. If it has ``quantiles``, its own forecast is drawn too.
     :param history: What ``read_history`` gives. Without it there is no ``learning.png``.
     :param risk: The share of worst outcomes for VaR and CVaR
     """
     check_number("risk", risk, high=1, above=True)
+    by_cap, cap = None, fleet.caps and sum(fleet.caps) / 2
+    if cap is not None:
+        by_cap, fleet = returns_by_cap(policy, fleet, min(n_episodes, 500), seed), fleet.with_cap(cap)
     played = roll_out(policy, fleet, n_episodes, seed)
-    fleet_with_year = copy.copy(fleet)
+    fleet_with_year = fleet.with_cap(None)
     fleet_with_year.observe_year = True
     optimal = roll_out(solve(fleet), fleet_with_year, n_episodes, seed)
     forecast = forecast_returns(policy, fleet, seed) if hasattr(policy, "quantiles") else None
     figures = {
         "works": plot_works(fleet, played, optimal),
-        "years": plot_years(played, optimal),
+        "years": plot_years(played, optimal, cap),
         "returns": plot_returns(played, optimal, forecast, risk),
     }
     if history is not None:
         figures["learning"] = plot_learning(fleet, history)
+    if by_cap is not None:
+        figures["caps"] = plot_caps(by_cap, played.score.optimum)
     for name, figure in figures.items():
         with atomic_write(Path(folder) / f"{name}.png") as file:
             figure.savefig(file, format="png", dpi=110)
@@ -60,6 +68,11 @@ def write_report(
         "expected return": played.score.mean,
         "standard error": played.score.standard_error,
         "optimum": played.score.optimum,
+        **(
+            {}
+            if cap is None
+            else {"cap, k$": cap, "bound": bound(fleet), "dearest year, k$": float(played.costs.max())}
+        ),
         "mean total cost, k$": float(played.costs.sum(1).mean()),
         f"VaR {100 * risk:g}%": var,
         f"CVaR {100 * risk:g}%": cvar,
@@ -100,7 +113,7 @@ def plot_learning(fleet: Fleet, history: pd.DataFrame) -> Figure:
     optimum, rule, greedy = solve(fleet).mean, best_rule(fleet).mean, history["expected_return"].dropna()
     _curve(returns, history["reward"], color="grey", label="while exploring")
     _curve(returns, greedy, **GREEDY)
-    returns.axhline(optimum, **OPTIMUM | {"label": f"optimum, {optimum:,.0f}"})
+    returns.axhline(optimum, **OPTIMUM | {"label": f"uncapped optimum, {optimum:,.0f}"})
     returns.set_ylabel("return of an episode")
     returns.legend()
     _curve(shortfall, optimum - greedy, **GREEDY)
@@ -146,7 +159,7 @@ def plot_works(fleet: Fleet, played: Rollouts, optimal: Rollouts) -> Figure:
     return figure
 
 
-def plot_years(played: Rollouts, optimal: Rollouts) -> Figure:
+def plot_years(played: Rollouts, optimal: Rollouts, cap: float | None = None) -> Figure:
     """Cost and condition in each year."""
     figure, axes = _figure("Year by year", 1, 2)
     cost, condition = axes[0]
@@ -155,6 +168,9 @@ def plot_years(played: Rollouts, optimal: Rollouts) -> Figure:
     cost.plot(years, played.costs.mean(0) / 1000, **POLICY)
     cost.fill_between(years, low, high, color=POLICY["color"], alpha=0.2, label="9 episodes in 10")
     cost.plot(years, optimal.costs.mean(0) / 1000, **OPTIMUM)
+    if cap is not None:
+        cost.plot(years, played.costs.max(0) / 1000, ".", color=POLICY["color"], label="dearest episode")
+        cost.axhline(cap / 1000, color=RISK_COLOUR, label="cap")
     cost.set(ylabel="cost, M$", ylim=(0, None))
     shares, optimal_shares = (_shares(rollouts.counts.sum((1, 3))) for rollouts in (played, optimal))
     for index, name in enumerate(CONDITIONS):
@@ -167,6 +183,18 @@ def plot_years(played: Rollouts, optimal: Rollouts) -> Figure:
         ax.set_xlabel("year")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.legend(ncols=2)
+    return figure
+
+
+def plot_caps(by_cap: pd.DataFrame, optimum: float) -> Figure:
+    """:param by_cap: From ``returns_by_cap``."""
+    figure, axes = _figure("Return against the size of the cap", 1, 1)
+    ax, caps = axes[0, 0], by_cap.index / 1000
+    ax.axhline(optimum, **OPTIMUM)
+    ax.plot(caps, by_cap["bound"], color=RISK_COLOUR, marker=".", label="bound")
+    ax.errorbar(caps, by_cap["mean"], 2 * by_cap["standard_error"], marker="o", **POLICY)
+    ax.set(xlabel="cap for each year, M$", ylabel="expected return", xlim=(0, None))
+    ax.legend()
     return figure
 
 

@@ -19,7 +19,7 @@ class Policy(Protocol):
 
 
 class Score(NamedTuple):
-    """An estimate of a policy's expected return, beside the exact optimum."""
+    """An estimate of a policy's expected return, beside the exact optimum with no cap."""
 
     mean: float
     standard_error: float
@@ -60,14 +60,14 @@ def roll_out(policy: Policy, fleet: Fleet, n_episodes: int = 5000, seed: int = 0
     counts = np.zeros((fleet.horizon, 2, len(CONDITIONS), fleet.n_works), dtype=np.int64)
     n_batches = min(n_episodes, math.ceil(n_episodes * fleet.n_bridges / _BRIDGES_AT_ONCE))
     for episodes in np.array_split(np.arange(n_episodes), n_batches):
-        condition = fleet.start(rng, len(episodes))
+        condition, cap = fleet.start(rng, len(episodes)), fleet.draw_cap(rng, len(episodes))
         for year in range(fleet.horizon):
-            action, _ = policy.predict(fleet.observe(condition, year), deterministic=True)
+            action, _ = policy.predict(fleet.observe(condition, year, cap), deterministic=True)
             work = fleet.checked_works(action, condition.shape)
             shortfalls[episodes] -= advantages[year, bridges, work, condition].sum(-1)
             cells = (~fleet.urban * len(CONDITIONS) + condition) * fleet.n_works + work
             counts[year] += np.bincount(cells.ravel(), minlength=counts[year].size).reshape(counts[year].shape)
-            condition, reward, costs[episodes, year] = fleet.advance(condition, work, rng)
+            condition, reward, costs[episodes, year] = fleet.advance(condition, work, rng, cap)
             returns[episodes] += reward
 
     # A policy's expected return is the optimum plus the expected sum of the optimal advantages of its actions (Kakade

@@ -1,4 +1,4 @@
-"""Exact answers by dynamic programming. The bridges share no budget, so each is a small problem of its own."""
+"""Exact answers by dynamic programming. With no cap, each bridge is a small problem of its own."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -23,12 +23,13 @@ class Plan:
     def predict(self, observation: Observation, deterministic: bool = True) -> tuple[np.ndarray, None]:
         """Act as an SB3 model does. A plan draws nothing at random, whatever ``deterministic`` says."""
         horizon, n_bridges, _ = self.works.shape
-        if isinstance(observation, dict):
+        if isinstance(observation, dict) and "year" in observation:
             year = np.minimum(np.rint(observation["year"] * horizon).astype(int), horizon - 1)
             return self.works[year, np.arange(n_bridges), observation["condition"]], None
         if np.any(self.works != self.works[0]):
             raise ValueError("this plan changes with the year; make the fleet with observe_year=True")
-        return self.works[0, np.arange(n_bridges), observation], None
+        condition = observation["condition"] if isinstance(observation, dict) else observation
+        return self.works[0, np.arange(n_bridges), condition], None
 
 
 def _rewards(fleet: Fleet) -> np.ndarray:
@@ -70,7 +71,7 @@ def evaluate_plan(fleet: Fleet, works: ArrayLike) -> Plan:
 
 
 def solve(fleet: Fleet) -> Plan:
-    """The optimum. To follow it, a policy needs the year."""
+    """The optimum with no cap. To follow it, a policy needs the year."""
     return evaluate_plan(fleet, optimal_q_values(fleet).argmax(2))
 
 

@@ -5,12 +5,12 @@ from axiom_fleet.cli import main
 from axiom_fleet.history import ScoreCallback, read_history
 from axiom_fleet.report import forecast_returns, plot_returns, plot_works, tail_risk
 from matplotlib.image import imread
-from sb3_axiom.zoo.experiment import Experiment
-from sb3_axiom.zoo.history import History
 from stable_baselines3 import A2C
 from stable_baselines3.common.logger import Logger
 
+from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo.runs.history import History
 
 SMALL = {"n_urban": 1, "n_rural": 2, "horizon": 5}
 

@@ -1,0 +1,56 @@
+"""Keeping the summed cost of an action within a limit."""
+
+from collections.abc import Collection
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_axiom.algorithms.choices import ChoiceAlgorithm
+from sb3_axiom.envs.normalization import observation_moments
+from sb3_axiom.learner.config import argument
+from sb3_axiom.policies import QPolicy
+from sb3_axiom.spaces.budget import Budget, Terms
+
+
+class BudgetedAlgorithm(ChoiceAlgorithm):
+    """
+    :param budget: ``dict(costs=..., limit=...)``. No action costs more than the limit: not in training, from ``predict``
+        or from an exported file. ``costs`` has a number for each action, in one list for all branches or in a list for
+        each. ``limit`` is a number, or the key of the observation that holds one. It may be replaced on a trained model.
+    """
+
+    budget: dict[str, Any] | None = argument(None, then=lambda model: model.policy.set_budget(model.budget))
+
+    policy: QPolicy
+
+    def _check_arguments(self, given: Collection[str]) -> None:
+        super()._check_arguments(given)
+        if self.budget is not None and ("budget" in given or not isinstance(self.budget, Terms)):
+            vars(self)["budget"] = terms = Terms(self.budget)
+            if self._is_built:
+                Budget(terms, self.policy.observation_codec, self.policy.action_codec)
+                self._check_limit_is_raw(self.env)
+
+    def _check_limit_is_raw(self, env: VecEnv | None) -> None:
+        normalizer = None if env is None else unwrap_vec_normalize(env)
+        keys = [] if normalizer is None or self.budget is None else list(observation_moments(normalizer))
+        if self.budget is not None and (key := self.budget["limit"]) in keys:
+            keys.remove(key)
+            fix = f"norm_obs_keys={keys}" if keys else "norm_obs=False"
+            raise ValueError(f"VecNormalize would normalise {key!r}, which is the budget's limit; give it {fix}")
+
+    def _attach(self, env: VecEnv) -> None:
+        self._check_limit_is_raw(env)
+        super()._attach(env)
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return super()._policy_arguments() | ({} if self.budget is None else {"budget": self.budget})
+
+    def _encoded(self, source: Any, name: str) -> Any:
+        steps = super()._encoded(source, name)
+        if name == "demos" and self.policy.knapsack is not None:
+            advice = (
+                "; leave those out, or give them to add_transitions(), which learns from steps without imitating them"
+            )
+            self.policy.knapsack.budget.check_spending(steps.actions, steps.observations, "a demonstration", advice)
+        return steps

@@ -1,0 +1,138 @@
+"""One action for each branch, with the best summed value whose summed cost is within a limit."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.spaces import MASK_KEY
+from sb3_axiom.spaces.budget import UNIT_BITS, Budget
+
+#: Each round halves the range of the price's logarithm, which starts at 64 octaves.
+ROUNDS = 20
+_LARGEST_VALUE, _SMALLEST_SPAN = 1e30, 1e-30
+#: More units than any action costs, with all its costs rounded up.
+_AMPLE = 3 * 2 ** (UNIT_BITS - 1)
+
+
+class Knapsack(nn.Module):
+    """Lagrangian relaxation (Everett 1963): at a price for each unit of cost, every branch chooses for itself.
+
+    It loses at most one branch's gain against the exact optimum. Whatever the values are, and however floats are rounded,
+    the limit is kept: an allowance is taken only after its sum, in integers, has been seen to fit.
+
+    Tables are ``[rows, widest, branches]``, so that the many branches lie side by side.
+    """
+
+    columns: th.Tensor
+    exists: th.Tensor
+    units: th.Tensor
+    table: th.Tensor
+    dearest: th.Tensor
+    numbers: th.Tensor
+
+    def __init__(self, budget: Budget, branches: Branches) -> None:
+        super().__init__()
+        self.budget, self.branches = budget, branches
+        self.key, self.units_in_one = budget.key, budget.units_in_one
+        self.limit = 0 if budget.key else int(min(budget.limits({})[0] * budget.units_in_one, _AMPLE))
+        self.shape = (branches.widest, branches.n_branches)
+        columns = branches.padded.cpu().numpy().reshape(self.shape[::-1]).T
+        exists = ~branches.is_padding.cpu().numpy().T
+        table = np.where(exists, budget.units[columns], 0)
+        tables = {"columns": columns.ravel(), "exists": exists, "units": budget.units, "table": table}
+        tables |= {"dearest": table.max(axis=0), "numbers": np.arange(branches.n_branches)}
+        for name, values in tables.items():
+            self.register_buffer(name, th.from_numpy(values.copy()), persistent=False)
+
+    def _tabled(self, values: th.Tensor) -> th.Tensor:
+        return values.flatten(1).index_select(1, self.columns).reshape(-1, *self.shape)
+
+    def _least(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor]:
+        """Which actions are legal, and each branch's least cost."""
+        mask = observations.get(MASK_KEY)
+        legal = self.exists[None] if mask is None else (self._tabled(mask.float()) > 0) & self.exists
+        return legal, th.where(legal, self.table, self.dearest).amin(dim=1)
+
+    def _room(self, least: th.Tensor, observations: Tensors) -> th.Tensor:
+        """``[rows, 1]``: what the limit leaves beyond those costs."""
+        if self.key is None:
+            return self.limit - _total(least)
+        limit = observations[self.key].reshape(-1, 1).float() * self.units_in_one
+        limit = th.where(limit >= 0, limit.clamp(max=_AMPLE), -1.0)  # NaN is never enough.
+        return limit.to(th.int32) - _total(least)
+
+    def is_feasible(self, observations: Tensors) -> th.Tensor:
+        """``[rows, 1]``, or ``[1, 1]`` for all: whether the cheapest legal actions are within the limit."""
+        return self._room(self._least(observations)[1], observations) >= 0
+
+    def _within(self, allowance: th.Tensor, observations: Tensors) -> th.Tensor:
+        """``[rows, actions]``: the legal actions that cost no more than their branch's allowance."""
+        fits, mask = self.units <= allowance.index_select(1, self.branches.owners), observations.get(MASK_KEY)
+        return fits if mask is None else fits & mask.bool().flatten(1)
+
+    def cheapest(self, observations: Tensors) -> th.Tensor:
+        """A mask of each branch's cheapest legal actions."""
+        return self._within(self._least(observations)[1], observations)
+
+    def affordable(self, values: th.Tensor, observations: Tensors) -> th.Tensor:
+        """A mask under which any choice keeps the limit, and the greedy one on these ``[rows, actions]`` values is good.
+
+        Where the limit cannot be kept, it is that of the cheapest legal actions.
+        """
+        legal, least = self._least(observations)
+        extra, room = self.table - least[:, None], self._room(least, observations)
+        room = th.where(room < 0, th.zeros_like(room), room)
+        is_open, values = legal & (extra <= room[:, None]), self._tabled(_finite(values))
+        best = th.where(is_open, values, -_LARGEST_VALUE).amax(dim=1, keepdim=True)
+        regrets = th.where(is_open, best - values, 0.0)
+        span = regrets.amax(dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_SPAN)
+        regrets = th.where(is_open, regrets / span, _LARGEST_VALUE)
+        spent = self._topped_up(self._priced(regrets, extra, room), regrets, extra, room)
+        return self._within(least + spent, observations)
+
+    def forward(self, values: th.Tensor, observations: Tensors) -> th.Tensor:
+        """``[rows, branches]``: the choices."""
+        return self.branches.greedy(_finite(values), self.affordable(values, observations))
+
+    def _priced(self, regrets: th.Tensor, extra: th.Tensor, room: th.Tensor) -> th.Tensor:
+        """``[rows, branches]``: what each spends at the lowest price that keeps the limit, or at the next lower one."""
+        # No regret is above 1, so at a price of 2 nothing is spent.
+        price, weights = th.full_like(regrets[:, :1, :1], 2.0), extra.float()
+        spent = wished = th.zeros_like(regrets[:, 0], dtype=th.int32)
+        for n in range(ROUNDS):
+            lower = price * 2 ** (-32 / 2**n)
+            burdens = regrets + lower * weights
+            demand = th.where(burdens <= burdens.amin(dim=1, keepdim=True), extra, self.dearest).amin(dim=1)
+            fits = _total(demand) <= room
+            price = th.where(fits[:, None], lower, price)
+            spent, wished = th.where(fits, demand, spent), th.where(fits, wished, demand)
+        # Like components change their minds at the same price. As many as the limit allows get their wish.
+        more = th.maximum(wished, spent) - spent
+        return th.where(more.cumsum(dim=1, dtype=th.int32) <= room - _total(spent), spent + more, spent)
+
+    def _topped_up(self, spent: th.Tensor, regrets: th.Tensor, extra: th.Tensor, room: th.Tensor) -> th.Tensor:
+        """What is left goes to the branch that gains most from it."""
+        raised = spent + (room - _total(spent))
+        before, after = (th.where(extra <= x[:, None], regrets, _LARGEST_VALUE).amin(dim=1) for x in (spent, raised))
+        return th.where((before - after).argmax(dim=1, keepdim=True) == self.numbers, raised, spent)
+
+    def trimmed(self, choices: th.Tensor, luck: th.Tensor, observations: Tensors) -> th.Tensor:
+        """Legal choices as they are if they keep the limit. Otherwise the unluckiest fall back on their cheapest action.
+
+        :param luck: ``[rows, branches]``, in [0, 1).
+        """
+        worth = (self.units.float() + 1) * (1 + luck).index_select(1, self.branches.owners)
+        is_chosen = self.branches.one_hot(choices) > 0
+        open_to = {**observations, MASK_KEY: is_chosen | self.cheapest(observations)}
+        return self(th.where(is_chosen, worth, 0.0), open_to)
+
+
+def _total(units: th.Tensor) -> th.Tensor:
+    return units.sum(dim=1, keepdim=True, dtype=th.int32)
+
+
+def _finite(values: th.Tensor) -> th.Tensor:
+    """Even a network that has diverged must keep the limit."""
+    return th.where(values.abs() < _LARGEST_VALUE, values, 0.0).float()
