@@ -164,7 +164,9 @@ def interrupt():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (late, buffer, frames, peak, start, fleet, budget, interrupt)}
+    benchmarks = {
+        function.__name__: function for function in (late, buffer, frames, peak, start, fleet, budget, interrupt)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     th.set_num_threads(1)

@@ -17,11 +17,17 @@ class BudgetedAlgorithm(ChoiceAlgorithm):
     :param budget: ``dict(costs=..., limit=...)``. No action costs more than the limit: not in training, from ``predict``
         or from an exported file. ``costs`` has a number for each action, in one list for all branches or in a list for
         each. ``limit`` is a number, or the key of the observation that holds one. It may be replaced on a trained model.
+        It turns ``dueling`` off, unless that is given.
     """
 
     budget: dict[str, Any] | None = argument(None, then=lambda model: model.policy.set_budget(model.budget))
 
     policy: QPolicy
+
+    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        # Under a budget most branches do nothing. The mean of the advantages would put each sample's error, once for
+        # every such branch, on the rare actions too, and drown what little is seen of them.
+        return super()._adapted_defaults(given) | ({} if self.budget is None else {"dueling": False})
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)

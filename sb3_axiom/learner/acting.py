@@ -37,7 +37,11 @@ class Acting:
 
     def trimmed(self, rows: np.ndarray, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
         """As ``once``, from any thread."""
-        return self.trimmer(observations, rows, rng.random(rows.shape, np.float32))["rows"] if self.trimmer else rows
+        return (
+            self.trimmer(observations, rows, rng.random((len(rows), 1 + rows.shape[1]), np.float32))["rows"]
+            if self.trimmer
+            else rows
+        )
 
     def room_for_noise(self, observations: Arrays) -> Arrays:
         return self.noise_layout.for_acting(len(next(iter(observations.values()))), self.model.acting_noise())
@@ -64,7 +68,7 @@ class Station:
         self._before, self._run = Chain(redrawing(noise, rng)), acting.engine.bind(self._inputs, noise)
         self._after = Chain([randomizing(self._rows, self._epsilon, codec, self._mask, rng)])
         self._replay: Replay | None = None
-        self._luck, self._rng = np.zeros_like(self._rows), rng
+        self._luck, self._rng = np.zeros((len(self._rows), 1 + codec.width), np.float32), rng
         self._trim = acting.trimmer and acting.trimmer.bind(self._inputs, self._rows, self._luck)
 
     def _take(self, observations: Arrays, epsilon: float) -> None:

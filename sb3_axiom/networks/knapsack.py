@@ -82,15 +82,17 @@ class Knapsack(nn.Module):
         Where the limit cannot be kept, it is that of the cheapest legal actions.
         """
         legal, least = self._least(observations)
-        extra, room = self.table - least[:, None], self._room(least, observations)
-        room = th.where(room < 0, th.zeros_like(room), room)
+        return self._within(least + self._spent(values, legal, least, self._room(least, observations)), observations)
+
+    def _spent(self, values: th.Tensor, legal: th.Tensor, least: th.Tensor, room: th.Tensor) -> th.Tensor:
+        """``[rows, branches]``: what each may spend beyond its least."""
+        extra, room = self.table - least[:, None], th.where(room < 0, th.zeros_like(room), room)
         is_open, values = legal & (extra <= room[:, None]), self._tabled(_finite(values))
         best = th.where(is_open, values, -_LARGEST_VALUE).amax(dim=1, keepdim=True)
         regrets = th.where(is_open, best - values, 0.0)
         span = regrets.amax(dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_SPAN)
         regrets = th.where(is_open, regrets / span, _LARGEST_VALUE)
-        spent = self._topped_up(self._priced(regrets, extra, room), regrets, extra, room)
-        return self._within(least + spent, observations)
+        return self._topped_up(self._priced(regrets, extra, room), regrets, extra, room)
 
     def forward(self, values: th.Tensor, observations: Tensors) -> th.Tensor:
         """``[rows, branches]``: the choices."""
@@ -121,12 +123,21 @@ class Knapsack(nn.Module):
     def trimmed(self, choices: th.Tensor, luck: th.Tensor, observations: Tensors) -> th.Tensor:
         """Legal choices as they are if they keep the limit. Otherwise the unluckiest fall back on their cheapest action.
 
-        :param luck: ``[rows, branches]``, in [0, 1).
+        Half of those that must be cut are cut further, at random. If every step spent the whole limit, nothing would tell
+        what spending is worth, and the values could put any price on it.
+
+        :param luck: ``[rows, 1 + branches]``, in [0, 1).
         """
-        worth = (self.units.float() + 1) * (1 + luck).index_select(1, self.branches.owners)
         is_chosen = self.branches.one_hot(choices) > 0
-        open_to = {**observations, MASK_KEY: is_chosen | self.cheapest(observations)}
-        return self(th.where(is_chosen, worth, 0.0), open_to)
+        narrowed = {**observations, MASK_KEY: is_chosen | self.cheapest(observations)}
+        legal, least = self._least(narrowed)
+        room = self._room(least, observations)
+        is_cut = (self._room(self.units * is_chosen, observations) < 0) & (luck[:, :1] < 0.5)
+        room = th.where(is_cut, th.minimum(room, (2 * luck[:, :1] * room.float()).to(th.int32)), room)
+        worth = th.where(
+            is_chosen, (self.units.float() + 1) * (1 + luck[:, 1:]).index_select(1, self.branches.owners), 0.0
+        )
+        return self.branches.greedy(worth, self._within(least + self._spent(worth, legal, least, room), narrowed))
 
 
 def _total(units: th.Tensor) -> th.Tensor:

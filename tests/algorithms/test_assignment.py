@@ -49,7 +49,7 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
         "demos": record_demos(env, lambda _: env.action_space.sample(), 2, seed=0),
     }
     options |= {"use_sde": True} if "use_sde" in cls.arguments else {}
-    options |= {"support": 0.1} if "support" in cls.arguments else {}
+    options |= {"support": 0.1, "dueling": True} if "support" in cls.arguments else {}
     values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][: np.size(env.action_space.sample())], "limit": 3}}
     live = {name: values[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
     given, assigned = small(cls, **options | live), small(cls, **options)
