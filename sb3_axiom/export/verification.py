@@ -89,12 +89,13 @@ def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: f
         raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
     chosen = (rows[:, : codec.n_branches].astype(np.int64) + codec.offsets[:-1] for rows in (got, expected))
     ours, theirs = (np.take_along_axis(scores, columns, 1) for columns in chosen)
+    gaps = np.abs(ours - theirs)
     if budget := graph.contract.budget:
-        # Which of two like components is served is a tie as well, and rounding may decide it.
         budget.check_spending(got, batch, "the exported network", ", so no file was written")
+        # Rounding may decide which branch is the last to be served, so only the sums need agree, within one's gain.
         gains = np.maximum.reduceat(scores, codec.offsets[:-1], 1) - np.minimum.reduceat(scores, codec.offsets[:-1], 1)
-        ours, theirs = (np.abs(ours.sum(axis=1) - theirs.sum(axis=1)) - gains.max(axis=1)).clip(0), 0
-    if (np.abs(ours - theirs) > TOLERANCE * np.abs(scores).max()).any():  # Anything closer is a tie.
+        gaps = np.abs((ours - theirs).sum(axis=1)) - gains.max(axis=1)
+    if (gaps > TOLERANCE * np.abs(scores).max()).any():  # Anything closer is a tie.
         raise _disagreement("chooses other actions than predict")
 
 

@@ -22,7 +22,7 @@ class Acting:
         self.engine = make_engine(self._explore, model.policy.device, engine, model.verbose)
         self.budget = None if model.policy.knapsack is None else model.policy.knapsack.budget
         #: What brings explored actions within the budget, where there is one.
-        self.trimmer = self.budget and make_engine(self._trim, model.policy.device, engine, model.verbose)
+        self.trimmer = make_engine(self._trim, model.policy.device, engine, model.verbose) if self.budget else None
 
     def _explore(self, observations: Tensors, noise: Tensors) -> Tensors:
         with th.no_grad(), self.noise_layout.applied(noise):
@@ -69,7 +69,7 @@ class Station:
         self._after = Chain([randomizing(self._rows, self._epsilon, codec, self._mask, rng)])
         self._replay: Replay | None = None
         self._luck, self._rng = np.zeros((len(self._rows), 1 + codec.width), np.float32), rng
-        self._trim = acting.trimmer and acting.trimmer.bind(self._inputs, self._rows, self._luck)
+        self._trim = acting.trimmer.bind(self._inputs, self._rows, self._luck) if acting.trimmer else None
 
     def _take(self, observations: Arrays, epsilon: float) -> None:
         for key, values in self._inputs.items():

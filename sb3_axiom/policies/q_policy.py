@@ -86,7 +86,7 @@ class QPolicy(AxiomPolicy):
 
     def set_budget(self, terms: Mapping[str, Any] | None) -> None:
         budget = None if terms is None else Budget(terms, self.observation_codec, self.action_codec)
-        self.budget, self.knapsack = terms, budget and Knapsack(budget, self.branches).to(self.device)
+        self.budget, self.knapsack = terms, None if budget is None else Knapsack(budget, self.branches).to(self.device)
 
     def _default_arch(self) -> tuple[list[int], list[int]]:
         if self.shared_components:

@@ -9,7 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomTD3, Loss, argument, checks, record_demos
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomTD3, Loss, argument, checks, record_demos
 from tests.envs import ALGORITHMS, CHOOSERS, Random, actions_of, box, small, weights
 
 #: For each argument that may be assigned, a value that no class has by default.
@@ -51,6 +51,7 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
     options |= {"use_sde": True} if "use_sde" in cls.arguments else {}
     options |= {"support": 0.1, "dueling": True} if "support" in cls.arguments else {}
     values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][: np.size(env.action_space.sample())], "limit": 3}}
+    values |= {"pessimism": 1.0} if cls is AxiomDDPG else {}  # It has one critic.
     live = {name: values[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
     given, assigned = small(cls, **options | live), small(cls, **options)
     for name, value in live.items():

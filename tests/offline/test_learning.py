@@ -108,7 +108,7 @@ def test_support_is_one_more_mask_in_the_model_and_in_its_files(cls, tmp_path):
 def test_the_actor_is_pulled_towards_every_row_of_the_log(cls):
     model = cls.from_logs("MlpPolicy", dial_log(50, 0.1), bc_weight=3.0, **SMALL)
     batch = model.replay_buffer.draw(16, model.rng)[0].map(th.as_tensor)._replace(noise={"action": th.zeros(16, 1)})
-    error = (model.actor(batch.observations) - batch.parameters).square().mean()
+    error = (model.actor.preactivations(batch.observations).tanh() - batch.parameters).square().mean()
     assert model.actor_loss(batch).metrics["bc_loss"].item() == pytest.approx(3 * error.item())
 
 

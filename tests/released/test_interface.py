@@ -12,7 +12,16 @@ from tests.released.cases import ALGORITHMS, FOLDER
 
 RELEASED = json.loads((FOLDER / "interface.json").read_text())
 #: The defaults that have moved, each on the evidence in docs/benchmarks.md. A saved model keeps its own.
+CONTINUOUS = {
+    "learning_rate=0.001": "schedule 0.003 0.00165 0.0003",
+    "learning_starts=100": "1000",
+    "batch_size=256": "128",
+    "tau=0.005": "0.05",
+    "n_steps=1": "2",
+}
 MOVED = {
+    "AxiomTD3": CONTINUOUS,
+    "AxiomDDPG": CONTINUOUS,
     "AxiomDQN": {"exploration_fraction=0.1": "0.4", "exploration_final_eps=0.05": "0.01"},
     "AxiomQRDQN": {
         "learning_rate=schedule 0.0005 0.000275 5e-05": "schedule 0.001 0.000525 5e-05",
