@@ -1,15 +1,16 @@
 """The study behind the defaults of AxiomDQN and AxiomQRDQN: one change at a time, on tasks that are cheap.
 
-    python benchmarks/discrete.py                                    # the table, from discrete.jsonl
-    python benchmarks/discrete.py dqn "dqn, 1 step" --tasks Taxi     # first run what is missing of these cells
+    python benchmarks/discrete.py                                       # the table, from discrete.jsonl
+    python benchmarks/discrete.py "dqn, ε 0.1 to 0.05" --tasks Taxi     # first run what is missing of these cells
 
-Choices are made on seeds from 100 up, and the figures for the chosen defaults come from seeds below 100. Each run has one
-thread, and adds a line to discrete.jsonl when it ends. LunarLander needs ``pip install "gymnasium[box2d]"``.
+The choices were made on seeds from 100 up, and the table is from others. Each run has one thread, and
+adds a line to discrete.jsonl when it ends. LunarLander needs ``pip install "gymnasium[box2d]"``.
 """
 
 import argparse
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -20,6 +21,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from learning import cpu, greedy_return
+from report import table
 from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.utils import LinearSchedule
 
@@ -74,39 +76,21 @@ TASKS = {
 
 # Spelled out, so that a variant means the same when a default moves. A pair is a falling rate.
 DQN = {"learning_rate": (1e-3, 5e-5), "n_steps": 3, "target_update_interval": 150, "noisy": False}
-DQN |= {"exploration_fraction": 0.1, "exploration_final_eps": 0.05}
+DQN |= {"exploration_fraction": 0.4, "exploration_final_eps": 0.01}
 DQN |= {"net_arch": [128], "head_arch": [64], "layer_norm": True}
 QRDQN = DQN | {"n_quantiles": 32}
-NOISY = {"noisy": True}
-NO_EPSILON = NOISY | {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+NO_EPSILON = {"noisy": True, "exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
 LARGE = {"net_arch": [256], "head_arch": [128], "layer_norm": False, "n_quantiles": 200}
-#: A sixth of the cost on Taxi, for a first look at many changes.
-LIGHT = DQN | {"net_arch": [64], "head_arch": [32], "train_freq": 4, "learning_rate": (2e-3, 5e-5)}
-LONG = {"exploration_fraction": 0.5}
-LONG_LOW = {"exploration_fraction": 0.5, "exploration_final_eps": 0.01}
-MIDDLE = {"exploration_fraction": 0.3, "exploration_final_eps": 0.01}
+#: The first of each class is its defaults.
 VARIANTS = {
-    "light": LIGHT,
-    "light, long ε": LIGHT | LONG,
-    "light, 1 step": LIGHT | {"n_steps": 1},
-    "light, long ε, 1 step": LIGHT | LONG | {"n_steps": 1},
-    "light, no dueling": LIGHT | {"dueling": False, "net_arch": [64, 64], "head_arch": []},
-    "light, noisy": LIGHT | NOISY,
-    "light, slow targets": LIGHT | {"target_update_interval": 1000},
-    "dqn": DQN,
-    "dqn, ε 0.4 to 0.01": DQN | LONG_LOW | {"exploration_fraction": 0.4},
-    "qrdqn, ε 0.4 to 0.01": QRDQN | LONG_LOW | {"exploration_fraction": 0.4},
-    "dqn, ε 0.5 to 0.01": DQN | LONG_LOW,
-    "qrdqn, ε 0.5 to 0.01": QRDQN | LONG_LOW,
-    "dqn, ε 0.3 to 0.01": DQN | MIDDLE,
-    "light, ε 0.3 to 0.01": LIGHT | MIDDLE,
-    "qrdqn, ε 0.3 to 0.01": QRDQN | MIDDLE,
-    "dqn, long ε": DQN | LONG,
-    "qrdqn, long ε": QRDQN | LONG,
-    "qrdqn": QRDQN,
-    "qrdqn, noisy": QRDQN | NOISY,
+    "dqn, ε 0.4 to 0.01": DQN,
+    "dqn, ε 0.1 to 0.05": DQN | {"exploration_fraction": 0.1, "exploration_final_eps": 0.05},
+    "qrdqn, ε 0.4 to 0.01": QRDQN,
     "qrdqn, noisy without ε": QRDQN | NO_EPSILON,
-    "qrdqn, large": QRDQN | NO_EPSILON | LARGE | {"learning_rate": (5e-4, 5e-5), "target_update_interval": 50},
+    "qrdqn, large and noisy": QRDQN
+    | NO_EPSILON
+    | LARGE
+    | {"learning_rate": (5e-4, 5e-5), "target_update_interval": 50},
 }
 
 
@@ -148,11 +132,26 @@ def read_results(path):
     return {(row["variant"], row["task"], row["seed"]): row for row in map(json.loads, lines)}
 
 
+def summary(rows):
+    """The mean final return, the worst seed's, the number of seeds, and a run's seconds."""
+    cells = defaultdict(list)
+    for row in rows:
+        cells[row["variant"], row["task"]].append((row["final"], row["seconds"]))
+
+    def cell(runs):
+        finals, seconds = np.transpose(runs)
+        return f"{finals.mean():.3g} (worst of {len(runs)}: {finals.min():.3g}), {np.median(seconds):.0f} s"
+
+    tasks = [task for task in TASKS if any(key[1] == task for key in cells)]
+    lines = [[name, *(cell(cells[name, x]) if (name, x) in cells else "" for x in tasks)] for name in VARIANTS]
+    return table(["", *tasks], lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("variants", nargs="*", metavar="VARIANT", help="; ".join(VARIANTS))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 103))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(3))
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     th.set_num_threads(1)
@@ -163,6 +162,7 @@ def main():
             with args.results.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row, separators=(",", ":"), ensure_ascii=False) + "\n")
             print("{variant} on {task}, seed {seed}: {final} in {seconds} s".format(**row), flush=True)
+    print(summary(read_results(args.results).values()))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
     python benchmarks/learning.py                                   # whatever learning.jsonl does not hold yet
     python benchmarks/learning.py --tasks Acrobot-v1 --columns zoo --again
-    python benchmarks/learning.py --price                           # time a step of the rows from another CPU
     python benchmarks/report.py                                     # the tables and the picture
 
 Each run has one thread, and adds a line to learning.jsonl when it ends, so a stopped sweep goes on where it was. It needs
@@ -14,7 +13,6 @@ import importlib.resources
 import json
 import tempfile
 import time
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,14 +23,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.plots.curves import curve
-from sb3_axiom.zoo.runs.building import build
 from sb3_axiom.zoo.search.sweep import create_runs, finish_runs
 
 RESULTS = Path(__file__).with_suffix(".jsonl")
-PRICES = RESULTS.with_name("prices.json")
 N_POINTS, N_EPISODES = 25, 20
-#: A price is the time of whole slices of steps, for at least this long. Every ``train_freq`` divides a slice.
-SLICE, PRICING_SECONDS = 256, 3
 
 
 class Task(NamedTuple):
@@ -120,34 +114,6 @@ def row_of(run, column):
     return row | {"returns": returns.round(1).tolist(), "seconds": seconds.round(2).tolist()}
 
 
-def price(experiment):
-    """The steps of an experiment's warm-up, and the seconds that each of the following ones takes on this CPU."""
-    with build(experiment.resolved()) as setup:
-        model, times = setup.model, []
-
-        def note(*_):
-            # The first slice after the warm-up may compile.
-            if model.num_timesteps >= model.learning_starts + SLICE and model.num_timesteps % SLICE == 0:
-                times.append(time.process_time())
-            return len(times) < 2 or times[-1] - times[0] < PRICING_SECONDS
-
-        model.learn(experiment.config["n_timesteps"], note)
-    return {"cpu": cpu(), "warm_up": model.learning_starts, "step": round(np.diff(times).mean() / SLICE, 7)}
-
-
-def read_prices():
-    return json.loads(PRICES.read_text()) if PRICES.exists() else {}
-
-
-def write_prices(cells):
-    prices = read_prices()
-    with tempfile.TemporaryDirectory() as folder:
-        for task, column in cells:
-            prices[f"{task} {column}"] = price(experiment(task, column, Path(folder)))
-            print(task, column, prices[f"{task} {column}"], flush=True)
-    PRICES.write_text(json.dumps(prices, indent=2) + "\n")
-
-
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
@@ -155,14 +121,9 @@ def main(argv=None):
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--n-jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--again", action="store_true", help="repeat the runs that have a result, too")
-    parser.add_argument("--price", action="store_true", help="time a step of each cell that ran on another CPU")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--log-folder", help="keep the run folders here")
     args = parser.parse_args(argv)
-    if args.price:
-        cells = {key[:2] for key, row in read_results(args.results).items() if row["cpu"] != cpu()}
-        write_prices(sorted(cells & set(product(args.tasks, set(args.columns) - {"qrdqn"}))))
-        return
     done, columns = {} if args.again else read_results(args.results), {}
     with tempfile.TemporaryDirectory() as folder:
         for task in args.tasks:

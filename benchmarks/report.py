@@ -1,4 +1,4 @@
-"""Rewrite the learning tables in docs/benchmarks.md, and their picture, from learning.jsonl and prices.json.
+"""Rewrite the learning tables in docs/benchmarks.md, and their picture, from learning.jsonl.
 
 python benchmarks/report.py
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from learning import N_POINTS, TASKS, read_prices, read_results
+from learning import TASKS, read_results
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -24,19 +24,11 @@ LABELS = {"defaults": "our defaults", "zoo": "our zoo config", "sb3": "SB3, tune
 PUBLISHED_QRDQN = {"CartPole-v1": 500, "Acrobot-v1": -69.1, "MountainCar-v0": -106.0, "LunarLander-v3": "70, on v2"}
 
 
-def priced(row, price):
-    """A row from another CPU than its price's, with the seconds that its steps after the warm-up would take there."""
-    if price is None or price["cpu"] == row["cpu"]:
-        return row
-    steps = np.arange(1, N_POINTS + 1) * (TASKS[row["task"]].budget // N_POINTS) - price["warm_up"]
-    return row | {"cpu": price["cpu"], "seconds": np.where(steps > 0, steps * price["step"], np.nan), "is_priced": True}
-
-
 def cells():
     """The rows of each task and column."""
-    grouped, prices = defaultdict(list), read_prices()
+    grouped = defaultdict(list)
     for (task, column, _), row in sorted(read_results().items()):
-        grouped[task, column].append(priced(row, prices.get(f"{task} {column}")))
+        grouped[task, column].append(row)
     return grouped
 
 
@@ -64,7 +56,7 @@ def time_to(threshold, rows, baseline):
     median, count = np.median(times), f"{np.isfinite(times).sum()} of {len(times)}"
     if np.isinf(median):
         return f"never ({count})"
-    text = f"{'about ' * any('is_priced' in row for row in rows)}{median:.1f} ({count})"
+    text = f"{median:.1f} ({count})"
     if not baseline or baseline is rows or len({row["cpu"] for row in rows + baseline}) > 1:
         return text
     return f"{text}, {np.median(seconds_to(threshold, baseline)) / median:.1f}× sooner"
