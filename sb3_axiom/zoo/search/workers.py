@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any, TypeVar
 
 from sb3_axiom.zoo.search.guard import import_ray
@@ -41,12 +40,6 @@ def run_jobs(
     else:
         for job in jobs:
             yield job, _attempt(function, job)
-
-
-def check_shared(folder: Path) -> None:
-    """For a job that opens files itself: refuse a folder that is on another machine."""
-    if not folder.is_dir():
-        raise ValueError(f"this worker cannot see {folder}; give -f a folder that every machine shares")
 
 
 def _attempt(function: Callable[[Job], Any], job: Job) -> Any:
