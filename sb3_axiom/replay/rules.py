@@ -57,16 +57,11 @@ def apply_rule(rule: PriorityRule, priorities: np.ndarray, rows: Rows) -> None:
     priorities[:] = result
 
 
-class TdPriority(PriorityRule):
+class TdPriority:
     """The first link: ``(|δ| + eps + bonus)^α``, with the bonus for demonstrations only (Hester et al. 2018)."""
 
     def __init__(self, alpha: float, eps: float, demo_bonus: float) -> None:
         self.alpha, self.eps, self.demo_bonus = alpha, eps, demo_bonus
-
-    def __call__(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-        result = np.empty(len(priorities))
-        self.applying(priorities, rows, result)()
-        return result
 
     def applying(self, td_errors: np.ndarray, rows: Rows, out: np.ndarray) -> Step:
         numbers = map(float, (self.eps, self.demo_bonus, self.alpha))

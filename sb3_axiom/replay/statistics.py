@@ -51,7 +51,7 @@ def mean_priorities(experience: Sampler, n_steps: int, has_traps: bool) -> tuple
     if not (has_traps and size):
         return 0.0, experience.mass / max(size, 1)
     slots = np.arange(0, size, math.ceil(size / MAX_SLOTS))
-    is_trap = experience.storage.windows(slots, n_steps).is_trap
+    is_trap = experience.storage.reaches_trap(slots, n_steps)
     priorities = experience.tree.priorities[slots] if experience.tree else np.ones(len(slots))
     trap, ordinary = (float(priorities[of].sum() / max(of.sum(), 1)) for of in (is_trap, ~is_trap))
     return trap, ordinary

@@ -28,14 +28,6 @@ MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for ea
 WindowRule = tuple[int, float, float, float, float]
 
 
-class Windows(NamedTuple):
-    """The n-step windows that begin at some slots."""
-
-    rows: np.ndarray  # [2, windows]: where each begins and ends
-    numbers: np.ndarray  # [3, windows]: discounted reward, terminated, discount
-    is_trap: np.ndarray
-
-
 class Arrival(NamedTuple):
     """Transitions on their way in, in contiguous arrays of the storage's own dtypes."""
 
@@ -131,23 +123,16 @@ class Storage:
                 if any((value[0] != observations[key][index]).any() for key, value in reached.items()):
                     self.cut([lane])
 
-    def observations(self, rows: np.ndarray, keys: Iterable[str] | None = None) -> Arrays:
-        return {key: self.columns[key].read(rows) for key in (self.columns if keys is None else keys)}
+    def observations(self, rows: np.ndarray) -> Arrays:
+        return {key: column.read(rows) for key, column in self.columns.items()}
 
-    def windows(
-        self,
-        slots: np.ndarray,
-        n_steps: int,
-        gamma: float = 1.0,
-        penalty: float = 0.0,
-        scale: float = 1.0,
-        limit: float = np.inf,
-    ) -> Windows:
-        """Up to ``n_steps`` steps from each slot. The others are as in ``WindowRule``."""
-        count = len(slots)
-        windows = Windows(np.empty((2, count), np.int64), np.empty((3, count), np.float32), np.empty(count, np.bool_))
-        walk(self.links, self.rewards, slots, 0, count, (n_steps, float(gamma), float(penalty), scale, limit), *windows)
-        return windows
+    def reaches_trap(self, slots: np.ndarray, n_steps: int) -> np.ndarray:
+        """Whether any step is a trap in the window of up to ``n_steps`` from each slot."""
+        count, rule = len(slots), (n_steps, 1.0, 0.0, 1.0, np.inf)
+        rows, numbers = np.empty((2, count), np.int64), np.empty((3, count), np.float32)
+        is_trap = np.empty(count, np.bool_)
+        walk(self.links, self.rewards, slots, 0, count, rule, rows, numbers, is_trap)
+        return is_trap
 
     def predecessors(self, slots: np.ndarray, distance: int) -> np.ndarray:
         """The slots up to ``distance`` steps before these in their episodes."""

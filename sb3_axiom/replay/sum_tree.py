@@ -24,10 +24,6 @@ class SumTree:
         return self.nodes.item(1, SUM)
 
     @property
-    def max(self) -> float:
-        return self.nodes.item(1, MAX)
-
-    @property
     def priorities(self) -> np.ndarray:
         """Each slot's priority, as a view; 0 for a slot that was never set."""
         return self.nodes[self._first_leaf : self._first_leaf + self.capacity, SUM]

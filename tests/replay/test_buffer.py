@@ -179,7 +179,7 @@ def replay_with_traps(trap_aware, n_steps=1):
     for _ in range(600):
         fill(buffer, 1, lambda number: number % 10 == 9)
         newest = np.arange(max(storage.n_added - n_steps, 0), storage.n_added) % 500
-        if trap_aware and storage.windows(newest[-1:], 1).is_trap[0]:
+        if trap_aware and storage.reaches_trap(newest[-1:], 1)[0]:
             assert tree.priorities[newest].max() <= buffer.trap_cap.median
         _, rows = buffer.draw(32, rng)
         buffer.update_priorities(rows, (rng.uniform(0.5, 1.5, 32) * np.where(rows.is_trap, 100, 1)).astype(np.float32))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from sb3_axiom.replay.sum_tree import SumTree, draw_strata
+from sb3_axiom.replay.sum_tree import MAX, SumTree, draw_strata
 
 
 def draw(tree, uniform, beta):
@@ -19,7 +19,7 @@ def test_the_tree_agrees_with_a_plain_array(updates, uniform):
     for slot, priority in updates:
         tree.set(np.array([slot]), np.array([priority]))
         plain[slot] = priority
-    assert (tree.total, tree.max) == (pytest.approx(plain.sum()), plain.max())
+    assert (tree.total, tree.nodes[1, MAX]) == (pytest.approx(plain.sum()), plain.max())
     (slot,), _ = draw(tree, np.array([uniform]), 1.0)
     slack = 1e-12 * plain.sum()
     assert plain[slot] > 0
