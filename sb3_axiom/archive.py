@@ -21,6 +21,8 @@ ALWAYS_ALLOWED = 500_000_000
 MAX_RATIO = 200
 #: The environment variable that replaces both by a number of gigabytes.
 LIMIT_VARIABLE = "SB3_AXIOM_MAX_UNPACKED_GB"
+#: What zipfile and NumPy's header parser raise for damaged bytes, beside ``BadZipFile``.
+DAMAGE = (zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError)
 _ARRAY = "$array"
 
 
@@ -43,7 +45,7 @@ def open_archive(source: PathLike | IO[bytes], name: object = None) -> Iterator[
         for entry in archive.infolist():
             try:
                 _check_entry(archive, entry)
-            except (zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError) as error:
+            except DAMAGE as error:
                 raise zipfile.BadZipFile(f"{entry.filename}: {error}") from error
         yield archive
 

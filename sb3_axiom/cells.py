@@ -70,6 +70,15 @@ def is_value(cell: str) -> bool:
         return False
 
 
+def is_readable(cell: str) -> bool:
+    """Whether a cell holds a number, a flag or a blank."""
+    try:
+        parse_number(cell, ".")
+    except ValueError:
+        return False
+    return True
+
+
 def parse_number(cell: str, decimal: str | None) -> float:
     """The number, flag or blank (NaN) in a cell.
 

@@ -2,16 +2,14 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
-from sb3_axiom.archive import TooLargeError, open_arrays
+from sb3_axiom.archive import DAMAGE, TooLargeError, open_arrays
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.episodes import split_dones
 from sb3_axiom.data.fields import FIELDS, Origin, loose, numeric_infos
@@ -21,8 +19,7 @@ from sb3_axiom.spaces import Arrays, Codebook
 FORMAT_VERSION = 1
 _VERSION_KEY = "format_version"
 _CODEBOOK_KEY = "codebook"
-# What zipfile and NumPy's header parser raise for damaged bytes.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError, TokenError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, *DAMAGE)
 
 
 def write_npz(path: PathLike, arrays: Arrays, codebook: Codebook | None = None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from sb3_axiom.cells import VECTOR, decimal_mark, label_key, parse_number
+from sb3_axiom.cells import VECTOR, decimal_mark, is_readable, label_key, parse_number
 from sb3_axiom.checks import suggestion
 from sb3_axiom.data.fields import Origin, as_field
 from sb3_axiom.data.tables.columns import Columns, Layout, flattened
@@ -139,16 +139,8 @@ class Table:
             return [pd.DatetimeIndex(pd.to_datetime(cells, utc=True)).tz_localize(None).to_numpy()]
         if date_format is None and cells.dtype.kind in "iufm":
             return [cells.to_numpy(np.int64 if cells.dtype.kind == "u" else None)]
-        if date_format is None and _is_number(str(cells.iloc[0])):
+        if date_format is None and is_readable(str(cells.iloc[0])):
             numbers = self._numbers(cells, column, self.decimal)
             self.refuse_blanks(np.isnan(numbers), column, "order")
             return [numbers]
         return parse_dates(cells, date_format, lambda row: self.at(column, row))
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        parse_number(cell, ".")
-    except ValueError:
-        return False
-    return True

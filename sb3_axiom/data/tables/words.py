@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sb3_axiom.cells import NUMERIC, label_key, parse_number
+from sb3_axiom.cells import NUMERIC, is_readable, label_key
 from sb3_axiom.data.tables.columns import FLAGS, flattened
 from sb3_axiom.data.tables.values import Table
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook
@@ -50,15 +50,7 @@ def _are_words(cells: pd.Series) -> bool:
     if not len(cells) or not isinstance(cells.iloc[0], str):
         return False
     distinct = cells.astype(str).unique()
-    return not any(map(NUMERIC.match, distinct)) and not all(map(_is_flag_or_blank, distinct))
-
-
-def _is_flag_or_blank(cell: str) -> bool:
-    try:
-        parse_number(cell, ".")
-    except ValueError:
-        return False
-    return True
+    return not any(map(NUMERIC.match, distinct)) and not all(map(is_readable, distinct))
 
 
 def _spellings(cells: pd.Series) -> list[Any]:
