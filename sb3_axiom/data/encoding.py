@@ -104,10 +104,8 @@ def _missing(name: str, field: Field, leaf: Leaf) -> ValueError:
 
 def _shaped(label: str, values: np.ndarray, leaf: Leaf) -> np.ndarray:
     shape = values.shape[1:]
-    if leaf.is_image and len(shape) == 3 and shape != leaf.shape:
-        # A model behind VecTransposeImage has the channels on the other side.
-        turned = (np.moveaxis(values, -1, 1), np.moveaxis(values, 1, -1))
-        values = next((other for other in turned if other.shape[1:] == leaf.shape), values)
+    if len(shape) == 3:  # A model behind VecTransposeImage has the channels on the other side.
+        values = leaf.turned(values)
     if values.shape[1:] != (leaf.size,) and _long_axes(values.shape[1:]) != _long_axes(leaf.shape):
         raise ValueError(f"each row of {label} has shape {shape}; the space's is {leaf.shape}")
     return values.reshape(len(values), *leaf.shape)

@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_axiom.envs.values import BadValue, fitted, one_each
+from sb3_axiom.envs.values import fitted, missing_part, one_each
 from sb3_axiom.spaces import Arrays, ObservationCodec
 from sb3_axiom.spaces.description import describe, flatten
 
@@ -103,7 +103,7 @@ class GymVectorEnv(VecEnv):
             try:
                 value = self._codec.to_arrays(observation)[leaf.name] if self._is_flat else leaf.pick(observation)
             except LookupError:
-                raise BadValue(f"the env's observation has no {leaf.name!r}, which its space declares") from None
+                raise missing_part(leaf.name) from None
             arrays[leaf.name] = fitted(leaf.name, value, leaf.shape, leaf.dtype, n_envs)
         return arrays
 

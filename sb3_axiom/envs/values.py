@@ -45,7 +45,11 @@ def part(observation: Any, name: Any) -> Any:
     try:
         return observation[name]
     except (LookupError, TypeError):
-        raise BadValue(f"the env's observation has no {name!r}, which its space declares") from None
+        raise missing_part(name) from None
+
+
+def missing_part(name: Any) -> BadValue:
+    return BadValue(f"the env's observation has no {name!r}, which its space declares")
 
 
 def one_each(name: str, value: Any, n_envs: int) -> np.ndarray:

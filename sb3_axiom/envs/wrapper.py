@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_axiom.envs.values import BadValue
+from sb3_axiom.envs.values import missing_part
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
 from sb3_axiom.spaces.description import describe, flatten, is_flat
 
@@ -68,7 +68,7 @@ class FlatObservation(gym.Wrapper):
             try:
                 flat[leaf.name] = leaf.pick(observation)
             except LookupError:
-                raise BadValue(f"the env's observation has no {leaf.name!r}, which its space declares") from None
+                raise missing_part(leaf.name) from None
         if self.n_actions is not None:
             mask = self.env.get_wrapper_attr(MASK_METHOD)()
             # One mask for each branch may have rows of different lengths.

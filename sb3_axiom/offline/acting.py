@@ -118,6 +118,6 @@ def _check_legal(actions: np.ndarray, mask: np.ndarray, logged: Logged) -> None:
 
 def in_own_units(rows: np.ndarray, codec: ActionCodec) -> Arrays:
     """Encoded actions as an array for each leaf."""
-    parameters = codec.low + (rows[:, codec.n_branches :] + 1) * (codec.high - codec.low) / 2
+    parameters = codec.unscaled(rows[:, codec.n_branches :])
     values = np.concatenate([rows[:, : codec.n_branches] + codec.starts, parameters], axis=1)
     return {x.name: values[:, codec.columns[x.name]].astype(x.dtype).reshape(len(rows), *x.shape) for x in codec.leaves}

@@ -42,7 +42,7 @@ def _copy_of_action(logged: Logged) -> str | None:
     codec, leaves, codebook = logged.action_codec, logged.observation_codec.inputs, logged.log.codebook
     rows = np.unique(np.linspace(0, len(logged) - 1, N_COMPARED).astype(int))
     actions = logged.steps.actions[rows]
-    parameters = codec.low + (actions[:, codec.n_branches :] + 1) * (codec.high - codec.low) / 2
+    parameters = codec.unscaled(actions[:, codec.n_branches :])
     for leaf in leaves:
         values = logged.steps.observations[leaf.name][rows].reshape(len(rows), -1)
         found = [_relabellings(values, choices) for choices in actions[:, : codec.n_branches].T]

@@ -85,8 +85,12 @@ class ActionCodec:
     def _numbered(self, choices: np.ndarray) -> np.ndarray:
         return choices.astype(np.int64) + self.starts if self._has_starts else choices
 
+    def unscaled(self, scaled: np.ndarray) -> np.ndarray:
+        """``[rows, parameters]`` from [-1, 1] to the environment's units, unclipped."""
+        return self.low + (scaled + 1) * self._half_span
+
     def _in_units(self, scaled: np.ndarray) -> np.ndarray:
-        return np.minimum(self.low + (scaled + 1) * self._half_span, self.high)
+        return np.minimum(self.unscaled(scaled), self.high)
 
     def native(self, choices: np.ndarray, parameters: np.ndarray) -> Any:
         """As ``decode``, from ``[rows, branches]`` and ``[rows, parameters]`` in the environment's units."""

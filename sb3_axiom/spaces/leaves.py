@@ -59,6 +59,13 @@ class Leaf:
             value = value[step]  # type: ignore[index]
         return value
 
+    def turned(self, images: np.ndarray) -> np.ndarray:
+        """An image or a batch with its channels on this leaf's side, if they are on the other, as after a transpose."""
+        if not self.is_image or images.ndim not in (3, 4) or images.shape[-3:] == self.shape:
+            return images
+        others = (np.moveaxis(images, -1, -3), np.moveaxis(images, -3, -1))
+        return next((other for other in others if other.shape[-3:] == self.shape), images)
+
     def first_fault(self, values: np.ndarray, *, bounded: bool = False) -> tuple[int, str] | None:
         """The first row of a batch that holds a value this leaf cannot, and what is wrong with it.
 

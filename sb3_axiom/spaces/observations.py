@@ -126,11 +126,8 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 
 def _as_batch(leaf: Leaf, value: Any) -> tuple[np.ndarray, int | None]:
-    array = _numbers(leaf.name, value)
-    if leaf.is_image and array.ndim in (3, 4) and array.shape[-3:] != leaf.shape:
-        # As in SB3, an image may come in the other channel order, from a VecTransposeImage for one.
-        turned = (np.moveaxis(array, -1, -3), np.moveaxis(array, -3, -1))
-        array = next((other for other in turned if other.shape[-3:] == leaf.shape), array)
+    # As in SB3, an image may come in the other channel order, from a VecTransposeImage for one.
+    array = leaf.turned(_numbers(leaf.name, value))
     if array.shape == leaf.shape:
         array, size = array[None], None
     elif array.ndim and array.shape[1:] == leaf.shape:
