@@ -16,7 +16,7 @@ from sb3_axiom.learner.phases import Phase
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.sac import SDE_KEYS, SACPolicy
 
-_COUNTERS = ("num_timesteps", "_episode_num", "_n_updates", "exploration_rate")
+COUNTERS = ("num_timesteps", "_episode_num", "_n_updates", "exploration_rate")
 
 
 class Counterpart(NamedTuple):
@@ -64,7 +64,7 @@ class StockFile:
         self._family, self._names = family, names
         _, self._parameters, self._variables = files.read_zip(path, device="cpu", load_data=False)
         with files.open_zip(path) as archive:
-            wanted = {*names, *_COUNTERS, "observation_space", "action_space", "policy_class"}
+            wanted = {*names, *COUNTERS, "observation_space", "action_space", "policy_class"}
             self.data = attributes(archive.read("data"), wanted, replacements)
         self.policy_class = self.data["policy_class"]
         package = COUNTERPARTS[family].package.replace("ddpg", "td3") if family in COUNTERPARTS else None

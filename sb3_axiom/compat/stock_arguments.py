@@ -10,11 +10,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, keyword_defaults
-from sb3_axiom.learner.summary import library_versions, plain
+from sb3_axiom.learner.summary import LOCAL, library_versions, plain
 from sb3_axiom.spaces.description import describe
-
-#: Arguments that belong to the machine that trained a model.
-LOCAL = ("tensorboard_log", "device", "verbose")
 
 
 def optional(cls: type) -> list[inspect.Parameter]:

@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_axiom.checks import keyword_defaults
-from sb3_axiom.compat.files import COUNTERPARTS, networks_of, optimizer_name
+from sb3_axiom.compat.files import COUNTERPARTS, COUNTERS, networks_of, optimizer_name
 from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.learner.stretches import Absent
 from sb3_axiom.policies.sac import SDE_KEYS
@@ -101,7 +101,7 @@ def to_stock(model: Any) -> Any:
             _copy_state(policy.ent_coef_optimizer, stock, "ent_coef_optimizer")
     finally:
         policy.load_state_dict(weights)
-    for name in ("num_timesteps", "_episode_num", "_n_updates", "exploration_rate"):
+    for name in COUNTERS:
         setattr(stock, name, getattr(model, name))
     return stock
 

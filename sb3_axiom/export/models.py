@@ -9,6 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.overrides import TorchFunctionMode
 
 from sb3_axiom.compat.views import view_of
+from sb3_axiom.policies.base import uncompiled
 
 
 def check_model(caller: str, model: Any) -> None:
@@ -42,7 +43,7 @@ class _CopyDetached(TorchFunctionMode):
 
 def frozen_policy(model: BaseAlgorithm) -> Any:
     """A copy of the policy, on the CPU and in eval mode, so that export cannot touch the model."""
-    policy = getattr(model.policy, "_orig_mod", model.policy)  # Under torch.compile.
+    policy = uncompiled(model.policy)
     values = [value for module in policy.modules() for value in vars(module).values()]
     left_out = {id(value): None for value in values if isinstance(value, th.optim.Optimizer)}
     with _CopyDetached():

@@ -14,11 +14,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_axiom.checks import check_names
-from sb3_axiom.compat.stock_arguments import LOCAL
 from sb3_axiom.compat.views import view_of
 from sb3_axiom.export.attributes import NeedsPickleError, decode, encode
 from sb3_axiom.export.models import check_model, model_info
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
+from sb3_axiom.learner.summary import LOCAL
+from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.runtime.policy import METADATA_KEY
 
 SAFETENSORS_FORMAT = 2
@@ -71,7 +72,7 @@ def save_safetensors(model: BaseAlgorithm, path: PathLike) -> Path:
 
 def _tensors(model: BaseAlgorithm) -> dict[str, th.Tensor]:
     """The policy's state, and loose variables such as SAC's entropy coefficient."""
-    policy = getattr(model.policy, "_orig_mod", model.policy)  # Under torch.compile.
+    policy = uncompiled(model.policy)
     variables = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
     return {**policy.state_dict(prefix="policy."), **{name: x for name, x in variables.items() if x is not None}}
 

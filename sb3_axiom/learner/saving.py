@@ -25,14 +25,15 @@ from sb3_axiom.learner import files, migration
 from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.progress import FallingRate, Progress
 from sb3_axiom.learner.spec import AlgorithmSpec
-from sb3_axiom.learner.summary import library_versions, plain
+from sb3_axiom.learner.summary import LOCAL, library_versions, plain
+from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.spaces import Codebook
 
 Self = TypeVar("Self", bound="Saved")
 
 _SWITCHES = ("double", "dueling", "noisy", "per", "n_steps", "trap_aware", "normalize_obs", "mixed_precision")
-_LOCAL = ("demos", "tensorboard_log", "device", "verbose")
+_LOCAL = ("demos", *LOCAL)
 #: What ``declared_state`` stands for, and what building a model makes again.
 _NOT_PICKLED = (
     *("progress", "policy_name", "env_pipeline", "_saved_statistics", "demos", "lr_schedule", "collector", "updater"),
@@ -121,7 +122,7 @@ class Saved(AlgorithmSpec):
         return [*super()._excluded_save_params(), *_NOT_PICKLED, *(["policy_class"] if self.policy_name else [])]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        policy = getattr(self.policy, "_orig_mod", self.policy)  # From inside torch.compile's wrapper.
+        policy = uncompiled(self.policy)
         owners = {"": self} | dict(policy.named_modules(prefix="policy"))
         paths = {
             id(x): f"{path}.{name}".lstrip(".") for path, owner in owners.items() for name, x in vars(owner).items()

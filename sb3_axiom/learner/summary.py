@@ -11,6 +11,9 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_axiom
 
+#: Arguments that belong to the machine that trained a model.
+LOCAL = ("tensorboard_log", "device", "verbose")
+
 
 def plain(value: Any) -> Any:
     """A value as JSON. A linear schedule is written as in a zoo config, and any other object as its name."""

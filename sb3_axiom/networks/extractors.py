@@ -78,6 +78,10 @@ class GridExtractor(BaseFeaturesExtractor):
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.transposes else observations))
 
 
+#: The extractors that end in a dense layer of their own.
+CNNS = (GridExtractor, NatureCNN)
+
+
 class MultiInputExtractor(BaseFeaturesExtractor):
     """Convolutions for each image that is more than a small grid, everything else flattened, and all of it joined.
 

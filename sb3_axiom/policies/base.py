@@ -10,14 +10,21 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_axiom import checks
 from sb3_axiom.arrays import as_tensor
 from sb3_axiom.networks.branches import Branches
-from sb3_axiom.networks.extractors import Encoder, FlatExtractor, GridExtractor, MultiInputExtractor, is_small_grid
+from sb3_axiom.networks.extractors import (
+    CNNS,
+    Encoder,
+    FlatExtractor,
+    GridExtractor,
+    MultiInputExtractor,
+    is_small_grid,
+)
 from sb3_axiom.networks.knapsack import Knapsack
 from sb3_axiom.networks.layers import Dropout, Head, LayerStyle, Network, submodule
 from sb3_axiom.networks.parts import Part
@@ -174,7 +181,7 @@ class AxiomPolicy(Network, BasePolicy):
     @property
     def is_convolutional(self) -> bool:
         """Whether the features come from a CNN that ends in a dense layer of its own."""
-        return self.features_extractor_class in (GridExtractor, NatureCNN)
+        return self.features_extractor_class in CNNS
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return self.features_extractor_class(self.preprocessor.space, **self.features_extractor_kwargs)
@@ -340,6 +347,11 @@ class AxiomPolicy(Network, BasePolicy):
         names = [name for name in self.keywords() if hasattr(self, name)]
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), "lr_schedule": self._dummy_schedule, **own}
+
+
+def uncompiled(policy: Any) -> Any:
+    """The policy itself, from inside ``torch.compile``'s wrapper if it has one."""
+    return getattr(policy, "_orig_mod", policy)
 
 
 def _has_no_modes(module: nn.Module) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_axiom.networks.branches import Branches
-from sb3_axiom.networks.extractors import GridExtractor, only_flattens
+from sb3_axiom.networks.extractors import CNNS, only_flattens
 from sb3_axiom.networks.knapsack import Knapsack
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
@@ -27,7 +26,7 @@ MANY_BRANCHES, MANY_WEIGHTS = 10, 3_000_000
 
 def gets_default_network(options: Mapping[str, Any]) -> bool:
     """Whether a policy with these keywords gets our dense network, as it has no other."""
-    is_convolutional = options.get("features_extractor_class") in (GridExtractor, NatureCNN)
+    is_convolutional = options.get("features_extractor_class") in CNNS
     return options.get("net_arch") is None and not (is_convolutional or options.get("shared_components"))
 
 
