@@ -48,7 +48,10 @@ class ActorCriticAlgorithm(ContinuousAlgorithm):
         return {"smoothing": self.policy.action_codec.n_parameters}
 
     def compute_target(self, batch: Batch) -> th.Tensor:
-        """``y = R + γ^k · (1 − terminated) · min_i Q_target,i(s', a')``, with ``a'`` the target actor's, smoothed."""
+        """``y = R + γ^k · (1 − terminated) · Q_target(s', a')``, with ``a'`` the target actor's, smoothed.
+
+        ``Q_target`` lies between the critics' mean and their minimum, by ``pessimism``.
+        """
         limit = self.target_noise_clip
         smoothing = (batch.noise["smoothing"] * self.target_policy_noise).clamp(-limit, limit) if batch.noise else 0
         parameters = (self.actor_target(batch.next_observations) + smoothing).clamp(-1, 1)

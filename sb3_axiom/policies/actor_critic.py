@@ -22,7 +22,7 @@ from sb3_axiom.spaces import MASK_KEY
 class ContinuousPolicy(AxiomPolicy):
     """An actor, and critics that judge its parameters. ``net_arch`` may be ``dict(pi=[...], qf=[...])``, as in SB3.
 
-    :param n_critics: How many Q-networks the target takes its minimum over.
+    :param n_critics: How many Q-networks there are. The algorithm's ``pessimism`` says how their values are joined.
     :param share_features_extractor: Give the critics the actor's features extractor.
     :param residual: Build the critics of residual blocks (Lee et al. 2024). Their first width is then that of a linear
         layer, and each further one is that inside a block.

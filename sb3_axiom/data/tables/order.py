@@ -93,7 +93,7 @@ class Order:
             )
 
     def _spans(self) -> list[np.ndarray]:
-        """In each reading, how long each step but the last takes: 0 at an episode's end. None without one clock."""
+        """In each reading, how long each step but the last takes: 0 at an episode's end. Empty without one clock."""
         goes_on = self._goes_on(self.rows)
         return [np.diff(times[0][self.rows]) * goes_on for times in self.readings if len(times) == 1]
 
