@@ -120,6 +120,11 @@ def test_like_components_use_up_the_limit(cap, expected):
     assert Choosing([[0, 3]] * 100)(values, th.tensor([[cap]]), mask).sum() == expected
 
 
+def test_a_limit_that_float32_rounds_up_is_kept():
+    values, mask = th.tensor([[0.0, 1.0] * 2]), th.ones(1, 4, dtype=th.bool)
+    assert Choosing([[0, 10_000_002]] * 2)(values, th.tensor([[20_000_003]]), mask).sum() == 1
+
+
 def test_what_is_left_is_spent_on_the_best_that_fits():
     """By value for cost the order is 6 for 3, 7 for 4, then 2 for 2. The second does not fit in 5, and the third does."""
     values, mask = th.tensor([[0.0, 6, 0, 7, 0, 2]]), th.ones(1, 6, dtype=th.bool)

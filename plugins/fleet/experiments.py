@@ -27,15 +27,20 @@ HARSH = {
     ],
     "costs": [0, 3000, 12_000],
 }
-# A patch is the best buy when money is no object. Under a tight cap, most of what it saves is lost before the next one.
-PUMPS = HARSH | {"cost_weight": 0.0002}
+# Pumps: nothing, a tune-up that makes one Good for a year or so, and a rebuild that makes it Fair for decades. With money for
+# all, yearly tune-ups are best. With two works a year for 40 pumps, rebuilds are.
+PUMPS = {
+    "transitions": [[[0.3, 0, 0.7], [0, 0.98, 0.02], [0, 0, 1]], [[1, 0, 0]] * 3, [[0, 1, 0]] * 3],
+    "costs": [0, 1000, 1000],
+    "cost_weight": 0.0002,
+}
 FLEETS = {
     "defaults": {},
     "defaults-small": {"n_urban": 10, "n_rural": 15, "horizon": 50, "cost_weight": 0.0005},
     "defaults-harsh": {"n_urban": 30, "n_rural": 30, **HARSH},
     "cap-15000": {"cap": 15_000},
     "cap-8000": {"cap": 8000},
-    "tight": {"n_urban": 10, "n_rural": 30, "cap": 15_000, **PUMPS},
+    "pumps": {"n_urban": 10, "n_rural": 30, "cap": 2000, **PUMPS},
 }
 FILES = {
     "recommended": "qrdqn.yml",

@@ -33,6 +33,7 @@ from sb3_axiom.envs.vec import as_vec_env, fitted_env
 from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.config import differs
 from sb3_axiom.learner.exploration import randomize
+from sb3_axiom.learner.files import read_header
 from sb3_axiom.learner.phases import Loss
 from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate, Progress
 from sb3_axiom.learner.updater import Updater
@@ -50,6 +51,7 @@ _FOR_SB3 = (
     *("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps", "stats_window_size"),
     *("tensorboard_log", "policy_kwargs", "verbose", "seed", "device"),
 )
+_STOCK_LAYERS = ("q_net.q_net.", "quantile_net.quantile_net.", "actor.mu.")
 _FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
 
 
@@ -137,10 +139,11 @@ class AxiomAlgorithm(FromLogs):
         """
         check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults())
         policy_kwargs = overrides.pop("policy_kwargs", None)
-        if structural := [name for name in cls._structural() if overrides.pop(name, None)]:
-            raise ValueError(f"{structural[0]} would change the network, and from_sb3 keeps the saved one")
+        structural = {name: overrides.pop(name) for name in cls._structural() if name in overrides}
         file = StockFile(path, cls.family(), cls.defaults(), (custom_objects or {}) | overrides)
         data, saved = file.data, file.arguments()
+        if changed := [name for name, value in structural.items() if bool(value) != bool(saved.get(name))]:
+            raise ValueError(f"{changed[0]} would change the network, and from_sb3 keeps the saved one")
         if any(data["policy_kwargs"].get(key) != value for key, value in (policy_kwargs or {}).items()):
             raise ValueError("policy_kwargs would change the network, and from_sb3 keeps the saved one")
         arguments = cls._sb3_arguments(file.policy_class, saved | overrides)
@@ -155,6 +158,20 @@ class AxiomAlgorithm(FromLogs):
         model._n_updates, model.exploration_rate = data["_n_updates"], data.get("exploration_rate", 0.0)
         model.take_up(overrides)
         return model
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """As in SB3. The path may be that of a stock model's zip."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict) and read_header(parameters) is None:
+            parameters = self.from_sb3(parameters, device=device).get_parameters()
+        names = parameters.get("policy", ()) if isinstance(parameters, dict) else ()
+        if any(name.startswith(_STOCK_LAYERS) for name in names):
+            raise ValueError(
+                "these are the parameters of a model of SB3's own, under other names; save it and give the path"
+            )
+        super().set_parameters(parameters, exact_match, device)
 
     def to_sb3(self) -> BaseAlgorithm:
         """A model of SB3's own class that acts the same, with the weights, the settings and the env, but not the buffer.
@@ -250,7 +267,7 @@ class AxiomAlgorithm(FromLogs):
             self.policy.reward_scale.factor = float(self.reward_scale)
         self.collector, self.updater = Collector(self), Updater(self)
         if self.env is not None:
-            CheckedEnv(self.env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
+            self._check_env(self.env)
         self.replay_buffer = self._make_buffer()
         self._take_up_n_steps("n_steps" in self._named)
         if (
@@ -298,6 +315,9 @@ class AxiomAlgorithm(FromLogs):
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, verbose, monitor_wrapper)
 
+    def _check_env(self, env: VecEnv) -> None:
+        CheckedEnv(env, self.policy.observation_codec)  # Refuses a VecNormalize that would spoil the mask.
+
     def _attach(self, env: VecEnv) -> None:
         self.env, self.n_envs = env, env.num_envs
         self._vec_normalize_env, self.env_pipeline = unwrap_vec_normalize(env), describe_pipeline(env)
@@ -306,7 +326,7 @@ class AxiomAlgorithm(FromLogs):
         """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
         env, statistics = self._wrap_env(env, self.verbose), self.vec_normalize_statistics()
         env = fitted_env(env, self.observation_space, self.action_space)
-        CheckedEnv(env, self.policy.observation_codec)
+        self._check_env(env)
         self.replay.follow(env)
         if force_reset or env.num_envs != self.n_envs:
             self._last_obs = None

@@ -35,19 +35,17 @@ class BudgetedAlgorithm(ChoiceAlgorithm):
             vars(self)["budget"] = terms = Terms(self.budget)
             if self._is_built:
                 Budget(terms, self.policy.observation_codec, self.policy.action_codec)
-                self._check_limit_is_raw(self.env)
+                if self.env is not None:
+                    self._check_env(self.env)
 
-    def _check_limit_is_raw(self, env: VecEnv | None) -> None:
-        normalizer = None if env is None else unwrap_vec_normalize(env)
-        keys = [] if normalizer is None or self.budget is None else list(observation_moments(normalizer))
+    def _check_env(self, env: VecEnv) -> None:
+        super()._check_env(env)
+        normalizer = unwrap_vec_normalize(env)
+        keys = [] if normalizer is None else list(observation_moments(normalizer))
         if self.budget is not None and (key := self.budget["limit"]) in keys:
             keys.remove(key)
             fix = f"norm_obs_keys={keys}" if keys else "norm_obs=False"
             raise ValueError(f"VecNormalize would normalise {key!r}, which is the budget's limit; give it {fix}")
-
-    def _attach(self, env: VecEnv) -> None:
-        self._check_limit_is_raw(env)
-        super()._attach(env)
 
     def _policy_arguments(self) -> dict[str, Any]:
         return super()._policy_arguments() | ({} if self.budget is None else {"budget": self.budget})

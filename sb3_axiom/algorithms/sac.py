@@ -47,7 +47,7 @@ class AxiomSAC(ContinuousAlgorithm):
     :param actor_pessimism: As ``pessimism``, for the value that the actor maximises.
     """
 
-    ent_coef: str | float = argument("auto", partial(_check_auto, low=0), then=lambda x: x._start_temperature())
+    ent_coef: str | float = argument("auto_0.1", partial(_check_auto, low=0), then=lambda x: x._start_temperature())
     target_entropy: str | float = argument("auto", partial(_check_auto, low=-1e30))
     target_update_interval: int = argument(1, checks.positive_count)
     policy_delay: int = argument(1, checks.positive_count)
@@ -135,7 +135,7 @@ class AxiomSAC(ContinuousAlgorithm):
 
     def compute_target(self, batch: Batch) -> th.Tensor:
         """``y = R + γ^k · (1 − terminated) · (Q_target(s', a') − α·log π(a'|s'))``, with ``a'`` drawn from the actor."""
-        sample = self.policy.actor.sample(batch.next_observations, batch.noise["next_action"])
+        sample = self.policy.actor.sample(batch.next_observations, batch.noise.get("next_action"))
         values = self.critic_target.of(batch.next_observations, batch.choices, sample.parameters)
         return batch.bootstrap(losses.pessimistic(values, self.pessimism) - self.temperature() * sample.log_prob())
 
@@ -146,7 +146,7 @@ class AxiomSAC(ContinuousAlgorithm):
 
     def actor_loss(self, batch: Batch) -> Loss:
         """``α·log π(a|s) − Q(s, a)``, with ``a`` drawn from the actor."""
-        sample = self.policy.actor.sample(batch.observations, batch.noise["action"])
+        sample = self.policy.actor.sample(batch.observations, batch.noise.get("action"))
         with th.no_grad():
             features = self.critic.features(batch.observations)
         q = losses.pessimistic(self.critic(features, batch.choices, sample.parameters), self.actor_pessimism)

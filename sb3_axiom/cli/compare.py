@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     import_packages(args.gym_packages)
     observed = _sort_words(args)
-    resolved = log_flags.resolve(args) if args.logs or args.conf_file else None
+    resolved = log_flags.resolve(args, args.old, args.new) if args.logs or args.conf_file else None
     sources = [_policy_in(Path(args.old)), _policy_in(Path(args.new))]
     env_id = args.env or _env_of_runs(sources)
     _fill_flags(args, env_id, observed, resolved)

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    resolved = log_flags.resolve(args)
+    resolved = log_flags.resolve(args, args.policy)
 
     from sb3_axiom.offline import estimate
     from sb3_axiom.offline.folder import finite

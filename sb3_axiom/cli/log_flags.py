@@ -1,6 +1,7 @@
 """The flags that say how to read a log, for ``fit``, ``estimate`` and ``compare``, and the YAML file that may hold them."""
 
 import argparse
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -28,7 +29,9 @@ def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was
         "logs", nargs="*", default=[], metavar="LOG", help="CSV, Excel or Parquet files; or one .npz or Minari id"
     )
     parser.add_argument("-conf", "--conf-file", "--config", metavar="FILE", help="a YAML file of these flags, and logs")
-    parser.add_argument("--gamma", type=float, help="what a reward is worth one step earlier (default: 0.99)")
+    parser.add_argument(
+        "--gamma", type=float, help="what a reward is worth one step earlier (default: a fit's own, or 0.99)"
+    )
     add = parser.add_argument_group("a table's columns").add_argument
     add("--observations", nargs="+", metavar="COLUMN", help=observations)
     add("--actions", nargs="+", metavar="COLUMN", help="the decision: a label, numbers, or a label with its parameters")
@@ -50,14 +53,19 @@ def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was
     add("--sheet", help="of a workbook that has several")
 
 
-def resolve(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags over the YAML file over the defaults, in the form of that file."""
+def resolve(args: argparse.Namespace, *policies: str) -> dict[str, Any]:
+    """The flags over the YAML file over the defaults, in the form of that file.
+
+    :param policies: Paths. The last that is a fit's folder gives the default ``gamma``.
+    """
+    fits = [path for policy in policies if (path := Path(policy) / "estimate.json").is_file()]
+    defaults = DEFAULTS | ({"gamma": json.loads(fits[-1].read_bytes()).get("gamma")} if fits else {})
     given = {name: x for name in (*TABLE_FLAGS, *DEFAULTS) if (x := getattr(args, name)) is not None}
     if "action_labels" in given:
         given["action_labels"] = dict(map(_label, given["action_labels"]))
     with suppress(KeyError, ValueError):
         given["max_gap"] = float(given["max_gap"])
-    resolved = DEFAULTS | (_read(Path(args.conf_file)) if args.conf_file else {}) | given
+    resolved = defaults | (_read(Path(args.conf_file)) if args.conf_file else {}) | given
     if args.logs:
         resolved["logs"] = list(args.logs)
     if not resolved.get("logs"):

@@ -5,6 +5,7 @@ import warnings
 from typing import Any, TypeVar
 
 import torch as th
+from stable_baselines3 import HerReplayBuffer as HerReplayBuffer  # Scripts import it on the same line.
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 

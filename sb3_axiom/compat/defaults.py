@@ -29,6 +29,8 @@ def sb3_arguments(
     elif given.get("demos") is not None and "exploration_initial_eps" not in given:
         arguments.pop("exploration_initial_eps", None)
     policy_kwargs = dict(arguments.get("policy_kwargs") or {})
+    if family == "AxiomSAC" and policy_kwargs.get("use_sde") == arguments.get("use_sde", False):
+        del policy_kwargs["use_sde"]  # SB3 writes it into the caller's own dict.
     usual = NatureCNN if policy_name(policy) == "CnnPolicy" else None
     is_cnn = policy_kwargs.get("features_extractor_class", usual) is NatureCNN
     if policy_kwargs.get("net_arch") is None:

@@ -35,7 +35,9 @@ def algorithm_of(path: Path) -> str:
     if header := read_header(path):
         # A subclass that is not installed has the weights of the class that it extends.
         own = [name for name, cls in classes.items() if plain(cls) == header["class"]]
-        return (own or [name for name, cls in classes.items() if cls.__name__ == header["family"]])[0]
+        if not (names := own or [name for name, cls in classes.items() if cls.__name__ == header["family"]]):
+            raise ValueError(f"{path} was saved by {header['class']}, which no plugin here offers; install its plugin")
+        return names[0]
     policy = json_to_data(json.dumps({"policy_class": data["policy_class"]})).get("policy_class", object)
     fits = {
         name: sum(1 if key in data else -1 for key in view_of(cls).defaults())

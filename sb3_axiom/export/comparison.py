@@ -34,6 +34,9 @@ def interface_of(policy: OnnxPolicy) -> dict[str, str]:
         leaves = dict.fromkeys(column.leaf for column in codebook.inputs)
         found["columns"] = ", ".join(name for leaf in leaves for name in codebook.names(leaf))
         found["decisions"] = ", ".join(f"{x.name} {x.labels}" if x.labels else x.name for x in codebook.actions)
+    if budget := policy.budget:
+        found["budget's limit"] = repr(budget.terms["limit"])
+        found["budget's costs"] = str(budget.terms["costs"])
     found["frames"] = f"{frames['n']} along {frames['axes']}" if frames else "1"
     found["wrappers"] = ", ".join(policy.metadata["wrappers"]) or "none"
     return found

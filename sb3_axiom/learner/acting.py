@@ -33,7 +33,9 @@ class Acting:
 
     def _trim(self, observations: Tensors, rows: th.Tensor, luck: th.Tensor) -> Tensors:
         assert self.policy.knapsack is not None
-        return {"rows": self.policy.knapsack.trimmed(rows.long(), luck, observations).float()}
+        with th.no_grad():
+            values = self.policy.outputs(observations)["q_values"]
+        return {"rows": self.policy.knapsack.trimmed(rows.long(), values, luck, observations).float()}
 
     def trimmed(self, rows: np.ndarray, observations: Arrays, rng: np.random.Generator) -> np.ndarray:
         """As ``once``, from any thread."""

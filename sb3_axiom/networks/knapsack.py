@@ -12,6 +12,8 @@ from sb3_axiom.spaces.budget import UNIT_BITS, Budget
 #: Each round halves the range of the price's logarithm, which starts at 64 octaves.
 ROUNDS = 20
 _LARGEST_VALUE, _SMALLEST_SPAN = 1e30, 1e-30
+#: When exploration is cut, a greedy choice is about ten times as likely to stay as one with the mean regret.
+_LEAST_DOUBT = 0.1
 #: More units than any action costs, with all its costs rounded up.
 _AMPLE = 3 * 2 ** (UNIT_BITS - 1)
 
@@ -59,7 +61,9 @@ class Knapsack(nn.Module):
         """``[rows, 1]``: what the limit leaves beyond those costs."""
         if self.key is None:
             return self.limit - _total(least)
-        limit = observations[self.key].reshape(-1, 1).float() * self.units_in_one
+        limit = observations[self.key].reshape(-1, 1).float()
+        # Beyond 2**24 float32 lacks some whole numbers, and may have rounded this one up.
+        limit = th.where(limit > 2**24, limit * (1 - 2**-23), limit) * self.units_in_one
         limit = th.where(limit >= 0, limit.clamp(max=_AMPLE), -1.0)  # NaN is never enough.
         return limit.to(th.int32) - _total(least)
 
@@ -120,8 +124,10 @@ class Knapsack(nn.Module):
         before, after = (th.where(extra <= x[:, None], regrets, _LARGEST_VALUE).amin(dim=1) for x in (spent, raised))
         return th.where((before - after).argmax(dim=1, keepdim=True) == self.numbers, raised, spent)
 
-    def trimmed(self, choices: th.Tensor, luck: th.Tensor, observations: Tensors) -> th.Tensor:
-        """Legal choices as they are if they keep the limit. Otherwise the unluckiest fall back on their cheapest action.
+    def trimmed(self, choices: th.Tensor, values: th.Tensor, luck: th.Tensor, observations: Tensors) -> th.Tensor:
+        """Legal choices as they are if they keep the limit. Otherwise some, at random, fall back on their cheapest action.
+
+        A budget pays for few trials, so a choice is the likelier to stay the nearer its value is to its branch's best.
 
         Half of those that must be cut are cut further, at random. If every step spent the whole limit, nothing would tell
         what spending is worth, and the values could put any price on it.
@@ -134,9 +140,13 @@ class Knapsack(nn.Module):
         room = self._room(least, observations)
         is_cut = (self._room(self.units * is_chosen, observations) < 0) & (luck[:, :1] < 0.5)
         room = th.where(is_cut, th.minimum(room, (2 * luck[:, :1] * room.float()).to(th.int32)), room)
-        worth = th.where(
-            is_chosen, (self.units.float() + 1) * (1 + luck[:, 1:]).index_select(1, self.branches.owners), 0.0
+        values = _finite(values)
+        regrets = self.branches.legal(values, observations.get(MASK_KEY)).amax(dim=2) - self.branches.pick(
+            values, choices
         )
+        doubts = regrets / regrets.mean(dim=1, keepdim=True).clamp(min=_SMALLEST_SPAN) + _LEAST_DOUBT
+        claims = (1 / (doubts * (luck[:, 1:] + 1e-3))).index_select(1, self.branches.owners)
+        worth = th.where(is_chosen, (self.units.float() + 1) * claims, 0.0)
         return self.branches.greedy(worth, self._within(least + self._spent(worth, legal, least, room), narrowed))
 
 

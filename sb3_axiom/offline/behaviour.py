@@ -16,6 +16,7 @@ N_BINS = 20
 #: as the log has rows. Where the choice is wide, this share of the commonest action's chance is enough.
 LEAST_CHANCE, LEAST_COUNT, LEAST_SHARE = 0.015, 30, 0.5
 MAX_UPDATES, MAX_EPOCHS = 3000, 25
+TEMPERATURES = (1, 1.5, 2, 3, 5)
 
 
 class Overlap(NamedTuple):
@@ -51,11 +52,12 @@ class Behaviour:
         self.network.reset(rng)
         n_updates = min(MAX_EPOCHS * len(logged) // (2 * BATCH_SIZE) + 200, MAX_UPDATES)
         Trainer(self.network, self._loss).train([np.flatnonzero(own) for own in is_own], n_updates, rng)
-        both = in_chunks(lambda rows: self._log_chances(rows).exp(), np.arange(len(logged)), 2)
+        both = in_chunks(self._log_chances, np.arange(len(logged)), 2)
+        held_out = np.where(is_own[0, :, None, None], both[1], both[0])
+        habit = held_out.argmax(axis=2)
         #: ``[rows, branches, classes]``: the chance of an action like each.
-        self.chances = np.where(is_own[0, :, None, None], both[1], both[0])
+        self.chances = self._tempered(th.from_numpy(held_out)).exp().numpy()
         bins = self.chances[:, self.n_choices :, :N_BINS]
-        habit = self.chances.argmax(axis=2)
         if bins.size:
             padded = np.pad(bins, ((0, 0), (0, 0), (1, 1)))
             bins += padded[..., :-2] + padded[..., 2:]
@@ -67,6 +69,15 @@ class Behaviour:
         logits = self.network(self._features[rows]).flatten(0, 1)
         legal = self.branches.legal(logits, self._legal[rows].flatten(0, 1))
         return legal.log_softmax(dim=2).unflatten(0, rows.shape)
+
+    def _tempered(self, log_chances: th.Tensor) -> th.Tensor:
+        """At the temperature that fits these unseen rows best (Guo et al. 2017). On a short log a network is too sure."""
+
+        def fit(temperature: float) -> float:
+            taken = (log_chances / temperature).log_softmax(dim=2).gather(2, self._taken[..., None])[..., 0]
+            return float(taken[self._counts > 0].sum())
+
+        return (log_chances / max(TEMPERATURES, key=fit)).log_softmax(dim=2)
 
     def _loss(self, rows: th.Tensor) -> th.Tensor:
         return -(self._log_chances(rows).gather(3, self._taken[rows][..., None])[..., 0] * self._counts[rows]).mean()

@@ -51,7 +51,7 @@ def _copy_of_action(logged: Logged) -> str | None:
                 found.append(np.isclose(values[is_used], taken[is_used, None], 1e-6, 1e-5 * spread).all(axis=0))
         for entry in np.flatnonzero(np.any(found, axis=0))[:1] if found else ():
             if codebook is not None and len(leaves) == 1:
-                return repr(codebook.names()[entry])
+                return repr(codebook.names(leaf.name)[entry])
             return f"{leaf.name!r} at [{entry}]" if leaf.shape else repr(leaf.name)
     return None
 

@@ -22,7 +22,8 @@ class Terms(dict[str, Any]):
 
     def __init__(self, budget: Any) -> None:
         if not isinstance(budget, Mapping) or budget.keys() != {"costs", "limit"}:
-            raise ValueError(f"budget must be dict(costs=..., limit=...), not {budget!r:.200}")
+            found = f"one with the keys {list(budget)}" if isinstance(budget, Mapping) else repr(budget)
+            raise ValueError(f"budget must be dict(costs=..., limit=...), not {found:.200}")
         limit = budget["limit"]
         if not isinstance(limit, str):
             check_number("budget['limit'], unless it is the key of an observation,", limit, high=_LARGEST)
@@ -33,7 +34,10 @@ class Terms(dict[str, Any]):
             "a budget cannot be changed in place; assign a new one: model.budget = dict(costs=..., limit=...)"
         )
 
-    __setitem__ = __delitem__ = update = pop = popitem = clear = _refuse
+    __setitem__ = __delitem__ = update = pop = popitem = clear = setdefault = _refuse
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[override, misc]
+        return self | other
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         return dict, (dict(self),)
@@ -131,5 +135,6 @@ def _check_key(key: str, observations: ObservationCodec) -> None:
         raise ValueError(f"budget['limit'] is {key!r}, which is not a key of the observation; {fix}")
     if leaves[key].size != 1:
         raise ValueError(
-            f"budget['limit'] is {key!r}, which must hold one number and has the shape {leaves[key].shape}"
+            f"budget['limit'] is {key!r}, which must hold one number and has the shape {leaves[key].shape}; "
+            "keep it out of any stack of frames"
         )

@@ -154,6 +154,8 @@ class Codebook:
                 raise ValueError(
                     f"the record has no column {column.name!r} (give None for a blank); {suggestion(column.name, cells):.400}"
                 )
+            if np.ndim(cells[column.name]):
+                raise ValueError(f"the record has several values for {column.name!r}; give one row at a time")
             readings[at] = column.read(cells[column.name], self.decimal)
             if strict and np.isinf(readings[at]):
                 raise column.unknown(cells[column.name])

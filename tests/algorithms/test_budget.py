@@ -20,7 +20,9 @@ from sb3_axiom import (
     record_demos,
     save_safetensors,
 )
+from sb3_axiom.export.comparison import interface_changes
 from sb3_axiom.runtime import OnnxPolicy
+from sb3_axiom.spaces.budget import Budget
 from tests.envs import Bandit, Masked, Random, box, small
 from tests.export.helpers import Tract, raw_batch
 
@@ -135,9 +137,11 @@ def test_support_gives_way_to_the_limit():
 def test_a_new_budget_holds_from_the_next_step_and_is_saved(tmp_path):
     env = Capped(20)
     model = small(AxiomDQN, env).learn(30)
-    for env.limit in (7, 2):
-        model.budget = {"costs": np.array(COSTS), "limit": np.float32(env.limit)}
-        model.learn(30, reset_num_timesteps=False)
+    model.budget, env.limit = {"costs": np.array(COSTS), "limit": np.float32(7)}, 7
+    model.learn(30, reset_num_timesteps=False)
+    model.budget |= {"limit": 2}
+    env.limit = 2
+    model.learn(30, reset_num_timesteps=False)
     with pytest.raises(TypeError, match="assign a new one"):
         model.budget["limit"] = 9
     with pytest.raises(ValueError, match="has 2 numbers"):
@@ -171,6 +175,12 @@ def test_the_file_keeps_the_limit_and_says_when_it_cannot(tmp_path, limit, opset
     for subject, row in product((model, policy), (slice(None), is_feasible.argmin())):
         with pytest.raises(ValueError, match="no action is within the budget: the cheapest legal ones cost"):
             subject.predict({key: x[row] for key, x in batch.items()})
+
+
+def test_another_budget_is_another_interface():
+    old, new = OnnxPolicy(FIXTURE / "policy.onnx"), OnnxPolicy(FIXTURE / "policy.onnx")
+    new.budget = Budget({"costs": COSTS, "limit": 40}, new.observation_codec, new.action_codec)
+    assert interface_changes(old, new) == ["budget's limit: 'cap' -> 40.0"]
 
 
 def test_stored_files_keep_their_budget():

@@ -126,3 +126,18 @@ def test_gsde_keeps_each_envs_noise_for_sde_sample_freq_steps():
     actions = small(AxiomSAC, env, **options).learn(32).replay_buffer.actions[:16, :, 0]
     assert (np.flatnonzero(np.diff(actions[:, 0])) + 1).tolist() == [3, 6, 8, 11, 14]
     assert (actions[:, 0] != actions[:, 1]).all()
+
+
+def test_a_stock_zip_loads_with_the_switch_that_it_was_saved_with(tmp_path):
+    SAC("MlpPolicy", "Pendulum-v1", use_sde=True, buffer_size=9, policy_kwargs={"net_arch": [4]}).save(
+        tmp_path / "stock"
+    )
+    assert AxiomSAC.from_sb3(tmp_path / "stock", use_sde=True).use_sde
+    with pytest.raises(ValueError, match="use_sde would change the network"):
+        AxiomSAC.from_sb3(tmp_path / "stock", use_sde=False)
+
+
+def test_the_losses_take_a_batch_with_no_noise():
+    model = small(AxiomSAC, gradient_steps=0).learn(20)
+    batch = model.replay_buffer.draw(4, model.rng)[0].map(th.as_tensor)
+    assert model.compute_target(batch).shape == (4, 1) and model.actor_loss(batch).total.isfinite()

@@ -210,3 +210,16 @@ def test_a_loop_of_the_users_own_moves_the_target():
 def test_a_plain_run_logs_only_what_is_on():
     model = small(AxiomDQN).learn(20)
     assert list(model.replay_buffer.logged()) == ["mean_nontrap_priority"]
+
+
+@pytest.mark.parametrize(("name", "env"), [("DQN", "CartPole-v1"), ("SAC", "Pendulum-v1")])
+def test_set_parameters_takes_a_stock_zip_and_refuses_a_stock_dict(tmp_path, name, env):
+    options = {"buffer_size": 9, "policy_kwargs": {"net_arch": [4]}}  # SB3's SAC writes use_sde into this.
+    stock, ours = (getattr(library, name)("MlpPolicy", env, **options) for library in (sb3, compat))
+    stock.save(tmp_path / "stock")
+    ours.set_parameters(tmp_path / "stock")
+    seen = np.array([stock.observation_space.sample() for _ in range(20)])
+    np.testing.assert_allclose(*(model.predict(seen, deterministic=True)[0] for model in (ours, stock)), atol=1e-5)
+    with pytest.raises(ValueError, match="save it and give the path"):
+        ours.set_parameters(stock.get_parameters(), exact_match=False)
+    assert compat.HerReplayBuffer is sb3.HerReplayBuffer

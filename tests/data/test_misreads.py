@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from sb3_axiom.data import LogWarning, Transitions
+from sb3_axiom.data.tables.dates import parse_dates
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_axiom.data.LogWarning")
 
@@ -292,3 +293,10 @@ def test_a_wide_table_takes_work_in_proportion_to_its_columns(load, is_named):
 def test_a_cell_may_hold_a_whole_image(load):
     pixels = [255] * 28_000
     assert load(table(PLAIN, f'"{pixels}",0,1,1')).observations.tolist() == [pixels]
+
+
+@pytest.mark.parametrize("date_format", [None, "%d/%m/%Y %H:%M:%S"])
+def test_a_date_whose_midnight_was_left_out(date_format):
+    cells = pd.Series(["13/06/2025", "13/06/2025 01:00:00", "14/06/2025"])
+    (dates,) = {tuple(x.astype("M8[h]").astype(str)) for x in parse_dates(cells, date_format, str)}
+    assert dates == ("2025-06-13T00", "2025-06-13T01", "2025-06-14T00")

@@ -253,3 +253,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(others, tmp_path, monkeypatch)
     with pytest.raises(OSError, match="no space left"):
         write(b"3")
     assert contents(target) == {"a": b"2", "b": b"2", **others}
+
+
+def test_estimate_takes_the_gamma_of_the_fit(run):
+    code, printed, _ = run("estimate", "policy", "april.parquet", "--ends", "truncated", "--json")
+    assert (code, json.loads(printed)["gamma"]) == (0, 0.9)

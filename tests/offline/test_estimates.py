@@ -11,6 +11,7 @@ from stable_baselines3 import DQN
 from sb3_axiom import AxiomDQN, Transitions, estimate, export_onnx, fit, record_demos, save_safetensors
 from sb3_axiom.data import prepare
 from sb3_axiom.offline import Estimate, acting, candidates, evaluation, fitting
+from sb3_axiom.offline.behaviour import Behaviour
 from sb3_axiom.offline.judge import Judge
 from sb3_axiom.offline.logged import Logged
 from tests.envs import Masked, Random
@@ -156,3 +157,10 @@ def test_a_policy_must_obey_the_logs_masks():
     np.testing.assert_array_equal(here[:, 0], log.actions)
     with pytest.raises(ValueError, match="forbids"):
         asked(lambda _: 0, log)
+
+
+def test_a_short_log_of_an_operator_who_tries_everything_covers_everything():
+    rng = np.random.default_rng(0)
+    log = Transitions.from_arrays(rng.normal(size=(601, 8)), rng.integers(4, size=600), rng.normal(size=600))
+    behaviour = Behaviour(Logged(*prepare(log), 0.9), rng)
+    assert behaviour.overlap(np.zeros((600, 1))).is_covered.mean() > 0.95

@@ -10,6 +10,7 @@ from axiom_fleet.report import plot_years
 from gymnasium.utils.env_checker import check_env
 
 from sb3_axiom.zoo import Experiment, load_trained, train
+from sb3_axiom.zoo.runs.building import build
 
 SMALL = {"n_urban": 1, "n_rural": 5, "horizon": 5}
 
@@ -48,6 +49,13 @@ def test_a_config_trains_within_its_cap_and_is_reported(tmp_path, capsys, file, 
     assert len(table.dropna()) == 6 and table["bound"].is_monotonic_increasing
     main(["report", str(run.folder), "--episodes", "4"])
     assert "dearest year" in capsys.readouterr().out and (run.folder / "report" / "caps.png").exists()
+
+
+def test_a_configs_normalize_leaves_the_limit_alone():
+    path = Path(axiom_fleet.__file__).with_name("zoo_configs") / "qrdqn_any_cap.yml"
+    overrides = {"normalize": True, "env_kwargs": {"cap": [1, 2], "observe_year": True}}
+    with build(Experiment.from_config("qrdqn", "BridgeFleet-v0", path, overrides).resolved()) as setup:
+        assert setup.model.get_vec_normalize_env().norm_obs_keys == ["year"]
 
 
 def test_the_picture_of_years_shows_the_cap():

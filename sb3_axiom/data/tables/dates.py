@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)?", re.IGNORECASE)
+_ENDING_TIME = re.compile(r" \d\d?:\d\d(:\d\d)?$")
 _STANDARD = re.compile(r"\d{4}-\d\d-\d\dT")
 
 
@@ -20,6 +21,9 @@ def parse_dates(cells: pd.Series, date_format: str | None, where: Callable[[int]
     :param where: Names a row, for the error.
     """
     texts = pd.Index(cells).astype(str).str.strip()
+    is_bare = ~texts.str.contains(":", regex=False)
+    if is_bare.any() and (time := _ENDING_TIME.search(texts[is_bare.argmin()])):  # Spreadsheets leave midnight out.
+        texts = texts.where(~is_bare, texts + re.sub(r"\d", "0", time[0]))
     attempts: list[dict[str, Any]] = [{"dayfirst": False}, {"dayfirst": True}]
     is_time = date_format is None and _TIME_OF_DAY.fullmatch(texts[0])
     if is_time:

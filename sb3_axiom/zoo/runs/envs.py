@@ -117,8 +117,8 @@ def _normalize(env: VecEnv, config: Config) -> VecEnv:
         return env
     kwargs: dict[str, Any] = {"gamma": config.get("gamma", 0.99)}
     if isinstance(env.observation_space, spaces.Dict):
-        parts = env.observation_space.items()
-        kwargs["norm_obs_keys"] = [key for key, part in parts if isinstance(part, spaces.Box) and key != MASK_KEY]
+        parts, raw = env.observation_space.items(), (MASK_KEY, (config.get("budget") or {}).get("limit"))
+        kwargs["norm_obs_keys"] = [key for key, part in parts if isinstance(part, spaces.Box) and key not in raw]
     return VecNormalize(env, **{**kwargs, **({} if settings is True else settings)})
 
 
