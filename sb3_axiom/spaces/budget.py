@@ -36,7 +36,7 @@ class Terms(dict[str, Any]):
 
     __setitem__ = __delitem__ = update = pop = popitem = clear = setdefault = _refuse
 
-    def __ior__(self, other: Any) -> Any:  # type: ignore[override, misc]
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         return self | other
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
