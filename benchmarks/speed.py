@@ -30,11 +30,11 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_axiom import AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3
+import sb3_axiom
 from sb3_axiom.networks.extractors import GridExtractor
 
 SWITCHES = {"double": True, "dueling": True, "per": True, "n_steps": 3}
-FAMILIES = {"DQN": (DQN, AxiomDQN), "QRDQN": (QRDQN, AxiomQRDQN), "TD3": (TD3, AxiomTD3), "SAC": (SAC, AxiomSAC)}
+STOCK = {"DQN": DQN, "QRDQN": QRDQN, "TD3": TD3, "SAC": SAC}
 
 
 class Frames(gym.Env):
@@ -117,8 +117,8 @@ def libraries(workload):
     if workload.alone:
         module, name = workload.alone.split(":")
         return {"ours": partial(getattr(import_module(module), name), **workload.ours)}
-    stock, ours = FAMILIES[workload.family]
-    found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": stock}
+    ours = getattr(sb3_axiom, f"Axiom{workload.family}")  # By name, since an older checkout may lack some.
+    found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": STOCK[workload.family]}
     if importlib.util.find_spec("sbx") and workload.family != "QRDQN" and not workload.policy_kwargs:
         found["SBX"] = lambda *args, **kwargs: getattr(import_module("sbx"), workload.family)(*args, **kwargs)
     return found

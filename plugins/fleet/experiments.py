@@ -92,10 +92,9 @@ def main():
             elif fleet.caps:
                 result = result._replace(optimum=axiom_fleet.bound(fleet))
             print(
-                f"{name}, seed {seed}: {result.mean:,.1f} ± {result.standard_error:.1f} of {result.optimum:,.1f} "
-                f"({result.mean / result.optimum:.1%}); {seconds:.0f} s, {memory:.1f} GB at the process's peak, "
-                f"{model.info()['n_parameters']:,} "
-                f"weights, {model.active_engine} engine",
+                f"{name}, seed {seed}: {result.mean:,.1f} ± {result.standard_error:.1f} of {result.optimum:,.1f}; "
+                f"{seconds:.0f} s, {memory:.1f} GB at the process's peak, "
+                f"{model.info()['n_parameters']:,} weights, {model.active_engine} engine",
                 flush=True,
             )
 
