@@ -76,13 +76,8 @@ def test_with_an_env(policy, observations, options, message):
 
 @pytest.mark.parametrize("cls", ALGORITHMS)
 def test_every_argument_is_checked_and_kept(cls):
-    assert {name for name in cls.defaults() if not cls.arguments[name].check} == {
-        "demos",
-        "traps",
-        "device",
-        "tensorboard_log",
-        "verbose",
-    }
+    checked_where_used = {"demos", "traps", "device", "tensorboard_log", "verbose", *{"budget"} & cls.arguments.keys()}
+    assert {name for name in cls.defaults() if not cls.arguments[name].check} == checked_where_used
     assert set(cls.defaults()) <= set(vars(small(cls)))
     assert set(cls.sb3_defaults) <= set(cls.defaults())
 

@@ -50,7 +50,8 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
     }
     options |= {"use_sde": True} if "use_sde" in cls.arguments else {}
     options |= {"support": 0.1, "dueling": True} if "support" in cls.arguments else {}
-    values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][: np.size(env.action_space.sample())], "limit": 3}}
+    n_branches = np.size(getattr(env.action_space, "nvec", 1))
+    values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][:n_branches], "limit": 3}}
     values |= {"pessimism": 1.0} if cls is AxiomDDPG else {}  # It has one critic.
     live = {name: values[name] for name, x in cls.arguments.items() if x.changes == "live" and name not in ASIDE}
     given, assigned = small(cls, **options | live), small(cls, **options)

@@ -214,7 +214,7 @@ def test_a_bad_budget_is_refused(budget, message):
 def test_what_would_break_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"a demonstration exceeds the budget in \d+ of \d+ rows: row 0 costs 20"):
         env = Random(SEEN, ACTIONS)
-        small(AxiomDQN, env, budget={"costs": COSTS, "limit": 7}, demos=record_demos(env, lambda _: [2] * 4, 1))
+        small(AxiomDQN, env, budget={"costs": COSTS, "limit": 7}, demos=record_demos(env, lambda _: [2] * 4, 2, seed=0))
     with pytest.raises(ValueError, match=r"cost 4 together, and the observation's 'cap' is"):
         small(AxiomDQN, Random(SEEN, ACTIONS), budget={"costs": [1, 2, 5], "limit": "cap"}, engine="torch").learn(50)
     normalized = VecNormalize(DummyVecEnv([lambda: Random(SEEN, ACTIONS)]))

@@ -162,7 +162,8 @@ def env_ids(file):
 def test_every_block_of_rl_zoo(succeed, algo, defaults):
     file = Path(importlib.util.find_spec("rl_zoo3").origin).with_name("hyperparams") / f"{algo}.yml"
     for env, block in zip(env_ids(file), yaml.safe_load(file.read_text()).values(), strict=True):
-        if "ae.wrapper" in str(block):  # From a repository that cannot be installed.
+        # Wrappers from a repository that cannot be installed, and from a module that Gymnasium 1.0 removed.
+        if "ae.wrapper" in str(block) or "wrappers.time_limit" in str(block):
             continue
         words = ["train", "--algo", algo, "--env", env, "-conf", file, "--defaults", defaults, "--dry-run"]
         resolved = yaml.safe_load(succeed(*words))
