@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, record_demos
 from tests.envs import ALGORITHMS, Random, actions_of, box, small, weights
 
-pytestmark = pytest.mark.parametrize("cls", ALGORITHMS)
+pytestmark = [pytest.mark.parametrize("cls", ALGORITHMS), pytest.mark.any_engine]
 both_engines = pytest.mark.parametrize("engine", ["fused", "torch"])
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
 

@@ -15,6 +15,7 @@ from sb3_axiom.zoo.plots.figures import draw
 from sb3_axiom.zoo.runs.folder import Run
 from tests.zoo.helpers import assert_whole_curve
 
+pytestmark = pytest.mark.any_engine
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run_v1"
 
 

@@ -22,6 +22,7 @@ from tests.cli import jobs
 from tests.cluster import PATIENT
 from tests.zoo.helpers import Nested, assert_whole_curve, signal_param, tiny
 
+pytestmark = pytest.mark.any_engine
 FREQUENT = ["--eval-freq", "50", "--eval-episodes", "1", "--save-freq", "100"]
 
 

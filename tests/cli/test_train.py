@@ -22,6 +22,8 @@ from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.trained import load_trained, saved_score
 from tests.zoo.helpers import Ticker, moments, tiny
 
+pytestmark = pytest.mark.any_engine
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
