@@ -10,12 +10,15 @@ unexport PYTHONDONTWRITEBYTECODE
 # Importing onnxruntime otherwise starts its telemetry.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: quickstart test lint format docs
+.PHONY: quickstart test pytest lint format docs
 
 quickstart: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
 
-test: lint docs
+test: $(VENV)/.dev
+	$(MAKE) -j --output-sync=target lint docs pytest
+
+pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=10
 
 lint: $(VENV)/.dev

@@ -8,6 +8,8 @@ from gymnasium import spaces
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3
 from tests.envs import ALGORITHMS, Random, box, small
 
+pytestmark = pytest.mark.any_engine
+
 
 @pytest.mark.parametrize(
     ("cls", "options", "message"),

@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_axiom import AxiomDQN, record_demos
 from tests.envs import Masked, Random, box, small
 
+pytestmark = pytest.mark.any_engine
 OBSERVATION = np.float32([[100.0, 100.9, 100.5]])
 
 

@@ -13,6 +13,8 @@ from sb3_axiom import AxiomDQN, record_demos
 from sb3_axiom.replay.sum_tree import SumTree
 from tests.envs import ALGORITHMS, Random, actions_of, small
 
+pytestmark = pytest.mark.any_engine
+
 
 def rates(model, calls):
     """The learning rate at the end of each call."""

@@ -74,17 +74,21 @@ OTHERS = {
 
 
 def cases():
+    def case(cls, names, is_slow=False):
+        marks = [pytest.mark.slow] if is_slow else []
+        return pytest.param(cls, names, id=f"{cls.__name__}-{'+'.join(names) or 'plain'}", marks=marks)
+
+    seen = set()
     for cls, switches in SWITCHES.items():
         names = list(switches)
         # Every pair of switches, in few runs: cut them into four groups, and turn on each two of those.
         groups = [names[start::4] for start in range(4)]
-        sets = [[], *([name] for name in [*names, *OTHERS]), *(a + b for a, b in combinations(groups, 2)), names]
-        if cls is AxiomSAC or not cls.__module__.startswith("sb3_axiom"):  # Each switch alone is another class's.
-            sets = [[], *(a + b for a, b in combinations(groups, 2))]
-        for chosen in [*sets, [name for name in names if name not in ("shared", "one_vector", "tanh")]]:
-            yield pytest.param(cls, chosen, id=f"{cls.__name__}-{'+'.join(chosen) or 'plain'}")
-        for pair in combinations(names, 2):
-            yield pytest.param(cls, pair, id=f"{cls.__name__}-only-{'+'.join(pair)}", marks=pytest.mark.slow)
+        most = [name for name in names if name not in ("shared", "one_vector", "tanh")]
+        yield from (case(cls, chosen) for chosen in [[], *(a + b for a, b in combinations(groups, 2)), most])
+        # Each switch alone, for the first class that has it. The other classes, and each pair alone, take minutes.
+        yield from (case(cls, [name], is_slow=name in seen) for name in [*names, *OTHERS])
+        yield from (case(cls, pair, is_slow=True) for pair in combinations(names, 2))
+        seen |= {*names, *OTHERS}
     yield pytest.param(AxiomHybrid, ["tanh", "spaces"], id="AxiomHybrid-saturated")
     yield pytest.param(AxiomDDPG, [], id="AxiomDDPG")
     yield pytest.param(IQL, ["box", "per", "layer_norm"], id="IQL-continuous")

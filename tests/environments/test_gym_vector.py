@@ -14,6 +14,7 @@ from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomTD3, record_demos, wrap_env
 from tests.environments.helpers import SPACE, Counter, assert_counted, assert_exports, trained
 from tests.envs import Masked, Random, actions_of, small
 
+pytestmark = pytest.mark.any_engine
 LENGTHS = (3, 4)
 COUNTERS = [partial(Counter, length) for length in LENGTHS]
 KINDS = {

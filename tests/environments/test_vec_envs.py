@@ -18,7 +18,7 @@ from sb3_axiom import AxiomDQN, record_demos, wrap_env
 from tests.environments.helpers import SPACE, Counter, assert_counted, assert_exports, trained
 from tests.envs import small
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.any_engine]
 
 
 class ByHand(VecEnv):

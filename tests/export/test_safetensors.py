@@ -23,6 +23,7 @@ from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import ALGORITHMS, CHOOSERS, box, weights
 from tests.export.helpers import STOCK_ACTIONS, Extractor, MaskablePPO, trained, vec_env
 
+pytestmark = pytest.mark.any_engine
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "policy_v1.safetensors"
 
 

@@ -17,6 +17,8 @@ from sb3_axiom.zoo import Run, curve, load_trained
 from sb3_axiom.zoo.runs import training
 from tests.zoo.helpers import Ticker, assert_whole_curve, signal_param, tiny
 
+pytestmark = pytest.mark.any_engine
+
 
 @pytest.fixture(scope="module", params=["dqn", "sb3_dqn"])
 def originals(request, tmp_path_factory):
