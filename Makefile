@@ -16,7 +16,7 @@ quickstart: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
-	$(MAKE) -j --output-sync=target lint docs pytest
+	$(MAKE) -j lint docs pytest
 
 pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=10

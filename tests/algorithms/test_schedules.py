@@ -90,7 +90,8 @@ def test_the_learning_rate_can_be_logged_as_a_hyperparameter(cls, tmp_path):
 
 
 def test_pretraining_keeps_no_figure_for_each_update():
-    model, peaks = logs_only(batch_size=4).pretrain(300), []
+    # On the torch engine, CPython's lists of spare tuples take some 2,000 updates to fill, and would hide the answer.
+    model, peaks = logs_only(batch_size=4, engine="fused").pretrain(300), []
     for n_updates in (300, 3000):
         tracemalloc.start()
         model.pretrain(n_updates)
