@@ -71,13 +71,11 @@ def run_sepsis(_, seed):
 
 
 def run_scale(rows, seed):
-    """In a process of its own, whose peak memory is then this fit's."""
-    import resource
-
+    """In a process of its own, whose peak memory is then this fit's. Linux only: ``ru_maxrss`` would count the parent's."""
     log = source(ops.PLANTS["battery"], rows, seed)
     before = psutil.Process().memory_info().rss
     model, result = timed_fit(log, seed=seed)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     yield result | scores(ops.PLANTS["battery"], model) | {"megabytes": (peak - before) / 1e6}
 
 
