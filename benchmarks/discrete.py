@@ -84,6 +84,7 @@ LARGE = {"net_arch": [256], "head_arch": [128], "layer_norm": False, "n_quantile
 #: The first of each class is its defaults.
 VARIANTS = {
     "dqn, ε 0.4 to 0.01": DQN,
+    "dqn, ε 0.2 to 0.01": DQN | {"exploration_fraction": 0.2},
     "dqn, ε 0.1 to 0.05": DQN | {"exploration_fraction": 0.1, "exploration_final_eps": 0.05},
     "qrdqn, ε 0.4 to 0.01": QRDQN,
     "qrdqn, noisy without ε": QRDQN | NO_EPSILON,
