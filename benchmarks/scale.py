@@ -6,7 +6,9 @@ python benchmarks/scale.py late buffer frames peak start fleet budget interrupt
 import _thread
 import argparse
 import copy
+import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -148,6 +150,7 @@ def budget():
 
 def interrupt():
     """The longest of ten waits for Ctrl-C to end a ``gradient_steps`` of a billion, with small and with large updates."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     for width in (64, 1024):
         model = AxiomTD3("MlpPolicy", "Pendulum-v1", learning_starts=50, policy_kwargs={"net_arch": [width] * 2}).learn(
             60
@@ -171,4 +174,8 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="+", choices=benchmarks)
     th.set_num_threads(1)
     for benchmark in parser.parse_args().names:
-        benchmarks[benchmark]()
+        process = multiprocessing.Process(
+            target=benchmarks[benchmark]
+        )  # So that one's memory is not in the next's figure.
+        process.start()
+        process.join()

@@ -1,4 +1,4 @@
-# docs/benchmarks.md measures the blocks for CartPole, Acrobot, MountainCar, LunarLander and MinAtar.
+# docs/benchmarks.md measures the blocks for CartPole, Acrobot, MountainCar and LunarLander.
 default: &default
   n_timesteps: !!float 1e5
   policy: MultiInputPolicy
