@@ -111,7 +111,7 @@ def peak():
 
 def start():
     """From a new process to its sixth update, by which all is recorded: with an empty cache of kernels, and a full one."""
-    code = "from {} import {} as Model; Model('MlpPolicy', {!r}, train_freq=1, {}).learn(106)"
+    code = "from {} import {} as Model; Model('MlpPolicy', {!r}, train_freq=1, learning_starts=100, {}).learn(106)"
     with tempfile.TemporaryDirectory() as cache:
         first, _ = run(code.format("sb3_axiom", "AxiomQRDQN", "CartPole-v1", ""), NUMBA_CACHE_DIR=cache)
         print(f"start: {first:.1f} s the first time (QR-DQN)", flush=True)
