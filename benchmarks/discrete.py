@@ -3,7 +3,7 @@
     python benchmarks/discrete.py                                       # the table, from discrete.jsonl
     python benchmarks/discrete.py "dqn, ε 0.1 to 0.05" --tasks Taxi     # first run what is missing of these cells
 
-The choices were made on seeds from 100 up, and the table is from others. Each run has one thread, and
+Choices are made on seeds from 100 up, and the defaults' own rows are from others. Each run has one thread, and
 adds a line to discrete.jsonl when it ends. LunarLander needs ``pip install "gymnasium[box2d]"``.
 """
 
