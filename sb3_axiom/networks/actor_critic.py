@@ -122,12 +122,15 @@ class Sample:
 
     def __init__(self, mean: th.Tensor, log_std: th.Tensor, normal: th.Tensor) -> None:
         self.mean, self.log_std, self.normal = mean, log_std, normal
-        self.parameters = mean.addcmul(log_std.exp(), normal).tanh()
+        self.preactivations = mean.addcmul(log_std.exp(), normal)
+        self.parameters = self.preactivations.tanh()
 
     def log_prob(self) -> th.Tensor:
         """``[batch]``: the Gaussian's log-density, less the log of the tanh's slope, which has SB3's floor."""
         gaussian = -0.5 * self.normal.square() - self.log_std - 0.5 * math.log(2 * math.pi)
-        return (gaussian - (1 - self.parameters.square() + 1e-6).log()).sum(dim=1)
+        # That is 1 − tanh², which written so would be mostly rounding error near the ends of the range.
+        slope = 4 * (2 * self.preactivations).sigmoid() * (-2 * self.preactivations).sigmoid()
+        return (gaussian - (slope + 1e-6).log()).sum(dim=1)
 
 
 class Critic(Part):

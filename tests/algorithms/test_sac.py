@@ -10,6 +10,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_axiom import AxiomSAC, Transitions
+from sb3_axiom.networks.actor_critic import Sample
 from tests.envs import Bandit, Random, box, small
 
 
@@ -118,6 +119,13 @@ def test_gsde_has_sb3s_distribution_and_noise(options, tmp_path):
     th.testing.assert_close(actor(observations), stock.actor(observations))
     sample = actor.sample(observations, th.full((4, 2), 0.5))
     th.testing.assert_close(sample.log_prob(), theirs.log_prob(sample.parameters), atol=1e-4, rtol=0)
+
+
+def test_the_log_density_keeps_its_digits_where_the_tanh_saturates():
+    means = np.linspace(-12, 12, 49)
+    sample = Sample(th.tensor(means, dtype=th.float32)[:, None], th.zeros(49, 1), th.zeros(49, 1))
+    exact = -0.5 * math.log(2 * math.pi) - np.log(np.cosh(means) ** -2 + 1e-6)
+    np.testing.assert_allclose(sample.log_prob(), exact, rtol=0, atol=1e-5)
 
 
 def test_gsde_keeps_each_envs_noise_for_sde_sample_freq_steps():

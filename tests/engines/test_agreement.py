@@ -90,6 +90,7 @@ def cases():
         yield from (case(cls, pair, is_slow=True) for pair in combinations(names, 2))
         seen |= {*names, *OTHERS}
     yield pytest.param(AxiomHybrid, ["tanh", "spaces"], id="AxiomHybrid-saturated")
+    yield pytest.param(AxiomSAC, ["spaces"], id="AxiomSAC-saturated")
     yield pytest.param(AxiomDDPG, [], id="AxiomDDPG")
     yield pytest.param(IQL, ["box", "per", "layer_norm"], id="IQL-continuous")
 
