@@ -6,7 +6,6 @@ python benchmarks/scale.py late buffer frames peak start fleet budget interrupt
 import _thread
 import argparse
 import copy
-import multiprocessing
 import os
 import signal
 import statistics
@@ -15,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -174,8 +174,5 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="+", choices=benchmarks)
     th.set_num_threads(1)
     for benchmark in parser.parse_args().names:
-        process = multiprocessing.Process(
-            target=benchmarks[benchmark]
-        )  # So that one's memory is not in the next's figure.
-        process.start()
-        process.join()
+        with ProcessPoolExecutor(1) as process:  # So that one's memory is not in the next's figure.
+            process.submit(benchmarks[benchmark]).result()
