@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
+from stable_baselines3.common.save_util import load_from_pkl, recursive_setattr, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
@@ -182,7 +182,7 @@ class Saved(AlgorithmSpec):
         replaced = {
             name: x for name, x in custom_objects.items() if name == "policy_kwargs" or name not in cls._structural()
         }
-        data, parameters, _ = files.read_zip(
+        data, parameters, variables = files.read_zip(
             path, device=device, custom_objects=replaced, print_system_info=print_system_info
         )
         if force_reset and env is not None:
@@ -193,6 +193,9 @@ class Saved(AlgorithmSpec):
             model.set_parameters(parameters, device=device)
         except RuntimeError as error:
             raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
+        for name in model._get_torch_save_params()[1]:  # A subclass's loose tensors.
+            if variables.get(name) is not None:
+                recursive_setattr(model, f"{name}.data", variables[name].data)
         model.take_up(overrides)
         return model
 

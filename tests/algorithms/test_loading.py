@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -49,6 +50,20 @@ def test_a_subclasss_file_warns_in_its_base_class(saved):
 
     with pytest.warns(UserWarning, match="Variant; as an AxiomDQN"):
         AxiomDQN.load(saved(small(Variant)))
+
+
+def test_a_subclasss_loose_tensor_comes_back(saved):
+    class Variant(AxiomDQN):
+        def _setup_model(self):
+            super()._setup_model()
+            self.price = th.zeros(2)
+
+        def _get_torch_save_params(self):
+            return super()._get_torch_save_params()[0], ["price"]
+
+    model = small(Variant)
+    model.price += 3
+    assert Variant.load(saved(model)).price.tolist() == [3, 3]
 
 
 def test_each_override_acts_at_once(saved):
