@@ -79,12 +79,18 @@ DQN = {"learning_rate": (1e-3, 5e-5), "n_steps": 3, "target_update_interval": 15
 DQN |= {"exploration_fraction": 0.4, "exploration_final_eps": 0.01}
 DQN |= {"net_arch": [128], "head_arch": [64], "layer_norm": True}
 QRDQN = DQN | {"n_quantiles": 32}
+SHORT = {"exploration_fraction": 0.2, "exploration_final_eps": 0.05}
+DECAY = {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}
 NO_EPSILON = {"noisy": True, "exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
 LARGE = {"net_arch": [256], "head_arch": [128], "layer_norm": False, "n_quantiles": 200}
 #: The first of each class is its defaults.
 VARIANTS = {
     "dqn, ε 0.4 to 0.01": DQN,
     "dqn, ε 0.2 to 0.01": DQN | {"exploration_fraction": 0.2},
+    "dqn, ε 0.2 to 0.05": DQN | SHORT,
+    "dqn, ε 0.2 to 0.05, decay 0.1": DQN | SHORT | DECAY,
+    "dqn, ε 0.2 to 0.01, 2 steps": DQN | {"exploration_fraction": 0.2, "n_steps": 2},
+    "dqn, ε 0.3 to 0.01": DQN | {"exploration_fraction": 0.3},
     "dqn, ε 0.1 to 0.05": DQN | {"exploration_fraction": 0.1, "exploration_final_eps": 0.05},
     "qrdqn, ε 0.4 to 0.01": QRDQN,
     "qrdqn, noisy without ε": QRDQN | NO_EPSILON,

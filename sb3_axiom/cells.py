@@ -9,7 +9,7 @@ from numbers import Real
 _WORDS = {
     **dict.fromkeys(("true", "yes", "y", "t", "wahr", "vrai", "verdadero"), 1.0),
     **dict.fromkeys(("false", "no", "n", "f", "falsch", "faux", "falso"), 0.0),
-    **dict.fromkeys(("", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "none", "null", "\\n"), math.nan),
+    **dict.fromkeys(("", "-", "–", "—", "?", "na", "n/a", "#n/a", "#nv", "<na>", "none", "null", "\\n"), math.nan),
 }
 # The minus sign, and the full-width forms of ASCII that East Asian keyboards type.
 _TO_ASCII = {ord("−"): ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}
@@ -28,7 +28,7 @@ _FORMS = {
     for mark, group in (".,", ",.")
 }
 # "None" and "NA" may be categories.
-_NO_LABEL = ("", "nan", "nat", "<na>", "n/a", "#n/a", "null", "\\n")
+_NO_LABEL = ("", "nan", "nat", "<na>", "n/a", "#n/a", "#nv", "null", "\\n")
 _PLAIN_NUMBER = re.compile(r"([-+]?)0*(\d+)(?:\.(\d*?)0*)?")
 
 
@@ -100,4 +100,4 @@ def parse_number(cell: str, decimal: str | None) -> float:
         for mark, group in (",.", ".,") if decimal == "," else (".,", ",."):
             if _FORMS[mark].fullmatch(text):
                 return float(text.replace(group, "").replace(mark, "."))
-    raise ValueError("is not a number")
+    raise ValueError("is not a number" + "; write the column without its % signs" * text.endswith("%"))

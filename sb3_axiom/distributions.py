@@ -15,7 +15,7 @@ def plot_returns(model: AxiomQRDQN, observation: Any, labels: Sequence[str] | No
 
     :param observation: One observation, as ``predict`` takes it.
     :param labels: A name for each action.
-    :param branch: Of several actions at once, the one to vary. The others take their best, within any budget.
+    :param branch: Of several actions at once, the one to vary. The others take their best, within any mask and budget.
     """
     quantiles, codec = model.quantiles(observation), model.policy.action_codec
     if quantiles.ndim != 2:
@@ -23,9 +23,8 @@ def plot_returns(model: AxiomQRDQN, observation: Any, labels: Sequence[str] | No
     if not 0 <= branch < codec.n_branches:
         raise ValueError(f"branch must be from 0 to {codec.n_branches - 1}, not {branch}")
     tail, branches = model.policy.tail, np.split(quantiles, codec.offsets[1:-1])
-    best = [other[:, :tail].mean(axis=1).argmax() for other in branches]
-    if model.budget is not None:
-        best = codec.encode(codec.split([model.predict(observation, deterministic=True)[0]]))[0].astype(int).tolist()
+    arrays, _ = model.policy.observation_codec.batch(observation, None, codec.n_actions)
+    best = model.policy.outputs(model.policy.to_tensors(arrays))["choices"][0].tolist()
     varied = branches[branch] + sum(other[best[n]] for n, other in enumerate(branches) if n != branch)
     if labels is None:
         labels = [f"action {codec.starts[branch] + index}" for index in range(len(varied))]

@@ -24,7 +24,6 @@ MODULES = {
     "data.csv_file": "data.tables.csv_file",
     "data.dates": "data.tables.dates",
     "data.tables": "data.tables.rows",
-    "data.tables.cells": "cells",
     "engines.interface": "learner.phases",
     "envs.stepper": "envs.checked",
     "export.interface": "export.contract",

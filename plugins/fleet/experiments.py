@@ -14,8 +14,7 @@ import torch as th
 from axiom_fleet.caps import returns_by_cap
 
 from sb3_axiom import AxiomQRDQN
-from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.runs.building import build
+from sb3_axiom.zoo import Experiment, build
 
 CONFIGS = Path(axiom_fleet.__file__).parent / "zoo_configs"
 # Three works on bridges that age four to five times as fast: nothing, a repair of one grade, and a replacement.
@@ -77,6 +76,8 @@ def main():
     parser.add_argument("--cut-down", action="store_true", help="learn with no cap, and keep it only when scored")
     parser.add_argument("--steps", type=int, help="in place of the run's own budget")
     args = parser.parse_args()
+    if args.cut_down and FILES.keys() & args.names:
+        parser.error("--cut-down does not apply to a run from a config")
     th.set_num_threads(1)
     for name in args.names:
         for seed in args.seeds:

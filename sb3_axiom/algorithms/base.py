@@ -52,7 +52,10 @@ _FOR_SB3 = (
     *("tensorboard_log", "policy_kwargs", "verbose", "seed", "device"),
 )
 _STOCK_LAYERS = ("q_net.q_net.", "quantile_net.quantile_net.", "actor.mu.")
-_FOR_BUFFER = ("n_steps", "gamma", "per", "per_alpha", "per_eps", "demo_fraction", "demo_priority_bonus", "trap_aware")
+_FOR_BUFFER = (
+    *("n_steps", "gamma", "per", "per_alpha", "per_eps"),
+    *("demo_fraction", "demo_priority_bonus", "trap_aware", "trap_penalty"),
+)
 
 
 class SpaceError(ValueError, AssertionError):
@@ -137,6 +140,8 @@ class AxiomAlgorithm(FromLogs):
 
         :param custom_objects: As in SB3's ``load``: values to take in place of saved ones, which are then not unpickled.
         """
+        if isinstance(path, BaseAlgorithm):
+            raise TypeError("from_sb3 takes a saved model; call its save() first, and give that path")
         check_names(f"{cls.__name__}.from_sb3", overrides, cls.defaults())
         policy_kwargs = overrides.pop("policy_kwargs", None)
         structural = {name: overrides.pop(name) for name in cls._structural() if name in overrides}
@@ -247,8 +252,11 @@ class AxiomAlgorithm(FromLogs):
         else:
             if self._relabels:
                 options = {name: x for name, x in options.items() if name != "copy_info_dict"} | {"env": self.env}
-            options |= {name: getattr(self, name) for name in (*_FOR_BUFFER, "trap_penalty")} | self._make_rules()
-            options["info_keys"] = list(dict.fromkeys([*(self.info_keys or ()), *self.extra_keys]))
+            own = {name: getattr(self, name) for name in _FOR_BUFFER} | self._make_rules()
+            own["info_keys"] = list(dict.fromkeys([*(self.info_keys or ()), *self.extra_keys]))
+            for name in sorted(options.keys() & own):
+                warnings.warn(f"replay_buffer_kwargs[{name!r}] has no effect; give {name} to the model", stacklevel=2)
+            options |= own
         options |= {"device": self.device, "n_envs": self.n_envs, "optimize_memory_usage": self.optimize_memory_usage}
         return cls(self.buffer_size, self.observation_space, self.action_space, **options)
 
@@ -426,6 +434,7 @@ class AxiomAlgorithm(FromLogs):
     def _review(self) -> None:
         """Look at what may have been changed without our knowing, such as an argument that a subclass keeps itself."""
         self._check_arguments(())
+        self.policy.review_modes()
         self.updater.prepare()
         self.updater.engine.review()
 
@@ -523,7 +532,7 @@ class AxiomAlgorithm(FromLogs):
         return self
 
     def _on_offline_update(self) -> None:
-        """Takes the place of ``_on_step`` after an update of ``pretrain``."""
+        """Takes the place of ``_on_step`` after an update of ``pretrain`` or ``learn_offline``."""
         self.progress.offline_updates += 1
 
     @property
@@ -557,6 +566,10 @@ class AxiomAlgorithm(FromLogs):
                 f"{name} has action masks, which a model without them ignores; for from_spaces, take the observation "
                 "space from wrap_env(env)",
                 stacklevel=3,
+            )
+        if name == "demos" and (missing := [key for key in self.extra_keys if key not in logs.infos]):
+            warnings.warn(
+                f"demos lack the info field {missing[0]!r} of extra_keys, which reads as 0 there", stacklevel=3
             )
         return logs.encode(codec, self.policy.action_codec, name)
 

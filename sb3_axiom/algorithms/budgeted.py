@@ -6,6 +6,7 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom.algorithms.choices import ChoiceAlgorithm
+from sb3_axiom.data import EncodedSteps
 from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.learner.config import argument
 from sb3_axiom.policies import QPolicy
@@ -52,9 +53,16 @@ class BudgetedAlgorithm(ChoiceAlgorithm):
 
     def _encoded(self, source: Any, name: str) -> Any:
         steps = super()._encoded(source, name)
-        if name == "demos" and self.policy.knapsack is not None:
-            advice = (
-                "; leave those out, or give them to add_transitions(), which learns from steps without imitating them"
-            )
-            self.policy.knapsack.budget.check_spending(steps.actions, steps.observations, "a demonstration", advice)
+        if name == "demos":
+            self._check_demos(steps)
         return steps
+
+    def _review(self) -> None:
+        super()._review()
+        if self.budget is not None and self.imitates:  # Either may have been replaced.
+            self._check_demos(self.replay.demos.storage.to_steps())  # type: ignore[union-attr]
+
+    def _check_demos(self, steps: EncodedSteps) -> None:
+        advice = "; leave those out, or give them to add_transitions(), which learns from steps without imitating them"
+        if self.policy.knapsack is not None:
+            self.policy.knapsack.budget.check_spending(steps.actions, steps.observations, "a demonstration", advice)

@@ -83,7 +83,11 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
 
     def validate(self) -> None:
         super().validate()
-        if self.action_noise and self.demos is None and self.parameter_noise != self.defaults()["parameter_noise"]:
+        if (
+            callable(self.action_noise)
+            and self.demos is None
+            and self.parameter_noise != self.defaults()["parameter_noise"]
+        ):
             raise ValueError("action_noise takes the place of parameter_noise; give one of them")
 
     def phases(self) -> Sequence[Phase]:

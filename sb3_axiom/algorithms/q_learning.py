@@ -28,8 +28,7 @@ class QLearningAlgorithm(BudgetedAlgorithm):
     _counted_steps = 0
     action_kind = "discrete"
     #: With ``shared_components``, one component's effect is faint beside the noise that all the others put into the
-    #: reward. Longer windows, a longer horizon and priorities each add to that noise, and noise on the weights would move
-    #: all components at once.
+    #: reward. Longer windows, a longer horizon and priorities each add to that noise.
     component_defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": FallingRate(3e-3, 3e-5),
         "batch_size": 32,
@@ -37,16 +36,14 @@ class QLearningAlgorithm(BudgetedAlgorithm):
         "n_steps": 1,
         "target_update_interval": 150,
         "per": False,
-        "noisy": False,
         "exploration_fraction": 1.0,
         "exploration_final_eps": 0.1,
     }
 
     def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
-        if not self.policy_kwargs.get("shared_components"):
-            return super()._adapted_defaults(given)
-        # The other defaults follow these, as they would follow the same values from a caller.
-        vars(self).update({name: value for name, value in self.component_defaults.items() if name not in given})
+        if self.policy_kwargs.get("shared_components"):
+            # The other defaults follow these, as they would follow the same values from a caller.
+            vars(self).update({name: value for name, value in self.component_defaults.items() if name not in given})
         return super()._adapted_defaults(given)
 
     def _setup_model(self) -> None:

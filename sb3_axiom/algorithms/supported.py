@@ -49,8 +49,10 @@ class SupportedAlgorithm(AxiomAlgorithm):
         return [] if habits is None else [Phase("support", self.support_loss, habits.optimizer, habits)]
 
     def support_loss(self, batch: Batch) -> Loss:
-        """The classifier's cross-entropy. In an env it learns from demonstrations alone, and not from the agent's steps."""
+        """The classifier's cross-entropy. During ``learn`` it learns from demonstrations alone, not from the agent's steps."""
         assert self.policy.habits is not None
+        if self._is_learning and not self.imitates:
+            return Loss(batch.rewards.new_zeros(()))  # Even with a gradient of 0, decay would wear the weights away.
         surprise = batch.weights * self.policy.habits.surprise(batch.observations, batch.choices)
         return Loss(losses.mean_over(surprise, batch.is_demo) if self._is_learning else surprise.mean())
 

@@ -10,6 +10,7 @@ from typing import Any
 from sb3_axiom.checks import check_integer, check_number
 from sb3_axiom.cli import log_flags, options
 from sb3_axiom.cli.export import load_model
+from sb3_axiom.fit_files import policy_in
 
 FAILED = 3
 #: The exit code when a log was to judge the two, and cannot.
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     import_packages(args.gym_packages)
     observed = _sort_words(args)
     resolved = log_flags.resolve(args, args.old, args.new) if args.logs or args.conf_file else None
-    sources = [_policy_in(Path(args.old)), _policy_in(Path(args.new))]
+    sources = [policy_in(Path(args.old)), policy_in(Path(args.new))]
     env_id = args.env or _env_of_runs(sources)
     _fill_flags(args, env_id, observed, resolved)
     with tempfile.TemporaryDirectory() as folder, log_flags.speaking_of_flags():
@@ -68,8 +69,7 @@ def run(args: argparse.Namespace) -> int:
             if resolved:
                 result["estimates"] = _estimates(old, new, resolved, args.max_drop)
             if env_id and args.episodes:
-                playable = [f if s.suffix.lower() == ".safetensors" else s for s, f in zip(sources, files, strict=True)]
-                result["returns"] = _returns(playable, env_id, args)
+                result["returns"] = _returns(sources, files, env_id, args)
     result["failures"] = _failures(result, args)
     result["verdict"], remark = _verdict(result, args)
     print(json.dumps(result) if args.json else _describe(result, remark))
@@ -93,11 +93,6 @@ def _sort_words(args: argparse.Namespace) -> str | None:
         if name != "observations" and getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs a log: sb3-axiom compare OLD NEW LOG ...")
     return observed
-
-
-def _policy_in(source: Path) -> Path:
-    """A folder that ``fit`` wrote stands for its ONNX file."""
-    return source / "policy.onnx" if (source / "estimate.json").is_file() else source
 
 
 def _env_of_runs(sources: list[Path]) -> str | None:
@@ -138,16 +133,19 @@ def _as_onnx(source: Path, scratch: Path) -> Path:
     return source if source.suffix.lower() == ".onnx" else export_onnx(load_model(source), scratch)
 
 
-def _returns(sources: list[Path], env_id: str, args: argparse.Namespace) -> dict[str, Any]:
+def _returns(sources: list[Path], files: list[Path], env_id: str, args: argparse.Namespace) -> dict[str, Any]:
     from sb3_axiom.export.comparison import paired_difference
     from sb3_axiom.zoo.config.expressions import parse_pairs
-    from sb3_axiom.zoo.runs.players import load_player
+    from sb3_axiom.zoo.runs.players import load_player, onnx_player
 
     given = parse_pairs("--env-kwargs", args.env_kwargs)
     with ExitStack() as stack:
         players, settings = [], []
-        for source in sources:
-            players.append(load_player(source, env_id=env_id, env_kwargs=given))
+        for source, file in zip(sources, files, strict=True):
+            if source.suffix.lower() == ".safetensors":
+                players.append(onnx_player(file, source, env_id, given))
+            else:
+                players.append(load_player(source, env_id=env_id, env_kwargs=given))
             stack.enter_context(closing(players[-1].env))
             experiment = players[-1].experiment
             settings.append({**experiment.config.get("env_kwargs", {}), **(experiment.eval_env_kwargs or {}), **given})

@@ -10,6 +10,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from sb3_axiom.fit_files import policy_in
+
 #: Too bulky to print as they are, except as JSON.
 _BULKY = ("examples", "account", "codebook")
 _WIDTH = 200
@@ -27,8 +29,7 @@ def run(args: argparse.Namespace) -> None:
 
 def describe_file(path: Path) -> dict[str, Any]:
     """What a file holds, as JSON. A table is told by its name, and any other kind by its first bytes."""
-    if (path / "estimate.json").is_file():  # A folder that fit wrote.
-        return _onnx(path / "policy.onnx")
+    path = policy_in(path)
     if path.is_dir():
         from sb3_axiom.data.loaders import is_minari_folder
 

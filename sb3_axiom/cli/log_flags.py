@@ -11,6 +11,7 @@ from typing import Any
 
 from sb3_axiom.checks import check_names
 from sb3_axiom.cli import options
+from sb3_axiom.fit_files import estimate_of
 
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 _READER = (
@@ -56,9 +57,9 @@ def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was
 def resolve(args: argparse.Namespace, *policies: str) -> dict[str, Any]:
     """The flags over the YAML file over the defaults, in the form of that file.
 
-    :param policies: Paths. The last that is a fit's folder gives the default ``gamma``.
+    :param policies: Paths. The last that is a fit's folder, or lies in one, gives the default ``gamma``.
     """
-    fits = [path for policy in policies if (path := Path(policy) / "estimate.json").is_file()]
+    fits = [path for policy in policies if (path := estimate_of(Path(policy)))]
     defaults = DEFAULTS | ({"gamma": json.loads(fits[-1].read_bytes()).get("gamma")} if fits else {})
     given = {name: x for name in (*TABLE_FLAGS, *DEFAULTS) if (x := getattr(args, name)) is not None}
     if "action_labels" in given:

@@ -1,6 +1,7 @@
 """Flags that several commands share. They have RL Zoo's names, and no defaults: those are ``Experiment``'s."""
 
 import argparse
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -101,7 +102,7 @@ def fields(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of an experiment that were given as flags."""
     given = {name: getattr(args, name) for name in _FIELDS if getattr(args, name, None) is not None}
     if given.get("seed", 0) < 0:  # RL Zoo's way to ask for a random one.
-        del given["seed"]
+        given["seed"] = secrets.randbelow(2**31)
     return given
 
 

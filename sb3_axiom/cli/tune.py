@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     study = Study(experiment, space, folder.resolve(), *settings)
     try:
         study.check()
-        if both := [key for key in space if key in fixed]:
+        if both := [key for key in space if any(f"{name}.".startswith(f"{key}.") for name in fixed)]:
             raise ValueError(f"{', '.join(both)} is searched, and fixed by a flag too; leave out one or the other")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{args.search or 'the default search space'}: {error}") from error

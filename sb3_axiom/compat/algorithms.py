@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch as th
 from stable_baselines3 import HerReplayBuffer as HerReplayBuffer  # Scripts import it on the same line.
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
@@ -51,6 +52,8 @@ class AsInSB3(AxiomAlgorithm):
     ) -> Self:
         """A zip of ours, or one that SB3 saved."""
         if (header := read_header(path)) is None:
+            if print_system_info:
+                get_system_info()
             return cls.from_sb3(path, env, device=device, custom_objects=custom_objects, **overrides)
         # Those that the model was made with will do, though it has filled more in.
         saved, given = header["info"]["hyperparameters"]["policy_kwargs"], plain(overrides.get("policy_kwargs") or {})

@@ -57,7 +57,7 @@ def load(cls: Any, path: PathLike, env: Any, device: str) -> Any:
         model._last_episode_starts = np.ones(model.n_envs, bool)
     if (buffer := state["replay_buffer"]) is not None:
         model.replay_buffer, buffer.device = buffer, model.device
-        if hasattr(buffer, "truncate_last_trajectory"):  # SB3's HER buffer.
+        if isinstance(buffer, HerReplayBuffer):
             buffer.set_env(model.env)
             buffer.truncate_last_trajectory()
     python_state, numpy_state, torch_state = state["generators"]

@@ -1,8 +1,10 @@
 """One view of any algorithm, ours or a stock one, so that export, the zoo and the callbacks need not ask whose it is."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +15,7 @@ import torch as th
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_axiom.algorithms.base import AxiomAlgorithm
@@ -189,6 +192,9 @@ class StockView(ModelView):
         # With no env there is no training, and HER's buffer would ask for one.
         no_buffer: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
         model = self.cls.load(path, device=device, custom_objects=no_buffer)
+        with open_archive(path) as archive, suppress(ImportError):  # Acting needs no buffer of the user's either.
+            saved = {name: x for name, x in json.loads(archive.read("data")).items() if name in no_buffer}
+            vars(model).update(json_to_data(json.dumps(saved)))
         model._saved_statistics = normalizer and statistics_of(normalizer)
         model.env_pipeline = getattr(model, "env_pipeline", None) or pipeline
         return model

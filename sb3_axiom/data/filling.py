@@ -10,9 +10,9 @@ from sb3_axiom.cells import label_key
 from sb3_axiom.checks import suggestion
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.decisions import blank_actions
-from sb3_axiom.data.episodes import without
+from sb3_axiom.data.episodes import count_ends, without
 from sb3_axiom.data.fields import Field
-from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook, by_name
 from sb3_axiom.spaces.codebook import InputColumn
 
 #: The arguments of ``Transitions``, but for the account.
@@ -24,7 +24,7 @@ _MOST_ENTRIES = 1000
 
 def numbered(observations: Field) -> Codebook | None:
     """A codebook for a log that is no table, with names such as ``obs[0]`` and ``arm.angle``."""
-    leaves = observations if isinstance(observations, dict) else {PLAIN_KEY: observations}
+    leaves = by_name(observations)
     if sum(values[0].size for values in leaves.values()) > _MOST_ENTRIES:
         return None
     return Codebook(
@@ -62,6 +62,8 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
         what = "dropped steps with no action, no reward or no observation at all, and cut their episodes there"
         account.note("dropped", what, fields["origin"].take(np.flatnonzero(lost)))
         fields, readings = without(lost, fields), {side: values[~lost] for side, values in readings.items()}
+        if (n_cuts := sum(count_ends(fields).values()) - sum(account.ends.values())) > 0 and account.ends:
+            account.ends["blank"] = account.ends.get("blank", 0) + n_cuts
         account.steps = account.steps and len(fields["rewards"])
 
     if target is None:

@@ -11,11 +11,12 @@ from gymnasium import spaces
 
 from sb3_axiom.data import decisions
 from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import FIELDS, Field, apply
+from sb3_axiom.data.fields import Field, apply
 from sb3_axiom.data.filling import SIDES, Fields, fill_in, numbered
 from sb3_axiom.data.loaders import is_table_source
 from sb3_axiom.data.transitions import Transitions, errors_from
 from sb3_axiom.spaces import MASK_KEY, Codebook
+from sb3_axiom.spaces.codebook import LISTED_ROLES
 
 #: How ``prepare`` reads a table, unless the source says otherwise.
 TABLE_DEFAULTS = {"fill_blanks": True, "max_gap": "auto"}
@@ -67,19 +68,26 @@ def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
         return source
     defaults: dict[str, Any] = dict(TABLE_DEFAULTS)
     if codebook is not None and codebook.roles:
-        leaves: dict[str, list[str]] = {}
-        for column in codebook.inputs:
-            leaves.setdefault(column.leaf, []).append(column.name)
-        inputs = leaves if len(leaves) > 1 else next(iter(leaves.values()))
-        columns: dict[str, Any] = {role: names[0] for role, names in codebook.roles.items() if role in FIELDS}
-        columns["observations"] = inputs
+        roles = codebook.roles
+        columns: dict[str, Any] = {role: names[0] for role, names in roles.items() if role not in LISTED_ROLES}
+        columns["observations"] = _as_inputs([column.name for column in codebook.inputs], codebook)
         if codebook.actions:
             columns["actions"] = [column.name for column in codebook.actions]
         if "observations" not in (options.get("columns") or {}):
             defaults["categories"] = [column.name for column in codebook.inputs if column.categories is not None]
+            if "next_observations" in roles:
+                columns["next_observations"] = _as_inputs(roles["next_observations"], codebook)
         options["columns"] = columns | dict(options.get("columns") or {})
-        defaults |= {role: codebook.roles[role] for role in ("episode", "order") if codebook.roles[role]}
+        defaults |= {role: roles[role] for role in ("episode", "order") if role in roles}
     return defaults | options
+
+
+def _as_inputs(names: list[str], codebook: Codebook) -> Any:
+    """A column for each of the codebook's inputs, or none at all, in the form that ``columns`` takes."""
+    leaves: dict[str, list[str]] = {}
+    for name, column in zip(names, codebook.inputs, strict=False):
+        leaves.setdefault(column.leaf, []).append(name)
+    return leaves if len(leaves) > 1 else names
 
 
 def _prepared(log: Transitions, action_space: spaces.Space | None, target: Codebook | None) -> Transitions:

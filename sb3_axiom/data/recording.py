@@ -16,7 +16,7 @@ from sb3_axiom.data.fields import Field
 from sb3_axiom.data.transitions import Transitions
 from sb3_axiom.envs.values import one_each, reshaped, warn_of_lost_ends
 from sb3_axiom.envs.wrapper import has_mask_key, wrap_env
-from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec, by_name
 from sb3_axiom.spaces.description import describe
 
 if TYPE_CHECKING:
@@ -50,10 +50,7 @@ def record_demos(
     if seed is not None:
         check_integer("seed", seed, 0)
         seed = int(seed)
-    if not callable(policy) and not hasattr(policy, "predict"):
-        raise TypeError(f"policy must be a function f(obs) -> action or a model with predict(), not {policy!r:.80}")
-    if inspect.ismethod(policy) and policy.__name__ == "predict":  # It returns (action, state), so take its model.
-        policy = policy.__self__
+    policy = checked_policy(policy)
     with ExitStack() as cleanup:
         if isinstance(env, str):
             registry.register_envs()
@@ -169,6 +166,13 @@ def _run_vec_env(env: Any, policy: Any, n_episodes: int, seed: int | None, clean
     return [step for own in steps for step in own]
 
 
+def checked_policy(policy: Any) -> Any:
+    """A function, or something with ``predict``. That method returns ``(action, state)``, so it stands for its model."""
+    if not callable(policy) and not hasattr(policy, "predict"):
+        raise TypeError(f"policy must be a function f(obs) -> action or a model with predict(), not {policy!r:.80}")
+    return policy.__self__ if inspect.ismethod(policy) and policy.__name__ == "predict" else policy
+
+
 def _last_observation(info: dict[str, Any], space: gym.Space) -> Any:
     if "terminal_observation" not in info:
         raise ValueError(
@@ -193,13 +197,16 @@ def _statistics(model: Any, env_normalizer: "VecNormalize | None") -> dict[str, 
 
     if hasattr(model, "vec_normalize_statistics"):
         return model.vec_normalize_statistics()
+    has_env = getattr(model, "env", None) is not None
+    if not has_env and (saved := getattr(model, "_saved_statistics", None)):  # From a run or a safetensors file.
+        return saved
     # SB3's zip has no statistics, so a stock model with no environment relies on those of the one it runs in.
-    normalizer = model.get_vec_normalize_env() if getattr(model, "env", None) is not None else env_normalizer
+    normalizer = model.get_vec_normalize_env() if has_env else env_normalizer
     return None if normalizer is None else statistics_of(normalizer)
 
 
 def _normalized(observation: Any, statistics: dict[str, Any]) -> Any:
-    arrays = dict(observation) if isinstance(observation, dict) else {PLAIN_KEY: observation}
+    arrays = dict(by_name(observation))
     limit = statistics["clip_obs"]
     for key, moments in statistics["observations"].items():
         scaled = np.subtract(arrays[key], moments["mean"]) / np.sqrt(np.add(moments["var"], statistics["epsilon"]))

@@ -1,4 +1,4 @@
-"""Recording the ATen calls of a function. The semi-private names of torch's that capture needs are all in this file."""
+"""Recording the ATen calls of a function. The semi-private names of torch's that this needs are all in this file."""
 
 import traceback
 from collections.abc import Callable, Iterator

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_axiom.spaces import PLAIN_KEY
+from sb3_axiom.spaces import by_name
 
 Statistics = dict[str, Any]
 
@@ -18,9 +18,7 @@ _SETTINGS = ("clip_obs", "clip_reward", "epsilon", "gamma")
 
 def observation_moments(env: VecNormalize) -> dict[str, RunningMeanStd]:
     """The running moments of each leaf that ``env`` normalises."""
-    if not env.norm_obs:
-        return {}
-    return env.obs_rms if isinstance(env.obs_rms, dict) else {PLAIN_KEY: env.obs_rms}
+    return by_name(env.obs_rms) if env.norm_obs else {}
 
 
 def statistics_of(env: VecNormalize) -> Statistics:

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_axiom.envs.lean import last_before
 from sb3_axiom.envs.probes import layers
-from sb3_axiom.spaces import PLAIN_KEY
+from sb3_axiom.spaces import PLAIN_KEY, by_name
 
 
 class RawStack:
@@ -55,15 +55,11 @@ class RawStack:
         before, self._last = self._last, self._frames.update(self.normalizer.old_obs, dones, ends)[0]
         after = deepcopy(self._last)
         for index, end in enumerate(ends):
-            for key, values in _by_name(end["terminal_observation"]).items() if end else ():
-                _by_name(after)[key][index] = values
+            for key, values in by_name(end["terminal_observation"]).items() if end else ():
+                by_name(after)[key][index] = values
         return before, after, self.normalizer.old_reward
 
     def _newest(self, stacked: Any) -> Any:
-        stacks = getattr(self._frames, "sub_stacked_observations", {PLAIN_KEY: self._frames})
-        frames = {key: np.split(_by_name(stacked)[key], x.n_stack, x.repeat_axis)[-1] for key, x in stacks.items()}
+        stacks = by_name(getattr(self._frames, "sub_stacked_observations", self._frames))
+        frames = {key: np.split(by_name(stacked)[key], x.n_stack, x.repeat_axis)[-1] for key, x in stacks.items()}
         return frames if isinstance(stacked, dict) else frames[PLAIN_KEY]
-
-
-def _by_name(observation: Any) -> dict[str, np.ndarray]:
-    return observation if isinstance(observation, dict) else {PLAIN_KEY: observation}

@@ -39,7 +39,7 @@ class Collector:
         if self._checked is None or self._checked.env is not env:
             if env is None:
                 raise ValueError(
-                    "the model has no env: give one to load() or set_env(), or learn from logs with pretrain()"
+                    "the model has no env: give one to load() or set_env(), or learn from logs with learn_offline()"
                 )
             self._checked = CheckedEnv(env, self.model.policy.observation_codec)
         return self._checked

@@ -21,7 +21,7 @@ class Descent:
     """Backward, clipping and the step, for one optimiser. Adam's step is torch's kernel, called without its wrapping."""
 
     def __init__(self, optimizer: th.optim.Optimizer, mixed_precision: bool, is_recorded: bool = True) -> None:
-        self.optimizer, self.state, self.key = optimizer, optimizer.state, self.key_of(optimizer)
+        self.optimizer, self.state = optimizer, optimizer.state
         self.groups: list[list[th.Tensor]] = [list(group["params"]) for group in optimizer.param_groups]
         #: Why the step cannot be recorded.
         self.obstacle = _obstacle(optimizer)

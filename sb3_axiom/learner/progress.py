@@ -41,10 +41,10 @@ class Progress:
     warmup_start: int = 0
     #: The lifetime step at which the targets were last moved, where steps decide that.
     last_target_move: int = 0
-    #: Updates made by ``pretrain``, and the one at which β reaches 1 in a model that has no env.
+    #: Updates made with no step in an env, and the one at which β reaches 1 in a model that has no env.
     offline_updates: int = 0
     offline_end: int = 0
-    #: Set by ``load`` for a model that had been trained.
+    #: Set by ``load`` and ``learn_offline`` for a model that had been trained.
     is_fine_tuning: bool = False
     keeps_final_exploration: bool = False
     is_pretrained: bool = False

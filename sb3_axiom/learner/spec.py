@@ -104,7 +104,7 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
     info_keys: Sequence[str] | None = _fixed(None, checks.listing, needs="priority_rules")
     normalize_obs: bool = argument(True, check_flag, changes="never")
     reward_scale: float | str = argument(
-        "auto", checks.unless(checks.is_auto, checks.positive_size), then=lambda x: x.policy.measure([], x.reward_scale)
+        "auto", checks.unless(checks.is_auto, checks.positive_size), then=lambda x: x._take_up_reward_scale()
     )
     max_grad_norm: float | None = argument(None, _limit)
     max_grad_value: float | None = argument(None, _limit)
@@ -180,6 +180,11 @@ class AlgorithmSpec(Configured, OffPolicyAlgorithm):
         self.progress.has_own_n_steps |= is_named
         if isinstance(buffer := self.replay_buffer, AxiomReplayBuffer):
             buffer.n_steps, buffer.samples_windows = self.n_steps, self.progress.has_own_n_steps
+
+    def _take_up_reward_scale(self) -> None:
+        if self.reward_scale == "auto" and self._n_updates:
+            self.policy.reward_scale.mark_as_used()
+        self.policy.measure([], self.reward_scale)
 
     def _is_on(self, name: str) -> bool:
         return self.demos is not None or self.imitates if name == "demos" else super()._is_on(name)

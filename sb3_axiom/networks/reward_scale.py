@@ -36,6 +36,11 @@ class RewardScale(nn.Module):
         total = count + len(sizes)
         self._seen[:] = total, math.sqrt((count * size**2 + np.square(sizes).sum()) / total)
 
+    def mark_as_used(self) -> None:
+        """Values have been learned under this factor, so the next is not the first. It weighs nothing in the measure."""
+        if not self.is_measured:
+            self._seen[:] = 1e-20, 1 / self.factor
+
     def is_surprised(self, rewards: np.ndarray) -> bool:
         """Whether a step has the first reward, or one that is far too large for the factor."""
         largest = max(map(abs, rewards.tolist()))

@@ -1,6 +1,5 @@
 """Any kind of policy, asked what it would have done on each step of a log."""
 
-import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_axiom.data import Transitions, prepare
-from sb3_axiom.data.recording import predictor
+from sb3_axiom.data.recording import checked_policy, predictor
 from sb3_axiom.export import load_safetensors
+from sb3_axiom.fit_files import policy_in
 from sb3_axiom.offline.ensemble import CHUNK
 from sb3_axiom.offline.logged import Logged
 from sb3_axiom.runtime import OnnxPolicy
@@ -22,16 +22,10 @@ from sb3_axiom.zoo.runs.trained import load_trained
 def opened(policy: Any) -> Any:
     """Something with ``predict``, or a function."""
     if isinstance(policy, str | os.PathLike):
-        path = Path(policy)
-        path = path / "policy.onnx" if (path / "policy.onnx").is_file() else path
+        path = policy_in(Path(policy))
         loaders: dict[str, Any] = {".onnx": OnnxPolicy, ".safetensors": load_safetensors}
         policy = loaders.get(path.suffix.lower(), lambda path: load_trained(path).model)(path)
-    if inspect.ismethod(policy) and policy.__name__ == "predict":  # It returns (action, state), so take its model.
-        policy = policy.__self__
-    if not callable(policy) and not hasattr(policy, "predict"):
-        raise TypeError(
-            f"policy must be a model, an OnnxPolicy, a path or a function f(obs) -> action, not {policy!r:.80}"
-        )
+    policy = checked_policy(policy)
     if getattr(policy, "frames", None) is not None:
         raise ValueError(
             "this file stacks frames, which estimate does not; give the model, and a log of stacked frames"

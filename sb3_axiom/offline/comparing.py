@@ -16,8 +16,7 @@ def difference(old: Estimate, new: Estimate, max_drop: float) -> dict[str, Any]:
     if (gap + max_drop) * (new.second_gain - old.second_gain + max_drop) < 0:
         doubt = "the two estimators contradict each other"
     for name, each in (("OLD", old), ("NEW", new)):
-        low, high = (each.logged + end for end in each.interval)
-        if not (each.is_covered and low <= each.bounds[1] and high >= each.bounds[0]):
+        if not (each.is_covered and each.is_within_bounds):
             doubt = f"the log cannot judge {name}. {each.reason}"
     figures = {"difference": gap, "low": gap - margin, "high": gap + margin}
     return {"old": old.to_dict(), "new": new.to_dict(), **figures, "doubt": doubt}

@@ -66,6 +66,12 @@ class Estimate:
         return self._lack() is None
 
     @property
+    def is_within_bounds(self) -> bool:
+        """Whether the interval reaches a return that the log's rewards allow."""
+        (low, high), (least, most) = self.interval, self.bounds
+        return self.logged + low <= most and self.logged + high >= least
+
+    @property
     def verdict(self) -> Verdict:
         """``"better"``, ``"worse"`` or ``"unclear"``."""
         return "unclear" if self._doubt() else "better" if self.gain > 0 else "worse"
@@ -100,7 +106,7 @@ class Estimate:
         (low, high), (least, most) = self.interval, self.bounds
         if lack := self._lack():
             return lack
-        if not (self.logged + low <= most and self.logged + high >= least):
+        if not self.is_within_bounds:
             return (
                 f"The estimate failed: a return of {self.value:.4g} lies outside what the log's rewards allow, {least:.4g} "
                 f"to {most:.4g}. Try a lower gamma, or a log with more of the states that the policy leads to."

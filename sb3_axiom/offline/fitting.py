@@ -71,7 +71,7 @@ class Fit:
 
 def _best(estimates: list[Estimate]) -> int:
     """The highest lower end of an interval that counts. The clone stands wherever none does."""
-    lows = [x.interval[0] if x.is_covered and x.logged + x.interval[0] <= x.bounds[1] else -np.inf for x in estimates]
+    lows = [x.interval[0] if x.is_covered and x.is_within_bounds else -np.inf for x in estimates]
     return int(np.argmax(lows)) if np.isfinite(lows[0]) or max(lows) > 0 else 0
 
 

@@ -9,16 +9,14 @@ from typing import Any
 
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
+from sb3_axiom.fit_files import ESTIMATE, FILES, OPTIONS, POLICY, REPORT, WEIGHTS
 from sb3_axiom.folders import atomic_folder
 from sb3_axiom.offline.report import render
 from sb3_axiom.offline.report.page import Fitted
+from sb3_axiom.spaces.codebook import LISTED_ROLES
 from sb3_axiom.zoo.config.yaml_files import write_yaml
 
 ESTIMATE_FORMAT = 1
-POLICY, WEIGHTS, REPORT, ESTIMATE, OPTIONS = FILES = (
-    *("policy.onnx", "policy.safetensors"),
-    *("report.html", "estimate.json", "options.yml"),
-)
 
 
 def check_folder(folder: PathLike) -> None:
@@ -54,7 +52,9 @@ def _resolved(fit: Fitted) -> dict[str, Any]:
     if codebook and codebook.roles and len({column.leaf for column in codebook.inputs}) == 1 and codebook.actions:
         options["observations"] = [column.name for column in codebook.inputs]
         options["actions"] = [column.name for column in codebook.actions]
-        options |= {role: x if role in ("episode", "order") else x[0] for role, x in codebook.roles.items()}
+        options |= {role: x if role in LISTED_ROLES else x[0] for role, x in codebook.roles.items()}
+        if categories := [column.name for column in codebook.inputs if column.categories is not None]:
+            options["categories"] = categories
         options.pop("dones", None)  # Such a column is found by its name.
     return options
 

@@ -170,7 +170,7 @@ class AxiomPolicy(Network, BasePolicy):
     def _standardizes(self, leaf: Leaf) -> bool:
         if not self.normalize_obs or leaf.kind != "box" or leaf.dtype == bool:
             return False
-        # A convolution needs the same scale at every cell, so an image is standardised only where it is flattened.
+        # A convolution needs the same scale at every cell, so a uint8 image is standardised only where it is flattened.
         extractor = self.features_extractor_class
         return (
             not leaf.is_image
@@ -225,6 +225,14 @@ class AxiomPolicy(Network, BasePolicy):
 
     @cached_property
     def _modules_with_modes(self) -> list[nn.Module]:
+        return self._find_modules_with_modes()
+
+    def review_modes(self) -> None:
+        """Go to eval mode, with any layer that has been added since."""
+        if (found := self.eval()._find_modules_with_modes()) != self._modules_with_modes:
+            self._modules_with_modes = found
+
+    def _find_modules_with_modes(self) -> list[nn.Module]:
         """Our own layers have no modes, and switching a module takes as long as a small layer's pass."""
         online = [module for name, module in self.named_children() if not name.endswith("_target")]
         return [network for network in online if not all(map(_has_no_modes, network.modules()))]

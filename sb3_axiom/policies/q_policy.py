@@ -85,6 +85,8 @@ class QPolicy(AxiomPolicy):
 
     def set_budget(self, terms: Mapping[str, Any] | None) -> None:
         budget = None if terms is None else Budget(terms, self.observation_codec, self.action_codec)
+        if budget is not None and (doubt := budget.doubt()):
+            warnings.warn(doubt, stacklevel=2)
         self.budget, self.knapsack = terms, None if budget is None else Knapsack(budget, self.branches).to(self.device)
 
     def _default_arch(self) -> tuple[list[int], list[int]]:

@@ -416,10 +416,13 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         for name in ("observation_space", "action_space"):
             if build(state[name]) != getattr(self, name):
                 raise ValueError(f"the saved buffer's {name} is {build(state[name])}, not {getattr(self, name)}")
-        if self.reader.traps and state["experience"]["storage"]["counts"].any() and not state["has_trap_rule"]:
+        saved = state["experience"]["storage"]
+        if self.reader.traps and saved["counts"].any() and not state["has_trap_rule"]:
             warnings.warn(
                 "the saved buffer was filled with no trap rule, so none of its steps counts as a trap", stacklevel=2
             )
+        for key in (key for key in self.info_keys if saved["counts"].any() and key not in saved["info_keys"]):
+            warnings.warn(f"the saved buffer lacks the info field {key!r}, which reads as 0 in its steps", stacklevel=2)
         for name in ("experience", "demos"):
             if state[name] is not None:
                 setattr(self, name, self._make_sampler(state[name]["storage"]["capacity"]))

@@ -7,6 +7,16 @@ The codecs work from a space's JSON description and need only NumPy, so that tra
 from sb3_axiom.spaces.actions import ActionCodec
 from sb3_axiom.spaces.codebook import Codebook
 from sb3_axiom.spaces.leaves import Description, Leaf
-from sb3_axiom.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationCodec
+from sb3_axiom.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationCodec, by_name
 
-__all__ = ["MASK_KEY", "PLAIN_KEY", "ActionCodec", "Arrays", "Codebook", "Description", "Leaf", "ObservationCodec"]
+__all__ = [
+    "MASK_KEY",
+    "PLAIN_KEY",
+    "ActionCodec",
+    "Arrays",
+    "Codebook",
+    "Description",
+    "Leaf",
+    "ObservationCodec",
+    "by_name",
+]

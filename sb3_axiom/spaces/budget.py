@@ -45,7 +45,7 @@ class Terms(dict[str, Any]):
 
 def _nested(costs: Any) -> tuple[Any, ...]:
     """As tuples: of numbers, or of one tuple of numbers for each branch."""
-    items = costs.tolist() if isinstance(costs, np.ndarray) else costs
+    items = np.asarray(costs).tolist() if hasattr(costs, "__array__") else costs
     if not isinstance(items, list | tuple | range) or not len(items):
         raise ValueError(
             f"budget['costs'] must list a number for each action, or such a list for each branch, not {costs!r:.200}"
@@ -81,6 +81,23 @@ class Budget:
             self.check_limit({})
         else:
             _check_key(self.key, observations)
+        self._is_narrowed = any(x.name == self.key and x.dtype == np.float64 for x in observations.inputs)
+
+    def doubt(self) -> str | None:
+        """Where rounding may surprise the user."""
+        is_rounded = self.units != self.costs * self.units_in_one
+        costs, units, fix = self.costs[is_rounded], self.units[is_rounded], "count in whole numbers, such as cents"
+        if self.key is not None:
+            doubt = f"the limit {self.key!r} is read as float32, which may raise it by a part in ten million; {fix}"
+            return doubt if self._is_narrowed and len(costs) else None
+        limit = self.terms["limit"]
+        counts = np.floor(limit / costs * (1 + 1e-12))
+        for at in np.flatnonzero((counts <= len(self._starts)) & (counts * units > limit * self.units_in_one)):
+            return (
+                f"costs are rounded up, so {counts[at]:.0f} × {costs[at]:.10g} will not fit in a limit of {limit:.10g}; "
+                f"raise the limit a little, or {fix}"
+            )
+        return None
 
     def limits(self, observations: Arrays) -> np.ndarray:
         """One for each row, or one for all."""
@@ -97,9 +114,10 @@ class Budget:
         if not (is_met := least <= limits).all():
             (least, limits), row = np.broadcast_arrays(least, limits), is_met.argmin()
             source = "budget['limit']" if self.key is None else f"the observation's {self.key!r}"
+            fix = "raise the limit, or give each branch a free action" if limits[row] >= 0 else "keep it at 0 or more"
             raise ValueError(
                 f"no action is within the budget: the cheapest {'' if mask is None else 'legal '}ones cost {least[row]:.10g} "
-                f"together, and {source} is {limits[row]:.10g}; raise the limit, or give each branch a free action"
+                f"together, and {source} is {limits[row]:.10g}; {fix}"
             )
 
     def check_spending(self, choices: np.ndarray, observations: Arrays, who: str, advice: str) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.cells import label_key, parse_number
-from sb3_axiom.checks import suggestion
 from sb3_axiom.files import check_format_version
 from sb3_axiom.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays
 
+#: The roles that may have several columns, or none.
+LISTED_ROLES = ("episode", "order", "next_observations")
 CODEBOOK_FORMAT = 1
 
 
@@ -152,7 +153,7 @@ class Codebook:
         for at, column in enumerate(self.inputs):
             if column.name not in cells:
                 raise ValueError(
-                    f"the record has no column {column.name!r} (give None for a blank); {suggestion(column.name, cells):.400}"
+                    f"the record has no column {column.name!r} (give None for a blank), only {list(cells)!s:.400}"
                 )
             if np.ndim(cells[column.name]):
                 raise ValueError(f"the record has several values for {column.name!r}; give one row at a time")

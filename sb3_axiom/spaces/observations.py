@@ -13,6 +13,11 @@ PLAIN_KEY = "obs"
 MASK_KEY = "action_mask"
 
 
+def by_name(value: Any) -> dict[str, Any]:
+    """What has a part for each leaf, or a plain observation's one part under its name."""
+    return value if isinstance(value, dict) else {PLAIN_KEY: value}
+
+
 class ObservationCodec:
     """Names the arrays of an observation, and checks those that a caller gives.
 

@@ -9,7 +9,8 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomTD3, Loss, argument, checks, record_demos
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomTD3, Loss, argument, checks, record_demos
+from sb3_axiom.replay import AxiomReplayBuffer
 from tests.envs import ALGORITHMS, CHOOSERS, Random, actions_of, box, small, weights
 
 #: For each argument that may be assigned, a value that no class has by default.
@@ -263,3 +264,33 @@ def test_a_loss_reads_its_declared_noise_and_info_fields():
 
     logged = small(Costly, n_steps=1, reward_scale=1.0, engine="fused").learn(24).logger.name_to_value
     assert logged["train/gap"] < 1e-6 and logged["train/spread"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_layer_that_is_added_later_is_off_when_acting():
+    model = small(AxiomDQN, engine="torch")
+    model.q_values(np.ones(3))
+    for network in (model.q_net, model.q_net_target):
+        network.encoder.add_module("noise", th.nn.Dropout().train())
+    assert not model.learn(0).q_net.encoder.noise.training
+
+
+def test_what_would_be_passed_over_for_the_buffer_is_warned_of():
+    class Own(AxiomReplayBuffer):
+        pass
+
+    class Costly(AxiomDQN):
+        extra_keys = ("price",)
+
+    with pytest.warns(UserWarning, match=r"\['n_steps'\] has no effect"):
+        model = small(AxiomDQN, replay_buffer_class=Own, replay_buffer_kwargs={"n_steps": 7})
+    with pytest.warns(UserWarning, match="demos lack the info field 'price'"):
+        costly = small(Costly, demos=record_demos(model.env, model, 1))
+    model.add_transitions(costly.demos)
+    with pytest.warns(UserWarning, match="saved buffer lacks the info field 'price'"):
+        costly.replay_buffer.load_state_dict(model.replay_buffer.state_dict())
+
+
+def test_settings_that_agree_are_not_refused():
+    assert small(AxiomHybrid, action_noise="auto", parameter_noise=0.3).parameter_noise == 0.3
+    network = {"shared_components": True, "sigma_init": 0.3}
+    assert small(AxiomQRDQN, Random(box(2), spaces.MultiBinary(2)), policy_kwargs=network).noisy

@@ -4,6 +4,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 from axiom_munchausen import MunchausenDQN
@@ -229,3 +230,24 @@ def test_what_would_break_the_limit_is_refused():
 
     with pytest.raises(ValueError, match=r"this class's predict\(\) exceeds the budget: it costs 20"):
         small(Lavish, Random(SEEN, ACTIONS), budget={"costs": COSTS, "limit": 7}, engine="torch").learn(30)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_rounding_that_may_surprise_is_warned_of():
+    def make(cost, limit, dtype=np.float32):
+        env = Random(spaces.Dict(cap=spaces.Box(0, 9, (1,), dtype)), ACTIONS)
+        return small(AxiomDQN, env, budget={"costs": pd.Series([0, cost, 9]), "limit": limit})
+
+    for *arguments, message in [(7.6, 7.6, "1 × 7.6"), (1.1, 3.3, "3 × 1.1"), (1.1, "cap", np.float64, "as float32")]:
+        with pytest.warns(UserWarning, match=message):
+            make(*arguments)
+    for arguments in [(7.5, 7.5), (7.6, 7.7), (0.1, 1), (1.1, "cap"), (2, "cap", np.float64)]:
+        make(*arguments)
+
+
+def test_demonstrations_must_keep_a_new_limit_too():
+    env = Random(SEEN, ACTIONS)
+    model = small(AxiomDQN, env, budget={"costs": COSTS, "limit": 8}, demos=record_demos(env, lambda _: [1] * 4, 1))
+    model.budget = {"costs": COSTS, "limit": 7}
+    with pytest.raises(ValueError, match="row 0 costs 8, and the limit is 7"):
+        model.learn(1)

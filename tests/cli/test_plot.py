@@ -49,6 +49,11 @@ def test_a_fine_tuned_run_does_not_fill_the_labels_with_the_keys_it_leaves_out(t
     assert list(groups(runs[1:])) == [("Made-v0", "dqn")]
 
 
+def test_runs_that_were_evaluated_in_other_envs_are_kept_apart(tmp_path):
+    runs = [Run.create(Experiment("dqn", "Made-v0", {}, eval_env_kwargs=x), tmp_path) for x in (None, {"g": 2})]
+    assert [label for _, label in groups(runs)] == ["dqn eval_env_kwargs.g=2", "dqn eval_env_kwargs.g=None"]
+
+
 def test_the_band_is_scipy_s_bootstrap():
     scores = np.random.default_rng(0).normal(size=20)
     band = aggregate([pd.Series([score], index=[1]) for score in scores]).iloc[0]

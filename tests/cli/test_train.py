@@ -119,6 +119,15 @@ def test_a_trained_agent_goes_on_with_its_statistics_and_buffer(succeed, folder,
     assert later.model.replay_buffer.size() == 420 // 2
 
 
+def test_the_normaliser_takes_the_gamma_that_a_trained_agent_keeps(tmp_path):
+    DQN("MlpPolicy", Ticker(), buffer_size=10, gamma=0.5).save(agent := tmp_path / "stock.zip")
+    config = {"normalize": {"norm_obs": False}}
+    with build(
+        Experiment.from_config("dqn", "ZooTicker-v0", None, config, trained_agent=str(agent)).resolved()
+    ) as setup:
+        assert setup.model.get_vec_normalize_env().gamma == 0.5
+
+
 def test_a_stock_agent_goes_on_as_ours_but_not_the_other_way(succeed, refuse, folder, tmp_path):
     stock = DQN("MlpPolicy", Ticker(), buffer_size=10, policy_kwargs={"net_arch": [8]})
     stock.save(tmp_path / "stock.zip")

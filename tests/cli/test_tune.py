@@ -96,6 +96,11 @@ def test_a_wrong_search_space_leaves_no_folder(refuse, flags, tmp_path, space, c
     assert not (tmp_path / "logs").exists()
 
 
+def test_a_fixed_entry_of_a_searched_mapping_is_refused(refuse, flags):
+    words = flags("policy_kwargs.layer_norm:True", space="policy_kwargs: [{net_arch: [8]}]")
+    assert "policy_kwargs is searched, and fixed" in refuse(*words)
+
+
 def test_the_default_space_suits_every_algorithm(tmp_path):
     for algo in registry.algorithms():
         experiment = Experiment.from_config(algo, "Unlisted-v0")

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormali
 
 from sb3_axiom import AxiomDQN, wrap_env
 from sb3_axiom.data import record_demos
+from sb3_axiom.envs.normalization import statistics_of
 from tests.data.helpers import as_lists, encode
 
 
@@ -109,13 +110,14 @@ def test_a_vec_env_gives_raw_steps_and_an_equal_share_of_episodes():
     assert normalizer.training and normalizer.norm_obs and normalizer.norm_reward
 
 
-@pytest.mark.parametrize("where", ["raw env", "training env", "another VecEnv", "loaded with no env"])
+@pytest.mark.parametrize("where", ["raw env", "training env", "another VecEnv", "loaded with no env", "from a run"])
 def test_a_model_sees_what_it_saw_in_training(where, monkeypatch):
     normalizer = VecNormalize(DummyVecEnv([Counter]))
     normalizer.obs_rms.mean[:], normalizer.obs_rms.var[:] = 100, 50**2
     model = DQN("MlpPolicy", normalizer, buffer_size=1, _init_setup_model=False)
-    if where == "loaded with no env":
+    if where in ("loaded with no env", "from a run"):
         model.env = model._vec_normalize_env = None
+        model._saved_statistics = statistics_of(normalizer) if where == "from a run" else None
     seen = []
 
     def predict(observation, deterministic):
@@ -123,7 +125,9 @@ def test_a_model_sees_what_it_saw_in_training(where, monkeypatch):
         return np.zeros(observation.shape[:-1], int), None
 
     monkeypatch.setattr(model, "predict", predict)
-    env = {"raw env": Counter(), "another VecEnv": DummyVecEnv([Counter])}.get(where, normalizer)
+    env = {"raw env": Counter(), "from a run": Counter(), "another VecEnv": DummyVecEnv([Counter])}.get(
+        where, normalizer
+    )
     assert record_demos(env, model, 1).observations.tolist() == [[0], [100]]
     assert seen == pytest.approx([-2, 0])
 

@@ -139,6 +139,7 @@ def test_no_step_spans_an_outage(emptied):
     assert log.observations[:, 0].tolist() == [*range(last + 1), *range(6, 13)]
     assert (log.next_observations - log.observations)[:, 0].tolist() == [1] * len(log)
     assert np.flatnonzero(log.truncations).tolist() == [last, len(log) - 1]
+    assert sum(log.account.ends.values()) == 2
 
 
 def test_weekends_are_no_outage():
@@ -163,9 +164,10 @@ def test_blanks_among_plain_numbers_stay_until_they_are_to_be_filled():
         (
             {"Stock": ["1", "2", "x", "4"] * 2},
             {},
-            r"'x' is not a number; if it is a category, pass categories=\['Stock",
+            r"'x' is not a number; mend or empty that cell or, if it is a category, pass categories=\['Stock",
         ),
         ({"Stock": "12 kg"}, {}, "'12 kg' is not a number"),
+        ({"Stock": "12%"}, {}, "'12%' is not a number; write the column without its % signs$"),
         ({"Stock": None}, {}, "'Stock' is blank on every row"),
         ({"Order": None}, {}, "every step has a blank action"),
         ({}, {"categories": "Profit"}, "'Profit', which is not among the observations"),
@@ -246,3 +248,13 @@ def test_an_npz_keeps_the_codebook(tmp_path):
     log.save(tmp_path / "a.npz")
     again = Transitions.load(tmp_path / "a.npz")
     assert again.codebook == log.codebook and not again.account.passed_over and prepare(again).log is again
+
+
+@pytest.mark.parametrize("options", [{"episode": []}, {"columns": {"next_observations": ["After"]}}])
+def test_a_policy_knows_every_column_that_was_named(options):
+    frame = pd.DataFrame({"Machine": [1, 2] * 3, "obs": range(6), "After": range(10, 16), "action": [0, 1] * 3})
+    source = {"path": frame.assign(reward=1), "ends": "truncated"}
+    first = prepare(source | options).log
+    again = prepare(source, codebook=first.codebook).log
+    assert again.next_observations.tolist() == first.next_observations.tolist()
+    assert first.next_observations[0] == (1 if "episode" in options else 10)

@@ -214,6 +214,12 @@ def test_compare_takes_runs_and_logs_of_single_frames(ours, stock, tmp_path, cap
     )
 
 
+def test_compare_plays_a_runs_safetensors_file_in_that_runs_env(tmp_path, capsys):
+    run = train(tmp_path, "env_kwargs:dict(pay=100, max_episode_steps=1)")
+    _, result = compare(capsys, run / "policy.onnx", run / "policy.safetensors", "--episodes", 2)
+    assert result["returns"]["difference"] == 0
+
+
 def test_compare_refuses(always, tmp_path, refuse):
     assert "--min-agreement needs --observations" in refuse("compare", *always, "--min-agreement", 0.9)
     assert "--max-drop needs --env" in refuse("compare", *always, "--max-drop", 1)
@@ -232,6 +238,8 @@ def test_a_stock_her_zip_exports_without_its_env(tmp_path):
     observation, _ = env.reset(seed=0)
     action, _ = OnnxPolicy(tmp_path / "her.onnx").predict(observation)
     np.testing.assert_allclose(action, model.predict(observation)[0], atol=1e-5)
+    assert main(["export", str(tmp_path / "her.zip"), "-o", str(file := tmp_path / "her.safetensors")]) == 0
+    assert type(load_safetensors(file, env).replay_buffer) is HerReplayBuffer
 
 
 def test_export_does_not_add_wrappers_that_the_model_never_had(ours, tmp_path, refuse):

@@ -256,5 +256,5 @@ def test_a_folder_is_replaced_whole_or_not_at_all(others, tmp_path, monkeypatch)
 
 
 def test_estimate_takes_the_gamma_of_the_fit(run):
-    code, printed, _ = run("estimate", "policy", "april.parquet", "--ends", "truncated", "--json")
+    code, printed, _ = run("estimate", "policy/policy.onnx", "april.parquet", "--ends", "truncated", "--json")
     assert (code, json.loads(printed)["gamma"]) == (0, 0.9)

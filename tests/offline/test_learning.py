@@ -112,13 +112,17 @@ def test_the_actor_is_pulled_towards_every_row_of_the_log(cls):
     assert model.actor_loss(batch).metrics["bc_loss"].item() == pytest.approx(3 * error.item())
 
 
-def test_in_an_env_the_classifier_stays_as_the_log_left_it():
+@pytest.mark.parametrize("engine", ["torch", "fused"])
+def test_in_an_env_the_classifier_stays_as_the_log_left_it(engine):
     env = Random(action_space=actions_of(AxiomDQN))
     with pytest.raises(ValueError, match="support keeps to the choices of a log"):
         AxiomDQN("MlpPolicy", env, support=0.1, **SMALL).learn(5)
-    model = small_model(learning_starts=0, observation_space=env.observation_space).learn_offline(2)
+    options = {"policy_kwargs": {"net_arch": [16], "optimizer_class": th.optim.AdamW}, "engine": engine}
+    model = small_model(learning_starts=0, observation_space=env.observation_space, **options).learn_offline(2)
     model.set_env(env)
+    before = [x.clone() for x in model.policy.habits.parameters()]
     assert model.learn(3).logger.name_to_value["train/support_loss"] == 0
+    assert all(map(th.equal, before, model.policy.habits.parameters()))
 
 
 def test_values_beyond_what_the_rewards_allow_get_a_warning():

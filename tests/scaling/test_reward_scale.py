@@ -59,3 +59,12 @@ def test_rewards_that_follow_dust_are_learned(dust):
     options = {"batch_size": 32, "learning_rate": 5e-3, "exploration_final_eps": 0.5}
     model = small(AxiomDQN, env, **options).learn(1400)
     np.testing.assert_allclose(model.q_values([[-0.7], [0.7]]), [[1000, 0], [0, 1000]], atol=150)
+
+
+def test_turning_it_on_in_a_trained_model_keeps_the_values():
+    env = Bandit(spaces.Discrete(2), lambda *_: 100)
+    model = small(AxiomDQN, env, reward_scale=1, normalize_obs=False, engine="torch").learn(20)
+    before, model.reward_scale = model.q_values([0.5]), "auto"
+    model.updater.update_scaling(None)
+    assert model.policy.reward_scale.factor == pytest.approx(0.01)
+    np.testing.assert_allclose(model.q_values([0.5]), before, rtol=1e-5)

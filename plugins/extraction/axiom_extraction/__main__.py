@@ -3,9 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from sb3_axiom.zoo.trained import load_trained
-
 from axiom_extraction.scoring import score
+from sb3_axiom.zoo import load_trained
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -15,7 +14,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         for run in args.runs:
-            result = score(load_trained(run).model, args.pages)
+            if (trained := load_trained(run)).statistics:
+                raise ValueError(f"{run} was trained with normalize; give score() its policy.onnx, as an OnnxPolicy")
+            result = score(trained.model, args.pages)
             print(f"{run}: F1 {result.f1:.3f} ± {result.standard_error:.3f}, {result.share_of_best:.1%} of the best")
     except (ValueError, OSError) as error:
         parser.exit(1, f"error: {error}\n")

@@ -25,20 +25,20 @@ def _report(args: argparse.Namespace) -> None:
     # Imported here, so that --help does not wait for torch.
     from axiom_fleet.history import read_history
     from axiom_fleet.report import write_report
-    from sb3_axiom.zoo.runs import Run
-    from sb3_axiom.zoo.runs.trained import load_trained
+    from sb3_axiom.zoo import Run, load_trained
 
     run = Run(args.run)
     config = run.experiment.config
     if run.experiment.env != ENV_ID:
         raise ValueError(f"{args.run} is a run on {run.experiment.env}, not on {ENV_ID}")
-    for key in ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize"):
-        if config.get(key):
+    arguments = {key: value for key, value in config.get("env_kwargs", {}).items() if key != "render_mode"}
+    for key in ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize", "max_episode_steps"):
+        if config.get(key) or arguments.get(key):
             raise ValueError(
                 f"{args.run} was trained with {key}, and the report plays the bare fleet; "
                 "call axiom_fleet.report.write_report with a policy that applies it"
             )
-    fleet = Fleet(**{key: value for key, value in config.get("env_kwargs", {}).items() if key != "render_mode"})
+    fleet = Fleet(**arguments)
     folder = args.output or run.folder / "report"
     model = load_trained(run.folder, best=args.load_best).model
     figures = write_report(model, fleet, folder, read_history(run), args.episodes, args.risk, args.seed)

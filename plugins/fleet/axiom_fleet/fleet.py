@@ -119,7 +119,8 @@ class Fleet:
         cost = self.costs[work].sum(-1)
         if np.any(excess := (cost - np.asarray(cap, float) * (1 + 1e-12)).clip(0)):
             raise ValueError(
-                f"the year's works cost {np.max(excess):,.2f} k$ more than the cap; give the model budget=fleet.budget"
+                f"the year's works cost {np.max(excess):,.2f} k$ more than the cap; give the model "
+                "budget=fleet.budget, or in a config a budget with the cap as its limit"
             )
         draw = rng.random(condition.shape)
         to_good, to_good_or_fair = self._cumulative[work, condition, 0], self._cumulative[work, condition, 1]

@@ -7,8 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from axiom_fleet.scoring import score
 from sb3_axiom.checks import check_integer
-from sb3_axiom.zoo.plots.curves import curve
-from sb3_axiom.zoo.runs import Run
+from sb3_axiom.zoo import Run, curve
 
 EXPECTED_RETURN = "fleet/expected_return"
 _METRICS = {"reward": "return", "cost": "episode_cost", "loss": "train/loss", "expected_return": EXPECTED_RETURN}

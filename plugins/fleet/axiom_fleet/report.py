@@ -1,6 +1,7 @@
 """The planner's report: pictures of a policy beside the optimum."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,9 @@ def write_report(
     check_number("risk", risk, high=1, above=True)
     by_cap, cap = None, fleet.caps and sum(fleet.caps) / 2
     if cap is not None:
+        limit = (getattr(policy, "budget", None) or {}).get("limit")
+        if isinstance(limit, float) and limit < cap:
+            warnings.warn(f"the policy's budget is {limit:,.0f}, which is below the cap of {cap:,.0f}", stacklevel=2)
         by_cap, fleet = returns_by_cap(policy, fleet, min(n_episodes, 500), seed), fleet.with_cap(cap)
     played = roll_out(policy, fleet, n_episodes, seed)
     fleet_with_year = fleet.with_cap(None)

@@ -1,12 +1,11 @@
 """Munchausen DQN (Vieillard, Pietquin and Geist 2020): soft Q-learning that also rewards the policy's own choices."""
 
-from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch as th
 
-from sb3_axiom import AxiomDQN, hookimpl
-from sb3_axiom.checks import check_number
+from sb3_axiom import AxiomDQN, argument, checks, hookimpl
 from sb3_axiom.replay import Batch
 
 
@@ -18,24 +17,15 @@ class MunchausenDQN(AxiomDQN):
     :param log_floor: l₀, below which ``τ·log π`` is clipped.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        temperature: float = 0.03,
-        alpha: float = 0.9,
-        log_floor: float = -1.0,
-        double: bool = False,
-        n_steps: int = 1,
-        **kwargs: Any,
-    ) -> None:
-        self.temperature, self.alpha, self.log_floor = temperature, alpha, log_floor
+    temperature: float = argument(0.03, checks.positive_size)
+    alpha: float = argument(0.9, checks.share)
+    log_floor: float = argument(-1.0, partial(checks.check_number, low=-1e30, high=0))
+
+    def __init__(self, *args: Any, double: bool = False, n_steps: int = 1, **kwargs: Any) -> None:
         super().__init__(*args, double=double, n_steps=n_steps, **kwargs)  # type: ignore[misc]
 
-    def _check_arguments(self, given: Collection[str]) -> None:
-        super()._check_arguments(given)
-        check_number("temperature", self.temperature, above=True)
-        check_number("alpha", self.alpha, high=1)
-        check_number("log_floor", self.log_floor, low=-1e30, high=0)
+    def validate(self) -> None:
+        super().validate()
         if self.double or self.n_steps > 1:
             raise ValueError("Munchausen's target is one step and has no argmax; give double=False and n_steps=1")
 

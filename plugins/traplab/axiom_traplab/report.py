@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from axiom_traplab.ablation import LADDER, REPLAY, Cell
-from sb3_axiom.zoo.plots import save_figure
+from sb3_axiom.zoo import save_figure
 
 #: Each column of the results: its heading, and its decimal places.
 FIGURES = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from sb3_axiom.checks import suggestion
 from sb3_axiom.data.fields import FIELDS, loose
-from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY
+from sb3_axiom.spaces import MASK_KEY, by_name
 
 _EPISODE_NAMES = {f"{name}{suffix}" for name in ("episode", "machine", "device", "env") for suffix in ("", "_id", "id")}
 #: Names of a column that counts the steps.
@@ -127,8 +127,7 @@ def find_layout(header: list[Any], columns: Mapping[str, Any] | None, episode: A
 def _with_masks(fields: dict[str, Columns]) -> dict[str, Columns]:
     for mask, field in _MASKS.items():
         if (found := fields.pop(mask, None)) is not None and field in fields:
-            own = fields[field]
-            leaves = own if isinstance(own, dict) else {PLAIN_KEY: own}
+            leaves = by_name(fields[field])
             fields[field] = {**leaves, MASK_KEY: leaves.get(MASK_KEY, found)}
     return fields
 

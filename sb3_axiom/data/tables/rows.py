@@ -60,7 +60,7 @@ def read_table(
         fields = with_successors(fields, origin, account, None if ends else _SAY_LAST)
     if codebook is not None and (fill_blanks or table.words):
         return {**fill_in(fields, codebook, account), "account": account}
-    _note_blanks(fields, account)
+    _note_blanks(fields, account, can_fill=codebook is not None)
     return {**fields, "account": account, "codebook": codebook}
 
 
@@ -118,13 +118,10 @@ def _blank_rows(field: Any) -> np.ndarray:
     return np.flatnonzero(np.any(blank, axis=0))
 
 
-def _note_blanks(fields: dict[str, Any], account: Account) -> None:
+def _note_blanks(fields: dict[str, Any], account: Account, can_fill: bool) -> None:
     # In a hybrid action, the parameters of the choices not taken may be blank.
     is_one_action = not isinstance(fields["actions"], dict) and fields["actions"].ndim == 1
+    fix = "pass fill_blanks=True" if can_fill else "give each number a column of its own, as fill_blanks=True needs"
     for name in ("observations", "actions", "rewards", "next_observations"):
-        advice = (
-            "a model refuses them, so fill them in, or pass fill_blanks=True"
-            if name != "actions" or is_one_action
-            else None
-        )
+        advice = f"a model refuses them, so fill them in, or {fix}" if name != "actions" or is_one_action else None
         account.note("blank", f"some {name} are blank", fields["origin"].take(_blank_rows(fields[name])), advice)

@@ -1,5 +1,6 @@
 """The values in a table's columns, as arrays."""
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -15,6 +16,8 @@ from sb3_axiom.data.tables.columns import Columns, Layout, flattened
 from sb3_axiom.data.tables.dates import parse_dates
 
 _SAMPLE = 1000
+#: A column with more different cells than this, some of them numbers, is hardly a category.
+_FEW_VALUES = 20
 _BRACKETS = str.maketrans("[](),", "     ")
 
 
@@ -57,6 +60,9 @@ class Table:
 
         def is_text(at: int) -> bool:
             return self.is_text[at] or at in self.words
+
+        if labels and not is_one_action and not any(map(is_text, flattened(self.layout.fields["actions"]))):
+            warnings.warn("action_labels has no effect on several action columns that all hold numbers", stacklevel=2)
 
         def read(columns: Columns, is_action: bool) -> Any:
             if isinstance(columns, dict):
@@ -119,8 +125,9 @@ class Table:
             except ValueError as error:
                 hint = "; give each label's number with action_labels="
                 if labels is None:
-                    is_input = column in flattened(self.layout.fields["observations"])
-                    hint = f"; if it is a category, pass categories={self.layout.names(column)}" * is_input
+                    hint = "; mend or empty that cell"
+                    if column in flattened(self.layout.fields["observations"]) and len(distinct) <= _FEW_VALUES:
+                        hint += f" or, if it is a category, pass categories={self.layout.names(column)}"
                 hint = f" or one of action_labels; {suggestion(_label(cell), labels)}" if labels else hint
                 where = self.at(column, int(np.argmax(codes == code)) * len(self.frame) // len(cells))
                 raise ValueError(f"{where}: {cell!r:.80} {error}{hint * str(error).endswith('number')}") from None

@@ -9,7 +9,7 @@ import pandas as pd
 from sb3_axiom.cells import NUMERIC, is_readable, label_key
 from sb3_axiom.data.tables.columns import FLAGS, flattened
 from sb3_axiom.data.tables.values import Table
-from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook
+from sb3_axiom.spaces import MASK_KEY, Codebook, by_name
 from sb3_axiom.spaces.codebook import ActionColumn, InputColumn
 
 #: A column of more words than this holds names or remarks, unless the user says that they are categories.
@@ -63,8 +63,7 @@ def _spellings(cells: pd.Series) -> list[Any]:
 
 
 def _leaves(columns: Any) -> list[tuple[str, int]]:
-    leaves = columns if isinstance(columns, dict) else {PLAIN_KEY: columns}
-    return [(leaf, at) for leaf, part in leaves.items() for at in flattened(part)]
+    return [(leaf, at) for leaf, part in by_name(columns).items() for at in flattened(part)]
 
 
 def describe_columns(
@@ -84,8 +83,11 @@ def describe_columns(
         numbers = fields["actions"].reshape(len(table.frame), -1).T
         given = action_labels or {}
         actions = [_action(table, at, x, given, len(columns) == 1) for at, x in zip(columns, numbers, strict=True)]
-    roles: dict[str, Any] = {"rewards": layout.reward, "episode": layout.episode, "order": layout.order}
-    roles |= {flag: layout.fields[flag] for flag in FLAGS if flag in layout.fields}
+    roles: dict[str, Any] = {"rewards": layout.reward} | {x: layout.fields[x] for x in FLAGS if x in layout.fields}
+    # An empty list says that there is none, so it is kept only where the user said so.
+    roles |= {x: at for x, at in (("episode", layout.episode), ("order", layout.order)) if at or x in layout.named}
+    if "next_observations" in layout.named:
+        roles["next_observations"] = layout.fields.get("next_observations", [])
     names = {role: layout.names(at) for role, at in roles.items()}
     return Codebook(inputs, actions, table.decimal, names, invented_codes=bool(table.words.keys() & {*columns}))
 

@@ -108,9 +108,9 @@ def _schedule(kernel: Kernel) -> tuple[list[int], list[int], int | None, int]:
     return [axis for axis in order if axis not in reduced], [axis for axis in order if axis in reduced], vector, width
 
 
-def repeat(builder: ir.IRBuilder, start: int, step: int, end: Any, carried: list[Any], body: Callable[..., Any]) -> Any:
+def repeat(builder: ir.IRBuilder, start: int, step: int, end: int, carried: list[Any], body: Callable[..., Any]) -> Any:
     """``for i in range(start, end, step): carried = body(i, carried)``, which runs at least once."""
-    if isinstance(end, int) and end <= start + step:
+    if end <= start + step:
         return body(I64(start), carried)
     before, block = builder.block, builder.append_basic_block()
     builder.branch(block)
@@ -123,7 +123,7 @@ def repeat(builder: ir.IRBuilder, start: int, step: int, end: Any, carried: list
         phi.add_incoming(first, before)
         phi.add_incoming(last, builder.block)
     after = builder.append_basic_block()
-    builder.cbranch(builder.icmp_signed("<", following, I64(end) if isinstance(end, int) else end), block, after)
+    builder.cbranch(builder.icmp_signed("<", following, I64(end)), block, after)
     builder.position_at_end(after)
     return results
 

@@ -85,7 +85,9 @@ def groups(runs: list[Run]) -> dict[tuple[str, str], list[Run]]:
     for (env, algo, origin), members in alike.items():
         is_mixed = sum(other[:2] == (env, algo) for other in alike) > 1
         name = f"{algo} {origin}" if origin and is_mixed else algo
-        settings = [_flat(run.experiment.config) for run in members]
+        settings = [
+            _flat({**x.experiment.config, "eval_env_kwargs": x.experiment.eval_env_kwargs or {}}) for x in members
+        ]
         keys = sorted({key for one in settings for key in one if any(one[key] != other.get(key) for other in settings)})
         for run, own in zip(members, settings, strict=True):
             grouped[env, " ".join([name, *(f"{key}={own.get(key)}" for key in keys)])].append(run)

@@ -84,6 +84,9 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
     source, target = saved_normalizer(saver, path, run), model.get_vec_normalize_env()
     if target is None and (source or view_of(model).statistics):
         raise ValueError(f"{path} was trained on normalised observations or rewards; set normalize in the config")
+    settings = experiment.config.get("normalize")
+    if target is not None and not (isinstance(settings, dict) and "gamma" in settings):
+        target.gamma = model.gamma  # The config need not have one.
     if source:
         restore_statistics(target, statistics_of(source))
     if view_of(model).has_replay_buffer and was_stacked_last(view_of(model).statistics, model.observation_space):

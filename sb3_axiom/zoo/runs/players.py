@@ -59,15 +59,16 @@ def load_player(
     if source.suffix.lower() == ".onnx" and not best:
         if algo or device not in ("cpu", "auto"):
             raise ValueError(f"--algo and --device do not apply to {source}, which onnxruntime plays on the CPU")
-        return _onnx_player(source, env_id, env_kwargs or {})
+        return onnx_player(source, source, env_id, env_kwargs or {})
     trained = load_trained(source, best, device, algo)
     experiment = evaluation_experiment(trained.path, trained.run, trained.algo, env_id)
     env = trained.make_env(env_id, env_kwargs)
     return Player(trained.path, trained.model, env, experiment, view_of(trained.model).asks_env_for_masks)
 
 
-def _onnx_player(path: Path, env_id: str | None, env_kwargs: Config) -> Player:
-    policy = OnnxPolicy(path)
+def onnx_player(file: Path, path: Path, env_id: str | None, env_kwargs: Config) -> Player:
+    """:param path: The file itself, or what it was exported from. If that lies in a run, the env is the run's."""
+    policy = OnnxPolicy(file)
     names = {cls.__name__: name for name, cls in registry.algorithms().items()}
     # The algorithm decides only how masks reach the policy, and a class that is not installed is taken for one of ours.
     experiment = evaluation_experiment(path, run_of(path), names.get(policy.metadata["algorithm"], "dqn"), env_id)
