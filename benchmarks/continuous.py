@@ -24,6 +24,7 @@ from learning import cpu, greedy_return
 from report import DOCS, table
 from stable_baselines3 import SAC
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_axiom import AxiomDDPG, AxiomSAC, AxiomTD3
 from sb3_axiom.files import atomic_write
@@ -36,10 +37,12 @@ N_POINTS, FIRST_STUDY_SEED = 10, 100
 N_EPISODES = defaultdict(lambda: 10, {"Pendulum-v1": 500, "Reacher-v5": 100, "LunarLanderContinuous-v3": 50})
 
 
-def arguments(cls, settings):
+def arguments(cls, settings, n_actions):
     """The constructor's, from one flat mapping. A pair of rates is a falling one, and a ``weight_decay`` means AdamW."""
     options = {key: value for key, value in settings.items() if key in cls.defaults()}
     network = {key: value for key, value in settings.items() if key not in options}
+    if "noise_std" in network:
+        options["action_noise"] = NormalActionNoise(np.zeros(n_actions), np.full(n_actions, network.pop("noise_std")))
     if isinstance(options.get("learning_rate"), list):
         options["learning_rate"] = FallingRate(*options["learning_rate"])
     if "weight_decay" in network:
@@ -52,7 +55,8 @@ def run(algo, task, steps, seed, settings):
     """``training`` is the mean return of the episodes that ended in each tenth of the run, with exploration on."""
     env, cls = Monitor(gym.make(task)), CLASSES[algo]
     start = time.process_time()
-    model = cls("MlpPolicy", env, seed=seed, device="cpu", **(settings and arguments(cls, settings))).learn(steps)
+    options = settings and arguments(cls, settings, env.action_space.shape[0])
+    model = cls("MlpPolicy", env, seed=seed, device="cpu", **options).learn(steps)
     seconds = time.process_time() - start
     returns, ends = np.array(env.get_episode_rewards()), np.cumsum(env.get_episode_lengths())
     tenths = (ends - 1) * N_POINTS // steps
@@ -88,7 +92,7 @@ def study_table(rows):
         model = CLASSES[row["algo"]]("MlpPolicy", "Pendulum-v1", buffer_size=1)
         rate, usual = model.learning_rate, vars(model.policy) | model.policy.optimizer_kwargs | vars(model)
         usual["learning_rate"] = [rate.start, rate.end]
-        changes = ", ".join(f"{key} {x}" for key, x in row["settings"].items() if x != usual[key]).replace("'", "")
+        changes = ", ".join(f"{key} {x}" for key, x in row["settings"].items() if x != usual.get(key)).replace("'", "")
         cell = f"{row['final']:,.0f} ({row['steps'] // 1000})"
         cells[row["algo"].upper(), changes or "none"][row["task"]].append(cell)
     lines = [[*recipe, *("; ".join(found[task]) for task in tasks)] for recipe, found in cells.items()]

@@ -85,13 +85,16 @@ NO_EPSILON = {"noisy": True, "exploration_initial_eps": 0.0, "exploration_final_
 LARGE = {"net_arch": [256], "head_arch": [128], "layer_norm": False, "n_quantiles": 200}
 #: The first of each class is its defaults.
 VARIANTS = {
+    "dqn, decay 0.1": DQN | DECAY,
     "dqn, ε 0.4 to 0.01": DQN,
     "dqn, ε 0.2 to 0.01": DQN | {"exploration_fraction": 0.2},
     "dqn, ε 0.2 to 0.05": DQN | SHORT,
     "dqn, ε 0.2 to 0.05, decay 0.1": DQN | SHORT | DECAY,
     "dqn, ε 0.2 to 0.01, 2 steps": DQN | {"exploration_fraction": 0.2, "n_steps": 2},
-    "dqn, ε 0.3 to 0.01": DQN | {"exploration_fraction": 0.3},
+    "dqn, γ 0.995": DQN | {"gamma": 0.995},
+    "dqn, Huber": DQN | {"td_loss": "huber"},
     "dqn, ε 0.1 to 0.05": DQN | {"exploration_fraction": 0.1, "exploration_final_eps": 0.05},
+    "qrdqn, decay 0.1": QRDQN | DECAY,
     "qrdqn, ε 0.4 to 0.01": QRDQN,
     "qrdqn, noisy without ε": QRDQN | NO_EPSILON,
     "qrdqn, large and noisy": QRDQN
@@ -104,7 +107,7 @@ VARIANTS = {
 def make_model(variant, task, seed):
     cls, options = AxiomQRDQN if variant.startswith("qrdqn") else AxiomDQN, VARIANTS[variant]
     if "net_arch" in task.fixed:
-        options = {name: value for name, value in options.items() if name not in ("head_arch", "layer_norm")}
+        options = {name: value for name, value in options.items() if name not in ("head_arch", "layer_norm", *DECAY)}
     options = options | task.fixed
     if isinstance(options.get("learning_rate"), tuple):
         options["learning_rate"] = LinearSchedule(*options["learning_rate"], 1.0)

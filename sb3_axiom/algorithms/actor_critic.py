@@ -23,7 +23,7 @@ class ActorCriticAlgorithm(ContinuousAlgorithm):
 
     target_policy_noise: float = argument(0.2, checks.size)
     target_noise_clip: float = argument(0.5, checks.size)
-    preactivation_penalty: float = argument(0.1, checks.size)
+    preactivation_penalty: float = argument(1e-3, checks.size)
 
     policy: ActorCriticPolicy
     default_policy: ClassVar[type[ActorCriticPolicy]] = ActorCriticPolicy

@@ -17,19 +17,22 @@ from sb3_axiom.networks.actor_critic import Actor, Critic
 from sb3_axiom.policies.actor_critic import ContinuousPolicy
 from sb3_axiom.replay import Batch
 
-FALLING_RATE = FallingRate(3e-3, 3e-4)
+FALLING_RATE = FallingRate(1e-3, 2e-4)
 
 _check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or None')
 
 
 class ContinuousAlgorithm(AxiomAlgorithm):
     """
+    :param learning_starts: "auto" becomes a twentieth of the first ``learn``, from 100 to 5,000 steps.
+    :param gradient_steps: The default of 3 goes with the default network. With one of your own, or a CNN, it is 1.
     :param policy_delay: Update the actor once in so many updates.
     :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
     :param bc_weight: The weight of behaviour cloning on the demonstrations, or on a log (Fujimoto and Gu 2021).
     """
 
+    learning_starts: Any = argument(100, checks.unless(checks.is_auto, checks.count))
     action_noise: Any = argument("auto", checks.optional(checks.unless(checks.is_auto, _check_noise)))
     policy_delay: int = argument(2, checks.positive_count)
     pessimism: float = argument(1.0, checks.share)
@@ -74,6 +77,16 @@ class ContinuousAlgorithm(AxiomAlgorithm):
     @property
     def critic_target(self) -> Critic:
         return self.policy.critic_target
+
+    def _adapted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        is_own = any(self.policy_kwargs.get(key) is not None for key in ("net_arch", "features_extractor_class"))
+        is_dear = self.gradient_steps == 3 and (is_own or self.policy_name == "CnnPolicy")
+        return super()._adapted_defaults(given) | ({"gradient_steps": 1} if is_dear else {})
+
+    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Any:
+        if total_timesteps and self.learning_starts == "auto":
+            self.learning_starts = min(max(total_timesteps // 20, 100), 5000)
+        return super()._setup_learn(total_timesteps, *args, **kwargs)
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments({*given} - {"bc_weight"} if self.progress.is_offline else given)

@@ -32,7 +32,6 @@ class AxiomHybrid(ChoiceAlgorithm, ActorCriticAlgorithm):
     """
 
     parameter_noise: float = argument(0.1, checks.positive_size)
-    preactivation_penalty: float = argument(1e-3, checks.size)
 
     policy: HybridPolicy
     default_policy = HybridPolicy

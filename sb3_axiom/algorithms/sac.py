@@ -50,7 +50,6 @@ class AxiomSAC(ContinuousAlgorithm):
     ent_coef: str | float = argument("auto_0.1", partial(_check_auto, low=0), then=lambda x: x._start_temperature())
     target_entropy: str | float = argument("auto", partial(_check_auto, low=-1e30))
     target_update_interval: int = argument(1, checks.positive_count)
-    policy_delay: int = argument(1, checks.positive_count)
     actor_pessimism: float = argument(0.0, checks.share)
     use_sde: bool = argument(False, checks.check_flag, changes="never")
     sde_sample_freq: int = argument(-1, partial(checks.check_integer, low=-1), needs="use_sde")
@@ -72,17 +71,17 @@ class AxiomSAC(ContinuousAlgorithm):
         env: GymEnv | str | None,
         learning_rate: float | Schedule = FALLING_RATE,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 1000,
+        learning_starts: int | str = "auto",
         batch_size: int = 128,
-        tau: float = 0.05,
+        tau: float = 0.02,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int = 1,
+        gradient_steps: int = 3,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 3,
+        n_steps: int = 2,
         ent_coef: str | float = "auto_0.1",
         target_update_interval: int = 1,
         target_entropy: str | float = "auto",

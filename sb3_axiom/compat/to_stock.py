@@ -51,6 +51,8 @@ def _blank(model: Any, cls: Any) -> Any:
     }  # It would seed the caller's generators.
     if "action_noise" in arguments and not isinstance(model.action_noise, ActionNoise):
         arguments["action_noise"] = None
+    if model.learning_starts == "auto":
+        del arguments["learning_starts"]
     if isinstance(model.learning_rate, FallingRate):
         arguments["learning_rate"] = model.learning_rate.end
     if isinstance(entropy := arguments.get("target_entropy"), str):

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch as th
+
 from sb3_axiom.policies.base import EXTRACTORS
-from sb3_axiom.policies.q_policy import QuantilePolicy, gets_default_network
+from sb3_axiom.policies.q_policy import QPolicy, QuantilePolicy, gets_default_network
 
 _PROGRESS = {
     "_lifetime_steps": "lifetime_steps",
@@ -45,7 +47,10 @@ def spell_out_network(model: Any) -> None:
     """A file does not describe a default network. Where version 1's is not today's, put it into ``policy_kwargs``."""
     given = model.policy_kwargs
     options = {"features_extractor_class": EXTRACTORS.get(model.policy_name), **given}
-    if issubclass(model.policy_class, QuantilePolicy) and gets_default_network(options):
+    if not (issubclass(model.policy_class, QPolicy) and gets_default_network(options)):
+        return
+    network: dict[str, Any] = {"optimizer_class": th.optim.Adam}
+    if issubclass(model.policy_class, QuantilePolicy):
         net_arch, head_arch = ([256], [128]) if model.dueling else ([256, 256], [])
-        network = {"net_arch": net_arch, "head_arch": head_arch, "n_quantiles": 200}
-        model.policy_kwargs = given | {name: x for name, x in network.items() if given.get(name) is None}
+        network |= {"net_arch": net_arch, "head_arch": head_arch, "n_quantiles": 200}
+    model.policy_kwargs = given | {name: x for name, x in network.items() if given.get(name) is None}

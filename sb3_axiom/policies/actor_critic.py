@@ -15,7 +15,7 @@ from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head, submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
-from sb3_axiom.policies.base import AxiomPolicy
+from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 
 
@@ -51,8 +51,8 @@ class ContinuousPolicy(AxiomPolicy):
         **kwargs: Any,
     ) -> None:
         usual = dict(default_network or {}) if not args and kwargs.get("net_arch") is None else {}
-        if kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
-            usual = {key: value for key, value in usual.items() if not key.startswith("optimizer_")}
+        if kwargs.keys() & OPTIMIZER_KEYS:
+            usual = {key: value for key, value in usual.items() if key not in OPTIMIZER_KEYS}
         usual_gain = usual.pop("value_gain", 1.0)
         kwargs = usual | {key: value for key, value in kwargs.items() if value is not None or key not in usual}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)

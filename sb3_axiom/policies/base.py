@@ -36,6 +36,8 @@ from sb3_axiom.policies.vectors import Vector
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
 
+#: With either among its keywords, a policy has none of our default optimiser.
+OPTIMIZER_KEYS = frozenset({"optimizer_class", "optimizer_kwargs"})
 EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInputPolicy": MultiInputExtractor}
 
 

@@ -17,7 +17,7 @@ from sb3_axiom.networks.knapsack import Knapsack
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import Components, QNetwork, QuantileNetwork, ValueNetwork
-from sb3_axiom.policies.base import AxiomPolicy
+from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.spaces.budget import Budget
 
@@ -55,8 +55,10 @@ class QPolicy(AxiomPolicy):
         budget: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if shared_components and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
-            # Decay keeps each component's embedding from fitting the noise in the few steps that were its own.
+        is_ours = shared_components or (not args and gets_default_network(kwargs))
+        if is_ours and not kwargs.keys() & OPTIMIZER_KEYS:
+            # Under LayerNorm, weights that grow learn ever more slowly. And a component's embedding would fit the noise in
+            # the few steps that were its own.
             kwargs |= {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.shared_components = shared_components

@@ -1,11 +1,11 @@
-"""The network that SAC, TD3 and DDPG get where they are given none, and the options that it is made of."""
+"""The network that a class gets where it is given none, and the options that it is made of."""
 
 import numpy as np
 import pytest
 import torch as th
 from torch.nn import functional as F
 
-from sb3_axiom import AxiomDDPG, AxiomSAC, AxiomTD3, load_safetensors, save_safetensors
+from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3, load_safetensors, save_safetensors
 from sb3_axiom.learner.files import read_zip
 from sb3_axiom.policies import ActorCriticPolicy
 from tests.envs import Random, box, small, weights
@@ -69,6 +69,31 @@ def test_a_released_model_gets_the_network_and_the_loss_of_the_release(cls):
     model = cls.restore(read_zip(FIXTURES / f"{cls.__name__}.zip")[0] | {"policy_kwargs": {}}, None, None, "cpu", {})
     assert network(model.policy) == ([256, 256], False, 1, "Adam", 0)
     assert (model.preactivation_penalty, model.n_steps, model.tau, model.lr_schedule(0)) == (0, 1, 0.005, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "warm_up", "n_updates"),
+    [({}, 102, 100, 6), ({"learning_starts": 7}, 8, 7, 3), ({"policy_kwargs": {"net_arch": [4]}}, 102, 100, 2)],
+)
+def test_the_number_of_updates_goes_with_it(options, steps, warm_up, n_updates):
+    model = AxiomTD3("MlpPolicy", Random(None, box(2)), engine="torch", **options).learn(steps)
+    assert (model.learning_starts, model._n_updates) == (warm_up, n_updates)
+
+
+@pytest.mark.parametrize(("budget", "warm_up"), [(20_000, 1000), (10**6, 5000)])
+def test_the_warm_up_follows_the_first_budget(budget, warm_up):
+    model = make(AxiomSAC).learn(budget, lambda *_: False).learn(3000, lambda *_: False)
+    assert model.learning_starts == warm_up
+
+
+@pytest.mark.parametrize("cls", [AxiomDQN, AxiomQRDQN])
+def test_only_the_default_q_network_decays(cls):
+    def decay(model):
+        return model.policy.optimizer.defaults["weight_decay"]
+
+    assert decay(cls("MlpPolicy", Random())) == 0.1 and decay(small(cls)) == 0
+    released = read_zip(FIXTURES / f"{cls.__name__}.zip")[0] | {"policy_kwargs": {}}
+    assert decay(cls.restore(released, None, None, "cpu", {})) == 0
 
 
 def test_a_residual_critic_with_a_gain_is_its_formula():

@@ -13,10 +13,11 @@ from tests.released.cases import ALGORITHMS, FOLDER
 RELEASED = json.loads((FOLDER / "interface.json").read_text())
 #: The defaults that have moved, each on the evidence in docs/benchmarks.md. A saved model keeps its own.
 CONTINUOUS = {
-    "learning_rate=0.001": "schedule 0.003 0.00165 0.0003",
-    "learning_starts=100": "1000",
+    "learning_rate=0.001": "schedule 0.001 0.0006 0.0002",
+    "learning_starts=100": "'auto'",
+    "gradient_steps=1": "3",
     "batch_size=256": "128",
-    "tau=0.005": "0.05",
+    "tau=0.005": "0.02",
     "n_steps=1": "2",
 }
 MOVED = {
