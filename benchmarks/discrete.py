@@ -86,6 +86,8 @@ LARGE = {"net_arch": [256], "head_arch": [128], "layer_norm": False, "n_quantile
 #: The first of each class is its defaults.
 VARIANTS = {
     "dqn, decay 0.1": DQN | DECAY,
+    "dqn, decay 0.03": DQN | DECAY | {"optimizer_kwargs": {"weight_decay": 0.03}},
+    "dqn, ε 0.4 to 0.05, decay 0.1": DQN | DECAY | {"exploration_final_eps": 0.05},
     "dqn, ε 0.4 to 0.01": DQN,
     "dqn, ε 0.2 to 0.01": DQN | {"exploration_fraction": 0.2},
     "dqn, ε 0.2 to 0.05": DQN | SHORT,
