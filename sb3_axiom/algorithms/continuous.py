@@ -60,7 +60,7 @@ class ContinuousAlgorithm(AxiomAlgorithm):
         "layer_norm": True,
         "value_gain": 10.0,
         "optimizer_class": th.optim.AdamW,
-        "optimizer_kwargs": {"weight_decay": 0.05},
+        "optimizer_kwargs": {"weight_decay": 0.01},
     }
     implied_attributes: ClassVar = {"default_network": {}}
     #: σ of ``action_noise="auto"``.

@@ -11,7 +11,7 @@ from sb3_axiom.policies import ActorCriticPolicy
 from tests.envs import Random, box, small, weights
 from tests.test_formats import FIXTURES
 
-DEFAULT = ([128, 128], True, 10, "AdamW", 0.05)
+DEFAULT = ([128, 128], True, 10, "AdamW", 0.01)
 
 
 def make(cls, policy="MlpPolicy", **policy_kwargs):
@@ -33,7 +33,7 @@ def network(policy):
         ({}, DEFAULT),
         ({"net_arch": None, "activation_fn": th.nn.Tanh}, DEFAULT),
         ({"net_arch": [9, 7]}, ([9, 7], False, 1, "Adam", 0)),
-        ({"layer_norm": False, "value_gain": 1}, ([128, 128], False, 1, "AdamW", 0.05)),
+        ({"layer_norm": False, "value_gain": 1}, ([128, 128], False, 1, "AdamW", 0.01)),
         ({"optimizer_kwargs": {"eps": 1e-5}}, ([128, 128], True, 10, "Adam", 0)),
     ],
 )
