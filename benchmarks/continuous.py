@@ -5,8 +5,8 @@
     python benchmarks/continuous.py again --results mine.jsonl      # every run of continuous.jsonl, with its settings
     python benchmarks/continuous.py report                          # rewrites the tables in docs/benchmarks.md
 
-Each run has one thread, and adds a line to continuous.jsonl. One with no settings has the defaults. Seeds from 100 up are
-the study's, and are never reported as results. It needs ``pip install "gymnasium[mujoco,box2d]"``.
+Each run has one thread, and adds a line to continuous.jsonl. One with no settings and a seed under 100 is a result of the
+defaults, and the others are the study. It needs ``pip install "gymnasium[mujoco,box2d]"``.
 """
 
 import argparse
@@ -35,6 +35,8 @@ CLASSES = {"sac": AxiomSAC, "td3": AxiomTD3, "ddpg": AxiomDDPG, "sb3_sac": SAC}
 N_POINTS, FIRST_STUDY_SEED = 10, 100
 #: How many greedy episodes score the last model. Pendulum's returns depend much on the start.
 N_EPISODES = defaultdict(lambda: 10, {"Pendulum-v1": 500, "Reacher-v5": 100, "LunarLanderContinuous-v3": 50})
+#: What many of the study's recipes share: one update a step, and a large one.
+HASTY = {"gradient_steps": 1, "learning_rate": [3e-3, 3e-4], "tau": 0.05, "weight_decay": 0.05}
 
 
 def arguments(cls, settings, n_actions):
@@ -70,17 +72,21 @@ def read_results():
     return [json.loads(line) for line in RESULTS.read_text().splitlines()]
 
 
+def is_result(row):
+    return not row["settings"] and row["seed"] < FIRST_STUDY_SEED
+
+
 def results_table(rows):
     cells = defaultdict(lambda: defaultdict(list))
     for row in sorted(rows, key=lambda row: (-row["steps"], row["seed"])):
-        if not row["settings"] and row["seed"] < FIRST_STUDY_SEED and row["algo"] != "sb3_sac":
+        if is_result(row) and row["algo"] != "sb3_sac":
             cells[f"{row['task']}, {row['steps']:,} steps"][row["algo"]].append(row["final"])
 
     def cell(finals):
         numbers = [f"{x:,.{1 if abs(x) < 100 else 0}f}" for x in (np.mean(finals), *finals)] if finals else [""]
         return f"{numbers[0]} ({'; '.join(numbers[1:])})" if len(finals) > 1 else numbers[0]
 
-    algos = ("sac", "td3", "ddpg")
+    algos = ("sac", "td3")
     lines = [[name, *(cell(finals[algo]) for algo in algos)] for name, finals in cells.items()]
     return table(["final return", *(f"`{CLASSES[algo].__name__}`" for algo in algos)], lines).replace("(-", "(−")
 
@@ -88,11 +94,13 @@ def results_table(rows):
 def study_table(rows):
     """A line for each recipe, named by where it differs from its class's defaults."""
     cells, tasks = defaultdict(lambda: defaultdict(list)), ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
-    for row in (row for row in rows if row["seed"] >= FIRST_STUDY_SEED and row["task"] in tasks):
+    for row in (row for row in rows if not is_result(row) and row["task"] in tasks):
         model = CLASSES[row["algo"]]("MlpPolicy", "Pendulum-v1", buffer_size=1)
         rate, usual = model.learning_rate, vars(model.policy) | model.policy.optimizer_kwargs | vars(model)
-        usual["learning_rate"] = [rate.start, rate.end]
-        changes = ", ".join(f"{key} {x}" for key, x in row["settings"].items() if x != usual.get(key)).replace("'", "")
+        usual |= {"learning_rate": [rate.start, rate.end], "learning_starts": 5000}
+        base = HASTY if all(row["settings"].get(key) == x for key, x in HASTY.items()) else {}
+        others = [f"{key} {x}" for key, x in row["settings"].items() if x != (usual | base).get(key)]
+        changes = ", ".join(["hasty"] * bool(base) + others).replace("'", "")
         cell = f"{row['final']:,.0f} ({row['steps'] // 1000})"
         cells[row["algo"].upper(), changes or "none"][row["task"]].append(cell)
     lines = [[*recipe, *("; ".join(found[task]) for task in tasks)] for recipe, found in cells.items()]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -152,9 +153,9 @@ class Codebook:
         readings = np.empty(len(self.inputs))
         for at, column in enumerate(self.inputs):
             if column.name not in cells:
-                raise ValueError(
-                    f"the record has no column {column.name!r} (give None for a blank), only {list(cells)!s:.400}"
-                )
+                close = get_close_matches(column.name, cells.keys() - {x.name for x in self.inputs}, n=1)
+                hint = f"; did you mean {close[0]!r}?" if close else f", only {list(cells)!s:.400}"
+                raise ValueError(f"the record has no column {column.name!r} (give None for a blank){hint}")
             if np.ndim(cells[column.name]):
                 raise ValueError(f"the record has several values for {column.name!r}; give one row at a time")
             readings[at] = column.read(cells[column.name], self.decimal)

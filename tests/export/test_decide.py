@@ -112,6 +112,7 @@ def stored():
         ({**ROW, "Stock": "lots"}, "column 'Stock': 'lots' is not a number"),
         ({**ROW, "Stock": float("inf")}, "column 'Stock': inf is not finite"),
         ({"stock": 1, "Weather": "sun", "Staff": 3}, "no column 'Stock'.*did you mean 'stock'"),
+        ({"Weather": "sun", "Staff": 3}, r"no column 'Stock'.*only \['Weather', 'Staff'\]"),
     ],
 )
 def test_decide_refuses(stored, record, message):
