@@ -58,6 +58,7 @@ class ContinuousAlgorithm(AxiomAlgorithm):
     default_network: dict[str, Any] = {  # noqa: RUF012
         "net_arch": [128, 128],
         "layer_norm": True,
+        "residual": True,
         "value_gain": 10.0,
         "optimizer_class": th.optim.AdamW,
         "optimizer_kwargs": {"weight_decay": 0.01},

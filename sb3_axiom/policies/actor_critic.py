@@ -25,7 +25,8 @@ class ContinuousPolicy(AxiomPolicy):
     :param n_critics: How many Q-networks there are. The algorithm's ``pessimism`` says how their values are joined.
     :param share_features_extractor: Give the critics the actor's features extractor.
     :param residual: Build the critics of residual blocks (Lee et al. 2024). Their first width is then that of a linear
-        layer, and each further one is that inside a block.
+        layer, and each further one is that inside a block. Blocks hold LayerNorms, so the default network has none with
+        ``layer_norm=False``.
     :param value_gain: The factor on the critics' outputs. A value is the sum of many rewards, and a network whose last
         hidden layer is normalised would take thousands of updates to grow that large.
     :param default_network: From the algorithm: the keywords that apply where there is no ``net_arch``, unless they are given.
@@ -45,7 +46,7 @@ class ContinuousPolicy(AxiomPolicy):
         *args: Any,
         n_critics: int = 2,
         share_features_extractor: bool = False,
-        residual: bool = False,
+        residual: bool | None = None,
         value_gain: float | None = None,
         default_network: Mapping[str, Any] | None = None,
         **kwargs: Any,
@@ -53,11 +54,12 @@ class ContinuousPolicy(AxiomPolicy):
         usual = dict(default_network or {}) if not args and kwargs.get("net_arch") is None else {}
         if kwargs.keys() & OPTIMIZER_KEYS:
             usual = {key: value for key, value in usual.items() if key not in OPTIMIZER_KEYS}
-        usual_gain = usual.pop("value_gain", 1.0)
+        usual_gain, usual_residual = usual.pop("value_gain", 1.0), usual.pop("residual", False)
         kwargs = usual | {key: value for key, value in kwargs.items() if value is not None or key not in usual}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.residual, self.value_gain = residual, value_gain or usual_gain
+        self.residual = usual_residual and self.layer_norm if residual is None else residual
+        self.value_gain = value_gain or usual_gain
         #: With no choice to make, a critic scores one action.
         self.branches = Branches(self.action_codec.branches if self.action_codec.n_branches else [1])
         arch = self.default_arch if self.net_arch is None else self.net_arch

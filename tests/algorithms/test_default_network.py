@@ -11,7 +11,7 @@ from sb3_axiom.policies import ActorCriticPolicy
 from tests.envs import Random, box, small, weights
 from tests.test_formats import FIXTURES
 
-DEFAULT = ([128, 128], True, 10, "AdamW", 0.01)
+DEFAULT = ([128, 128, 128], True, 10, "AdamW", 0.01)
 
 
 def make(cls, policy="MlpPolicy", **policy_kwargs):
@@ -19,8 +19,8 @@ def make(cls, policy="MlpPolicy", **policy_kwargs):
 
 
 def network(policy):
-    """Its widths, whether it has LayerNorm, its gain, its optimiser and the decay."""
-    layers, optimizer = list(policy.critic.networks[0].trunk), policy.actor.optimizer
+    """A critic's widths, where a block has two; whether it has LayerNorm; its gain, the optimiser and the decay."""
+    layers, optimizer = list(policy.critic.networks[0].trunk.modules()), policy.actor.optimizer
     widths = [x.out_features for x in layers if isinstance(x, th.nn.Linear)]
     is_normed = any(isinstance(x, th.nn.LayerNorm) for x in layers)
     return widths, is_normed, policy.critic.gain, type(optimizer).__name__, optimizer.defaults["weight_decay"]
@@ -34,7 +34,8 @@ def network(policy):
         ({"net_arch": None, "activation_fn": th.nn.Tanh}, DEFAULT),
         ({"net_arch": [9, 7]}, ([9, 7], False, 1, "Adam", 0)),
         ({"layer_norm": False, "value_gain": 1}, ([128, 128], False, 1, "AdamW", 0.01)),
-        ({"optimizer_kwargs": {"eps": 1e-5}}, ([128, 128], True, 10, "Adam", 0)),
+        ({"residual": False}, ([128, 128], True, 10, "AdamW", 0.01)),
+        ({"optimizer_kwargs": {"eps": 1e-5}}, ([128, 128, 128], True, 10, "Adam", 0)),
     ],
 )
 def test_what_is_given_is_built_as_written(cls, given, expected):
