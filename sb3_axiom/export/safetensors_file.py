@@ -113,6 +113,7 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
     :param env: As for ``load``. A new ``VecNormalize`` around it gets the saved statistics.
     :param device: A torch device.
     :param overrides: Arguments of the constructor that replace the saved ones, or that the file could not hold.
+        ``policy_kwargs`` replaces only the keys that it names.
     """
     header = read_header(path)
     with _opened(path) as file:
@@ -121,6 +122,11 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
         try:
             cls, state = decode(header["class"], "class"), decode(header.get("state"), "state")
             data = {name: decode(x, name) for name, x in header["attributes"].items() if name not in overrides}
+            if "policy_kwargs" in overrides:
+                saved, given = header["attributes"].get("policy_kwargs", {}), overrides["policy_kwargs"] or {}
+                overrides["policy_kwargs"] = {
+                    key: decode(x, key) for key, x in saved.items() if key not in given
+                } | given
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         missing = [name for name in header["left_out"] if name not in overrides]
@@ -129,7 +135,9 @@ def load_safetensors(path: PathLike, env: Any = None, device: th.device | str = 
     view = view_of(cls)
     check_names("load_safetensors", overrides, {*view.overridable(), *header["left_out"]})
     for name in set(missing) & set(_ESSENTIAL):
-        raise ValueError(f"{path} could not hold the code in its {name}; give {name}=... to load_safetensors")
+        raise ValueError(
+            f"{path} could not hold the code in its {name}; give {name}=... to load_safetensors, as the model was made"
+        )
     if missing and env is not None:
         warnings.warn(
             f"{path} could not hold {', '.join(missing)}, so training goes on with the default; give that to "

@@ -121,6 +121,15 @@ def test_a_network_that_cannot_be_imported_must_be_given_back(path, cls):
         load_safetensors(path, policy_kwargs={"net_arch": [3]})
 
 
+@pytest.mark.parametrize("cls", [AxiomTD3, SAC])
+def test_policy_kwargs_keep_the_saved_keys_that_they_do_not_name(path, cls):
+    model = cls("MlpPolicy", "Pendulum-v1", buffer_size=1, policy_kwargs={"net_arch": [4], "activation_fn": th.nn.Tanh})
+    loaded = load_safetensors(save_safetensors(model, path), policy_kwargs={"optimizer_kwargs": {"eps": 0.5}})
+    observation = model.env.reset()
+    assert loaded.predict(observation, deterministic=True)[0] == model.predict(observation, deterministic=True)[0]
+    assert loaded.actor.optimizer.defaults["eps"] == 0.5
+
+
 def rewrite(path, change=lambda header: None, drop=0):
     header, tensors = read_header(FIXTURE), safetensors.numpy.load_file(FIXTURE)
     change(header)
