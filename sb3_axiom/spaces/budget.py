@@ -84,7 +84,13 @@ class Budget:
         self._is_narrowed = any(x.name == self.key and x.dtype == np.float64 for x in observations.inputs)
 
     def doubt(self) -> str | None:
-        """Where rounding may surprise the user."""
+        """Where the reading of the costs, or their rounding, may surprise the user."""
+        given = self.terms["costs"]
+        if len(self._starts) == len(given) == 2 and all(isinstance(cost, float) and cost for cost in given):
+            return (
+                f"each of the two branches costs {given[0]:g} when off and {given[1]:g} when on; give a list for each to "
+                f"confirm that, or [[0, {given[0]:g}], [0, {given[1]:g}]] for the prices of two switches"
+            )
         is_rounded = self.units != self.costs * self.units_in_one
         costs, units, fix = self.costs[is_rounded], self.units[is_rounded], "count in whole numbers, such as cents"
         if self.key is not None:
@@ -154,5 +160,5 @@ def _check_key(key: str, observations: ObservationCodec) -> None:
     if leaves[key].size != 1:
         raise ValueError(
             f"budget['limit'] is {key!r}, which must hold one number and has the shape {leaves[key].shape}; "
-            "keep it out of any stack of frames"
+            "give the limit a key of its own, outside any stack of frames"
         )

@@ -245,6 +245,17 @@ def test_rounding_that_may_surprise_is_warned_of():
         make(*arguments)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_two_prices_for_two_switches_are_warned_of():
+    def make(costs):
+        return small(AxiomDQN, Random(SEEN, spaces.MultiBinary(2)), budget={"costs": costs, "limit": 20})
+
+    with pytest.warns(UserWarning, match=r"\[\[0, 8\], \[0, 5\]\] for the prices"):
+        make([8, 5])
+    for costs in ([0, 5], [[8, 5], [8, 5]]):
+        make(costs)
+
+
 def test_demonstrations_must_keep_a_new_limit_too():
     env = Random(SEEN, ACTIONS)
     model = small(AxiomDQN, env, budget={"costs": COSTS, "limit": 8}, demos=record_demos(env, lambda _: [1] * 4, 1))
