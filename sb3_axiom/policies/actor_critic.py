@@ -95,6 +95,11 @@ class ContinuousPolicy(AxiomPolicy):
             encoder.features_dim + self.action_codec.n_parameters,
             get_actor_critic_arch(self.net_arch),
         )
+        if self.residual and len(widths) < 2:
+            raise ValueError(
+                f"residual critics need a width for the stream and one for each block, and net_arch gives {list(widths)}; "
+                "give two or more, such as [128, 128]"
+            )
         style = replace(self.style, residual=self.residual)
         networks = [
             ValueNetwork(n_inputs, self.branches.sizes, widths, self.head_arch or [], style, self.dueling)

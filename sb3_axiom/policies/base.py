@@ -161,7 +161,9 @@ class AxiomPolicy(Network, BasePolicy):
         if policy_kwargs.get("net_arch") is not None:
             cls.check_net_arch(policy_kwargs["net_arch"])
         if "sigma_init" in policy_kwargs and not noisy:
-            raise ValueError("policy_kwargs['sigma_init'] needs noisy layers; give noisy=True, or leave sigma_init out")
+            raise ValueError(
+                "policy_kwargs['sigma_init'] needs noisy layers; leave it out, or give noisy=True to a class that has it"
+            )
         if "lr" in (policy_kwargs.get("optimizer_kwargs") or {}):
             raise ValueError("optimizer_kwargs takes no 'lr'; give learning_rate to the algorithm")
 

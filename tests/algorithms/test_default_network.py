@@ -97,6 +97,12 @@ def test_only_the_default_q_network_decays(cls):
     assert decay(cls.restore(released, None, None, "cpu", {})) == 0
 
 
+@pytest.mark.parametrize("net_arch", [[], [8], {"pi": [8, 8], "qf": [8]}])
+def test_a_residual_critic_needs_a_block(net_arch):
+    with pytest.raises(ValueError, match="one for each block"):
+        make(AxiomSAC, net_arch=net_arch, residual=True)
+
+
 def test_a_residual_critic_with_a_gain_is_its_formula():
     critic = small(AxiomSAC, policy_kwargs={"net_arch": [4, 6], "residual": True, "value_gain": 3.0}).critic
     w1, b1, _, _, w2, b2, w3, b3, _, _, w4, b4 = critic.networks[0].parameters()
