@@ -35,8 +35,11 @@ CLASSES = {"sac": AxiomSAC, "td3": AxiomTD3, "ddpg": AxiomDDPG, "sb3_sac": SAC}
 N_POINTS, FIRST_STUDY_SEED = 10, 100
 #: How many greedy episodes score the last model. Pendulum's returns depend much on the start.
 N_EPISODES = defaultdict(lambda: 10, {"Pendulum-v1": 500, "Reacher-v5": 100, "LunarLanderContinuous-v3": 50})
-#: What many of the study's recipes share: one update a step, and a large one.
-HASTY = {"gradient_steps": 1, "learning_rate": [3e-3, 3e-4], "tau": 0.05, "weight_decay": 0.05}
+#: Names for what many of the study's recipes share.
+COMMON = {
+    "plain": {"residual": False},
+    "hasty": {"gradient_steps": 1, "learning_rate": [3e-3, 3e-4], "tau": 0.05, "weight_decay": 0.05},
+}
 
 
 def arguments(cls, settings, n_actions):
@@ -98,9 +101,10 @@ def study_table(rows):
         model = CLASSES[row["algo"]]("MlpPolicy", "Pendulum-v1", buffer_size=1)
         rate, usual = model.learning_rate, vars(model.policy) | model.policy.optimizer_kwargs | vars(model)
         usual |= {"learning_rate": [rate.start, rate.end], "learning_starts": 5000}
-        base = HASTY if all(row["settings"].get(key) == x for key, x in HASTY.items()) else {}
-        others = [f"{key} {x}" for key, x in row["settings"].items() if x != (usual | base).get(key)]
-        changes = ", ".join(["hasty"] * bool(base) + others).replace("'", "")
+        names = [name for name, common in COMMON.items() if row["settings"] | common == row["settings"]]
+        usual |= {key: x for name in names for key, x in COMMON[name].items()}
+        others = [f"{key} {x}" for key, x in row["settings"].items() if x != usual.get(key)]
+        changes = ", ".join(names + others).replace("'", "")
         cell = f"{row['final']:,.0f} ({row['steps'] // 1000})"
         cells[row["algo"].upper(), changes or "none"][row["task"]].append(cell)
     lines = [[*recipe, *("; ".join(found[task]) for task in tasks)] for recipe, found in cells.items()]
