@@ -26,7 +26,7 @@ PAGES = [*MANUAL, *sorted(ROOT.glob("plugins/*/README.md"))]
 #: Flags that go after an example's own, and so replace them.
 TRAINING = ["-n", "60", "--eval-episodes", "1"]
 TINY = {
-    "train": TRAINING,
+    "train": [*TRAINING, "--seed", "0"],  # With some seeds no episode ends so soon, and there is nothing to plot.
     "sweep": [*TRAINING, "--seeds", "0", "--n-jobs", "1"],
     "tune": [*TRAINING, "--n-trials", "2", "--n-jobs", "1", "--n-evaluations", "1"],
     **{command: ["--episodes", "2"] for command in ("evaluate", "enjoy", "record", "compare")},

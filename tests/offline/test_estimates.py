@@ -138,6 +138,7 @@ def test_every_kind_of_policy_is_asked_alike(tmp_path):
     )
     stock.save(tmp_path / "stock.zip")
     files = [export_onnx(ours, tmp_path / "policy.onnx"), save_safetensors(ours, tmp_path / "policy.safetensors")]
+    (tmp_path / "estimate.json").write_text("{}")  # It makes this a fit's folder.
     kinds = [ours, ours.predict, lambda obs: ours.predict(obs, deterministic=True)[0], tmp_path, *files]
     for model, policy in [*((ours, kind) for kind in kinds), (stock, stock), (stock, tmp_path / "stock.zip")]:
         here, there = asked(policy, log)
