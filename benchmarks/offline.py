@@ -204,7 +204,7 @@ TASKS = {
     "fit": (run_fit, list(ops.PLANTS), 5),
     "steady": (lambda name, seed: run_fit(name, seed, noise=0.0), list(ops.PLANTS), 1),
     "calibration": (run_calibration, [*CALIBRATION, "sepsis 1000 0", "sepsis 10000 0"], 1),
-    "sepsis": (run_sepsis, ["sepsis"], 3),
+    "sepsis": (run_sepsis, ["sepsis"], 10),
     "scale": (run_scale, [ROWS, 10 * ROWS], 1),
     "d3rlpy": (run_d3rlpy, ["battery DiscreteCQL 10000", "battery DiscreteBCQ 10000", "greenhouse TD3PlusBC 5000"], 1),
 }
