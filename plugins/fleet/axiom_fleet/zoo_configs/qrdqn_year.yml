@@ -9,7 +9,6 @@ BridgeFleet-v0:
   gamma: 1.0
   batch_size: 64
   target_update_interval: 3600
-  exploration_fraction: 0.1
   exploration_final_eps: 0.2
   policy_kwargs:
     shared_components: true
