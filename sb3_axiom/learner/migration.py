@@ -54,6 +54,13 @@ def take_state(attributes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def keep_plain(state: dict[str, Any], *attributes: dict[str, Any]) -> None:
+    """Put ``plain`` into the ``policy_kwargs`` of a file that has it on, or is older than it, and into their overrides."""
+    for each in attributes if state.get("plain", True) else ():
+        if "policy_kwargs" in each:
+            each["policy_kwargs"] = {"plain": True, **(each["policy_kwargs"] or {})}
+
+
 def spell_out_network(model: Any) -> None:
     """A file does not describe a default network. Where version 1's is not today's, put it into ``policy_kwargs``."""
     given = model.policy_kwargs

@@ -45,21 +45,27 @@ Module = TypeVar("Module", bound=nn.Module)
 Policy = TypeVar("Policy", bound="AxiomPolicy")
 
 
-class AxiomPolicy(Predictor):
-    """The base of our policies. Its arguments, up to ``scalar_keys``, are the keys of ``policy_kwargs``.
+def is_as_written(options: Mapping[str, Any]) -> bool:
+    """Whether a policy with these keywords gets nothing of its class's default network."""
+    return bool(options.get("plain")) and options.get("net_arch") is not None
 
-    :param net_arch: The widths of the trunk's layers.
+
+class AxiomPolicy(Predictor):
+    """The base of our policies. Its arguments, but for ``SET_BY_ALGORITHM``, are the keys of ``policy_kwargs``.
+
+    :param net_arch: The widths of the hidden layers. Naming them changes no other default.
     :param activation_fn: The activation's class.
     :param features_extractor_class: As in SB3: it gets one-hot vectors, and images with their channels first.
     :param features_extractor_kwargs: Its keywords.
     :param normalize_images: Divide images by 255.
     :param optimizer_class: The optimiser's class.
     :param optimizer_kwargs: Its keywords, apart from the learning rate.
-    :param head_arch: The widths of the hidden layers in each head of a Q-network.
+    :param head_arch: The widths of the hidden layers in each head of a Q-network, after those of ``net_arch``.
     :param layer_norm: Put LayerNorm before each activation.
     :param dropout: The share of hidden units to drop in the passes that compute gradients.
     :param sigma_init: The noisy layers' first σ, times ``sqrt(fan_in)``.
     :param scalar_keys: Discrete parts of the observation that enter as one number in [0, 1], and not one-hot.
+    :param plain: Build a ``net_arch`` and a convolution as SB3 does, with none of our additions but those that are named.
     """
 
     #: Arguments that the algorithm sets from its own.
@@ -94,6 +100,7 @@ class AxiomPolicy(Predictor):
         dueling: bool = False,
         noisy: bool = False,
         normalize_obs: bool = False,
+        plain: bool = False,
     ) -> None:
         super().__init__(
             observation_space,
@@ -110,7 +117,7 @@ class AxiomPolicy(Predictor):
         self.net_arch, self.head_arch, self.activation_fn = net_arch, head_arch, activation_fn
         self.layer_norm, self.dropout, self.sigma_init = layer_norm, dropout, sigma_init
         self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
-        self.dueling, self.noisy, self.normalize_obs = dueling, noisy, normalize_obs
+        self.dueling, self.noisy, self.normalize_obs, self.plain = dueling, noisy, normalize_obs, plain
         self._first_rate = lr_schedule(1)
         self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
 
@@ -182,6 +189,12 @@ class AxiomPolicy(Predictor):
     def is_convolutional(self) -> bool:
         """Whether the features come from a CNN that ends in a dense layer of its own."""
         return self.features_extractor_class in CNNS
+
+    @property
+    def has_deep_convolution(self) -> bool:
+        """Whether a features extractor has as many convolutions as the Nature CNN."""
+        extractors = (x for x in self.modules() if isinstance(x, BaseFeaturesExtractor))
+        return any(sum(isinstance(x, nn.Conv2d) for x in each.modules()) >= 3 for each in extractors)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         extractor = self.features_extractor_class(self.preprocessor.space, **self.features_extractor_kwargs)
@@ -393,7 +406,7 @@ class AxiomPolicy(Predictor):
     @classmethod
     def from_arguments(cls: type[Policy], arguments: Mapping[str, Any]) -> Policy:
         """A policy with new weights, from what ``save`` keeps of how it was built."""
-        arguments = dict(arguments)
+        arguments = {"plain": True, **arguments}  # As the policies were whose files lack that key.
         earlier = {name: {name: x} for name in ("support", "budget") if (x := arguments.pop(name, None)) is not None}
         specs, stages = arguments.pop("constraints", earlier), arguments.pop("stages", None)
         policy = cls(**arguments)

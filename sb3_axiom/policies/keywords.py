@@ -26,6 +26,7 @@ _CHECKS: dict[str, checks.Check] = {
         ["layer_norm", "normalize_images", "shared_components", "share_features_extractor", "residual", "use_expln"],
         checks.check_flag,
     ),
+    "plain": checks.check_flag,
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
     "n_critics": checks.positive_count,
     "n_quantiles": checks.optional(checks.positive_count),
