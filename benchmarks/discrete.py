@@ -116,7 +116,9 @@ def make_model(variant, task, seed):
     network = {name: options.pop(name) for name in options.keys() - cls.defaults().keys()}
     if cls is AxiomDQN:
         network.pop("n_quantiles", None)
-    return cls("MlpPolicy", task.make_env(), policy_kwargs=network, seed=seed, device="cpu", **options)
+    return cls(
+        "MlpPolicy", task.make_env(), policy_kwargs={"plain": True, **network}, seed=seed, device="cpu", **options
+    )
 
 
 def run(variant, name, seed):

@@ -46,7 +46,8 @@ def main() -> None:
     for cls, stock_cls, env_id, dtype in CASES:
         env = gym.make(env_id)
         exported, model = (
-            each("MlpPolicy", env, policy_kwargs={"net_arch": [256, 256]}, device="cpu") for each in (cls, stock_cls)
+            each("MlpPolicy", env, policy_kwargs={"net_arch": [256, 256], **own}, device="cpu")
+            for each, own in ((cls, {"plain": True}), (stock_cls, {}))
         )
         with tempfile.TemporaryDirectory() as folder:
             policy = OnnxPolicy(export_onnx(exported, Path(folder, "policy.onnx")))

@@ -152,9 +152,9 @@ def interrupt():
     """The longest of ten waits for Ctrl-C to end a ``gradient_steps`` of a billion, with small and with large updates."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     for width in (64, 1024):
-        model = AxiomTD3("MlpPolicy", "Pendulum-v1", learning_starts=50, policy_kwargs={"net_arch": [width] * 2}).learn(
-            60
-        )
+        model = AxiomTD3(
+            "MlpPolicy", "Pendulum-v1", learning_starts=50, policy_kwargs={"net_arch": [width] * 2, "plain": True}
+        ).learn(60)
         model.gradient_steps, waits = 10**9, []
         for delay in np.linspace(0.5, 0.8, 10):
             due = time.perf_counter() + delay

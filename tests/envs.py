@@ -137,7 +137,7 @@ class Bandit(gym.Env):
 
 def small(cls, env=None, policy="MultiInputPolicy", **kwargs):
     """A model that is quick to build and to train."""
-    policy_kwargs = {"net_arch": [16], **({"n_quantiles": 5} if issubclass(cls, AxiomQRDQN) else {})}
+    policy_kwargs = {"net_arch": [16], "plain": True, **({"n_quantiles": 5} if issubclass(cls, AxiomQRDQN) else {})}
     policy_kwargs |= kwargs.pop("policy_kwargs", {})
     options = {"buffer_size": 500, "learning_starts": 16, "batch_size": 8, "seed": 0, "device": "cpu", **kwargs}
     return cls(

@@ -69,6 +69,7 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
         "progress": progress,
         "as_built": [],
         "layer_settings": {},
+        "plain": True,
     }
     for model in (resumed, loaded, load_safetensors(make_v2.FOLDER / "model.safetensors")):
         facts = make_v2.facts(model)

@@ -10,7 +10,7 @@ LunarLander-v3: &small
   train_freq: 4
   exploration_fraction: 0.1
   exploration_final_eps: 0.05
-  policy_kwargs: "dict(net_arch=[64, 64], layer_norm=True, n_quantiles=32)"
+  policy_kwargs: "dict(net_arch=[64, 64], plain=True, layer_norm=True, n_quantiles=32)"
 
 CartPole-v1:
   <<: *small

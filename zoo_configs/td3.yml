@@ -13,7 +13,7 @@ Pendulum-v1:
   policy_delay: 2
   target_policy_noise: 0.2
   preactivation_penalty: 0.0
-  policy_kwargs: "dict(net_arch=[128, 128])"
+  policy_kwargs: "dict(net_arch=[128, 128], plain=True)"
 
 LunarLanderContinuous-v3:
   <<: *default

@@ -15,6 +15,8 @@ if __name__ == "__main__":
         print(f"{name},operator,{operator_return(plant):.1f}")
         print(f"{name},operator with no noise,{operator_return(plant, noise=0):.1f}")
         print(f"{name},expert,{rule_return(plant, plant.expert):.1f}")
-        model = cls("MlpPolicy", env, gamma=0.95, policy_kwargs={"net_arch": [64, 64]}, seed=0).learn(steps)
+        model = cls("MlpPolicy", env, gamma=0.95, policy_kwargs={"net_arch": [64, 64], "plain": True}, seed=0).learn(
+            steps
+        )
         earned = true_return(plant, model, env.get_wrapper_attr("codebook"))
         print(f"{name},{cls.__name__} seed 0,{earned:.1f}", flush=True)

@@ -35,7 +35,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
     :param learning_starts: How many random steps come before the first update. "auto" becomes a twentieth of the first
         ``learn``, from 100 to 5,000.
     :param gradient_steps: How many updates follow each ``train_freq``; -1 for one for each new transition. A default of 3
-        goes with the default network. With one of your own, or a CNN, it is 1.
+        becomes 1 with ``CnnPolicy``, a features extractor of your own, or a ``plain`` network.
     :param action_noise: One of SB3's, None, or "auto" for Gaussian noise of 0.1 on actions scaled to [-1, 1].
     :param policy_delay: Update the actor once in so many updates.
     :param target_policy_noise: σ of the noise that smooths the next action in the target.
@@ -59,7 +59,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
 
     action_kind = "continuous"
     policy: ContinuousPolicy
-    #: The ``policy_kwargs`` that go with having no ``net_arch``. A model keeps its own copy, which files store.
+    #: The ``policy_kwargs`` that apply unless they are given. A model keeps its own copy, which files store.
     default_network: dict[str, Any] = {  # noqa: RUF012
         "net_arch": [128, 128],
         "layer_norm": True,

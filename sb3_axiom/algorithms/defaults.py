@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.policies.base import is_as_written
 from sb3_axiom.stock.buffers import is_stock_class, relabels
 
 #: With ``shared_components``, one component's effect is faint beside the noise that all the others put into the reward.
@@ -57,9 +58,9 @@ def resolve(arguments: dict[str, Any], given: Collection[str], policy_name: str 
         # every such branch, on the rare actions too, and drown what little is seen of them.
         default(dueling=False)
 
-    has_own_network = any(network.get(key) is not None for key in ("net_arch", "features_extractor_class"))
+    has_own_network = is_as_written(network) or network.get("features_extractor_class") is not None
     if "pessimism" in values and values["gradient_steps"] == 3 and (has_own_network or policy_name == "CnnPolicy"):
-        default(gradient_steps=1)  # An actor-critic's three go with the default network, which is small.
+        default(gradient_steps=1)  # An actor-critic's three go with our dense network.
 
     return values
 

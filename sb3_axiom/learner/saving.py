@@ -71,6 +71,7 @@ def declared_state(model: Any) -> dict[str, Any]:
         # Among the attributes it is only a number.
         "falling_rate": [rate.start, rate.end] if isinstance(rate := model.learning_rate, FallingRate) else None,
         "policy_name": parts.policy_name,
+        "plain": model.policy.plain,
         "env_pipeline": parts.env_pipeline,
         "statistics": model.vec_normalize_statistics(),
         "codebook": parts.codebook and parts.codebook.to_dict(),
@@ -178,6 +179,7 @@ def restore(
     """A model from saved attributes and a ``declared_state``. Its weights come next, and then ``take_up``."""
     is_version_1, state = not state, state or migration.take_state(data)
     data = migration.IMPLIED.get(cls._family, {}) | data
+    migration.keep_plain(state, data, overrides)
     if state["falling_rate"]:
         data["learning_rate"] = FallingRate(*state["falling_rate"])
     for name in overrides.keys() & cls._schema.structural & data.keys():

@@ -16,7 +16,7 @@ from sb3_axiom.offline.dataset import Dataset
 
 MIN_UPDATES, MAX_UPDATES = 1000, 8000
 PARAMETER_NOISE = 0.1
-_NETWORK = {"net_arch": [64, 64], "layer_norm": True}
+_NETWORK = {"net_arch": [64, 64], "plain": True, "layer_norm": True}
 _CHOICES = {"double": True, "dueling": True}
 _CRITICS = {
     "tau": 0.1,

@@ -16,8 +16,13 @@ from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head, submodule
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.values import ValueNetwork
-from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy
+from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy, is_as_written
 from sb3_axiom.spaces import MASK_KEY
+
+
+def _as_in_sb3(net_arch: Any) -> Any:
+    """SB3 takes a list or a dict, and no tuple."""
+    return net_arch if isinstance(net_arch, dict) else list(net_arch)
 
 
 class ContinuousPolicy(AxiomPolicy):
@@ -26,11 +31,11 @@ class ContinuousPolicy(AxiomPolicy):
     :param n_critics: How many Q-networks there are. The algorithm's ``pessimism`` says how their values are joined.
     :param share_features_extractor: Give the critics the actor's features extractor.
     :param residual: Build the critics of residual blocks (Lee et al. 2024). Their first width is then that of a linear
-        layer, and each further one is that inside a block. Blocks hold LayerNorms, so the default network has none with
-        ``layer_norm=False``.
+        layer, and each further one is that inside a block. Blocks hold LayerNorms, so by default there are none with
+        ``layer_norm=False``, nor with fewer than two widths.
     :param value_gain: The factor on the critics' outputs. A value is the sum of many rewards, and a network whose last
         hidden layer is normalised would take thousands of updates to grow that large.
-    :param default_network: From the algorithm: the keywords that apply where there is no ``net_arch``, unless they are given.
+    :param default_network: From the algorithm: the keywords that apply unless they are given.
     """
 
     actor: Actor = submodule()
@@ -52,19 +57,21 @@ class ContinuousPolicy(AxiomPolicy):
         default_network: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        usual = dict(default_network or {}) if not args and kwargs.get("net_arch") is None else {}
+        usual = {} if args or is_as_written(kwargs) else dict(default_network or {})
         if kwargs.keys() & OPTIMIZER_KEYS:
             usual = {key: value for key, value in usual.items() if key not in OPTIMIZER_KEYS}
+        if (named := kwargs.get("net_arch")) is not None and not any(get_actor_critic_arch(_as_in_sb3(named))):
+            usual.pop("layer_norm", None)  # There is no hidden layer to normalise.
         usual_gain, usual_residual = usual.pop("value_gain", 1.0), usual.pop("residual", False)
         kwargs = usual | {key: value for key, value in kwargs.items() if value is not None or key not in usual}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.n_critics, self.share_features_extractor = n_critics, share_features_extractor
-        self.residual = usual_residual and self.layer_norm if residual is None else residual
         self.value_gain = value_gain or usual_gain
         #: With no choice to make, a critic scores one action.
         self.branches = Branches(self.action_codec.branches if self.action_codec.n_branches else [1])
-        arch = self.default_arch if self.net_arch is None else self.net_arch
-        self.net_arch = arch if isinstance(arch, dict) else list(arch)
+        self.net_arch = _as_in_sb3(self.default_arch if self.net_arch is None else self.net_arch)
+        has_block = len(get_actor_critic_arch(self.net_arch)[1]) > 1
+        self.residual = usual_residual and self.layer_norm and has_block if residual is None else residual
         self._build(lr_schedule)
         self.warn_of_idle_options()
 

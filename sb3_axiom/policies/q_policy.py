@@ -17,16 +17,16 @@ from sb3_axiom.networks.layers import is_untouched, submodule, training_pass
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.quantiles import MeanValues, QuantileNetwork
 from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
-from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy
+from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy, is_as_written
 from sb3_axiom.spaces import MASK_KEY
 
 MANY_BRANCHES, MANY_WEIGHTS = 10, 3_000_000
 
 
 def gets_default_network(options: Mapping[str, Any]) -> bool:
-    """Whether a policy with these keywords gets our dense network, as it has no other."""
+    """Whether a policy with these keywords gets our dense network, at whatever widths."""
     is_convolutional = options.get("features_extractor_class") in CNNS
-    return options.get("net_arch") is None and not (is_convolutional or options.get("shared_components"))
+    return not (is_as_written(options) or is_convolutional or options.get("shared_components"))
 
 
 class QPolicy(AxiomPolicy):
@@ -41,7 +41,7 @@ class QPolicy(AxiomPolicy):
     branches: Branches = submodule()
 
     network_class = QNetwork
-    #: The dense network that is built where no ``net_arch`` is given: its width, and whether it has LayerNorm.
+    #: Of our dense network: the width of its two layers, and whether they have LayerNorm.
     default_width, default_layer_norm = 128, True
 
     def __init__(
@@ -63,10 +63,10 @@ class QPolicy(AxiomPolicy):
         self.branches = Branches(self.action_codec.branches)
         if shared_components:
             self._check_components()
-        if self.net_arch is None:
-            self.net_arch, head_arch = self._default_arch()
+        if self.net_arch is None or (is_ours and not shared_components):
+            self.net_arch, head_arch = self._trunk_and_head()
             self.head_arch = head_arch if self.head_arch is None else self.head_arch
-            if self.net_arch and not shared_components:
+            if (self.net_arch or self.head_arch) and not (shared_components or self.is_convolutional):
                 self.layer_norm = kwargs.get("layer_norm", self.default_layer_norm)
                 self.style = replace(self.style, layer_norm=self.layer_norm)
         online, target = self.make_q_net(), self.make_q_net()
@@ -83,13 +83,16 @@ class QPolicy(AxiomPolicy):
                 stacklevel=2,
             )
 
-    def _default_arch(self) -> tuple[list[int], list[int]]:
+    def _trunk_and_head(self) -> tuple[list[int], list[int]]:
+        """With ``dueling``, the last of several layers is two heads of half its width, unless both parts are named."""
         if self.shared_components:
             return [16], []
         if self.is_convolutional:
             return [], []
-        width = self.default_width
-        return ([width], [width // 2]) if self.dueling else ([width, width], [])
+        widths = [self.default_width] * 2 if self.net_arch is None else list(self.net_arch)
+        if self.dueling and len(widths) > 1 and (self.net_arch is None or self.head_arch is None):
+            return widths[:-1], [(widths[-1] + 1) // 2]
+        return widths, []
 
     def _check_components(self) -> None:
         if self.branches.n_branches < 2 or not self.branches.is_even:
@@ -135,8 +138,8 @@ class QPolicy(AxiomPolicy):
 class QuantilePolicy(QPolicy):
     """The policy of ``AxiomQRDQN``.
 
-    :param n_quantiles: How many quantiles describe a return: 32 in the default network, 16 with ``shared_components``,
-        and sb3-contrib's 200 with a ``net_arch`` or a CNN.
+    :param n_quantiles: How many quantiles describe a return: 32 by default, 16 with ``shared_components``, and
+        sb3-contrib's 200 with a CNN or a ``plain`` network.
     """
 
     quantile_net: QuantileNetwork = submodule()

@@ -9,8 +9,8 @@ from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_axiom.policies.base import EXTRACTORS
 
-_OFF = {"per": False, "normalize_obs": False, "reward_scale": 1.0}
-_CHOICES = {"double": False, "dueling": False, "noisy": False, "n_steps": 1}
+_OFF = {"per": False, "normalize_obs": False, "reward_scale": 1.0, "gamma": 0.99, "n_steps": 1}
+_CHOICES = {"double": False, "dueling": False, "noisy": False}
 _Q_LEARNING = _OFF | _CHOICES | {
     "buffer_size": 1_000_000,
     "learning_starts": 100,
@@ -26,11 +26,9 @@ _ACTOR_CRITIC = _OFF | {
     "learning_starts": 100,
     "batch_size": 256,
     "tau": 0.005,
-    "gamma": 0.99,
     "train_freq": 1,
     "gradient_steps": 1,
     "action_noise": None,
-    "n_steps": 1,
     "pessimism": 1.0,
 }
 _BY_FAMILY: dict[str, dict[str, Any]] = {
@@ -77,7 +75,7 @@ def sb3_arguments(family: str, is_discrete: bool, policy: Any, given: Mapping[st
         arguments |= {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0} if exploration else {}
     elif given.get("demos") is not None and "exploration_initial_eps" not in given:
         arguments |= {"exploration_initial_eps": arguments["exploration_final_eps"]} if exploration else {}
-    policy_kwargs = dict(arguments.get("policy_kwargs") or {})
+    policy_kwargs = {"plain": True, **(arguments.get("policy_kwargs") or {})}
     if family == "AxiomSAC" and policy_kwargs.get("use_sde") == arguments.get("use_sde", False):
         del policy_kwargs["use_sde"]  # SB3 writes it into the caller's own dict.
     if isinstance(arch := policy_kwargs.get("net_arch"), dict) and {"pi", "qf", "vf"} <= arch.keys():

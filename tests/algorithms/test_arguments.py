@@ -187,7 +187,7 @@ def test_noisy_layers_keep_their_own_exploration_under_sb3s_defaults():
 
 @pytest.mark.parametrize(
     ("policy_kwargs", "count"),
-    [({}, 3), ({"layer_norm": False}, 0), ({"net_arch": [8]}, 0), ({"net_arch": [8], "layer_norm": True}, 1)],
+    [({}, 3), ({"layer_norm": False}, 0), ({"net_arch": [8]}, 1), ({"net_arch": [8], "plain": True}, 0)],
 )
 def test_layer_norm_belongs_to_the_default_network_and_not_to_one_that_is_spelled_out(policy_kwargs, count):
     model = AxiomDQN("MlpPolicy", "CartPole-v1", policy_kwargs=policy_kwargs)

@@ -9,7 +9,7 @@ from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomQRDQN, AxiomSAC, AxiomTD3, load_
 from sb3_axiom.learner import saving
 from sb3_axiom.learner.files import read_zip
 from sb3_axiom.policies import ActorCriticPolicy
-from tests.envs import Random, box, small, weights
+from tests.envs import ACTIONS, ALGORITHMS, Random, box, small, weights
 from tests.test_formats import FIXTURES
 
 DEFAULT = ([128, 128, 128], True, 10, "AdamW", 0.01)
@@ -33,7 +33,10 @@ def network(policy):
     [
         ({}, DEFAULT),
         ({"net_arch": None, "activation_fn": th.nn.Tanh}, DEFAULT),
-        ({"net_arch": [9, 7]}, ([9, 7], False, 1, "Adam", 0)),
+        ({"net_arch": [9, 7]}, ([9, 7, 9], True, 10, "AdamW", 0.01)),
+        ({"net_arch": {"pi": [], "qf": [9]}}, ([9], True, 10, "AdamW", 0.01)),
+        ({"net_arch": []}, ([], False, 10, "AdamW", 0.01)),
+        ({"net_arch": [9, 7], "plain": True}, ([9, 7], False, 1, "Adam", 0)),
         ({"layer_norm": False, "value_gain": 1}, ([128, 128], False, 1, "AdamW", 0.01)),
         ({"residual": False}, ([128, 128], True, 10, "AdamW", 0.01)),
         ({"optimizer_kwargs": {"eps": 1e-5}}, ([128, 128, 128], True, 10, "Adam", 0)),
@@ -43,13 +46,70 @@ def test_what_is_given_is_built_as_written(cls, given, expected):
     assert network(make(cls, **given).policy) == expected
 
 
-def test_a_policy_class_of_the_users_gets_it_unless_it_has_its_own():
+def test_a_policy_class_of_the_users_gets_it_too():
     class Narrow(ActorCriticPolicy):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, net_arch=[5], **kwargs)
 
     assert network(make(AxiomTD3, type("Mine", (ActorCriticPolicy,), {})).policy) == DEFAULT
-    assert network(make(AxiomTD3, Narrow).policy) == ([5], False, 1, "Adam", 0)
+    assert network(make(AxiomTD3, Narrow).policy) == ([5], True, 10, "AdamW", 0.01)
+
+
+def layout(model):
+    """All that a network's defaults decide."""
+    policy = model.policy
+    optimizer, gain = (
+        (policy.critic.optimizer, policy.critic.gain) if hasattr(policy, "critic") else (policy.optimizer, 1)
+    )
+    return repr(policy), gain, type(optimizer), optimizer.defaults, model.gradient_steps
+
+
+@pytest.mark.parametrize(("cls", "options"), [*((cls, {}) for cls in ALGORITHMS), (AxiomQRDQN, {"dueling": False})])
+def test_naming_the_default_widths_changes_nothing(cls, options):
+    usual, named = (
+        cls("MlpPolicy", Random(None, ACTIONS[cls]), buffer_size=50, policy_kwargs=given, **options)
+        for given in ({}, {"net_arch": [128, 128]})
+    )
+    assert layout(named) == layout(usual)
+
+
+@pytest.mark.parametrize(
+    ("given", "widths"),
+    [
+        ({"net_arch": [8, 6, 4]}, [8, 6, 2, 96, 2, 32]),
+        ({"net_arch": [8]}, [8, 96, 32]),
+        ({"net_arch": [8, 6], "head_arch": [], "n_quantiles": 1}, [8, 6, 3, 1]),
+        ({"net_arch": [8, 6], "head_arch": [5]}, [8, 6, 5, 96, 5, 32]),
+        ({"net_arch": [8, 6], "plain": True}, [8, 6, 600, 200]),
+    ],
+)
+def test_the_last_of_several_widths_is_that_of_both_dueling_heads(given, widths):
+    layers = AxiomQRDQN("MlpPolicy", Random(), buffer_size=50, policy_kwargs=given).policy.quantile_net.modules()
+    assert [x.out_features for x in layers if isinstance(x, th.nn.Linear)] == widths
+
+
+@pytest.mark.parametrize(
+    ("cls", "off"), [(AxiomQRDQN, {"head_arch": [], "n_quantiles": 200}), (AxiomSAC, {"value_gain": 1})]
+)
+def test_each_addition_can_be_turned_off_by_name(cls, off):
+    def made(network, **options):
+        network = {"net_arch": [8, 6], **network}
+        return cls("MlpPolicy", Random(None, ACTIONS[cls]), buffer_size=50, policy_kwargs=network, **options)
+
+    by_name = made(off | {"layer_norm": False, "optimizer_class": th.optim.Adam}, gradient_steps=1)
+    assert layout(by_name) == layout(made({"plain": True}))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("cls", [AxiomDQN, AxiomSAC])
+def test_a_file_knows_whether_its_network_is_plain(cls, plain, tmp_path):
+    given = {"net_arch": [8, 6]}
+    model = (cls.with_sb3_defaults if plain else cls)(
+        "MlpPolicy", Random(None, ACTIONS[cls]), buffer_size=50, policy_kwargs=given
+    )
+    model.save(tmp_path / "model")
+    for options in ({}, {"policy_kwargs": given}, {"custom_objects": {"policy_kwargs": given}}):
+        assert layout(cls.load(tmp_path / "model", **options)) == layout(model)
 
 
 @pytest.mark.parametrize("cls", [AxiomSAC, AxiomTD3])
@@ -77,7 +137,11 @@ def test_a_released_model_gets_the_network_and_the_loss_of_the_release(cls):
 
 @pytest.mark.parametrize(
     ("options", "steps", "warm_up", "n_updates"),
-    [({}, 102, 100, 6), ({"learning_starts": 7}, 8, 7, 3), ({"policy_kwargs": {"net_arch": [4]}}, 102, 100, 2)],
+    [
+        ({}, 102, 100, 6),
+        ({"learning_starts": 7}, 8, 7, 3),
+        ({"policy_kwargs": {"net_arch": [4], "plain": True}}, 102, 100, 2),
+    ],
 )
 def test_the_number_of_updates_goes_with_it(options, steps, warm_up, n_updates):
     model = AxiomTD3("MlpPolicy", Random(None, box(2)), engine="torch", **options).learn(steps)
@@ -91,11 +155,12 @@ def test_the_warm_up_follows_the_first_budget(budget, warm_up):
 
 
 @pytest.mark.parametrize("cls", [AxiomDQN, AxiomQRDQN])
-def test_only_the_default_q_network_decays(cls):
+def test_a_q_network_decays_unless_it_is_plain(cls):
     def decay(model):
         return model.policy.optimizer.defaults["weight_decay"]
 
-    assert decay(cls("MlpPolicy", Random())) == 0.1 and decay(small(cls)) == 0
+    assert decay(cls("MlpPolicy", Random())) == decay(small(cls, policy_kwargs={"plain": False})) == 0.1
+    assert decay(small(cls)) == 0
     released = read_zip(FIXTURES / f"{cls.__name__}.zip")[0] | {"policy_kwargs": {}}
     assert decay(saving.restore(cls, released, None, None, "cpu", {})) == 0
 

@@ -121,7 +121,7 @@ def test_defaults_sb3_fills_what_sb3_would(succeed, flags):
     config = "CartPole-v1: {n_timesteps: 10, dueling: true}"
     ours = yaml.safe_load(succeed(*flags(config), "--dry-run", "--defaults", "sb3"))
     stock = yaml.safe_load(succeed(*flags("CartPole-v1: {n_timesteps: 10}", "sb3_dqn"), "--dry-run"))
-    assert {key: ours[key] for key in stock} == {**stock, "policy_kwargs": {"net_arch": [64, 64]}}
+    assert {key: ours[key] for key in stock} == {**stock, "policy_kwargs": {"net_arch": [64, 64], "plain": True}}
     assert (ours["dueling"], ours["double"], ours["per"]) == (True, False, False)
 
 

@@ -109,6 +109,15 @@ def test_the_default_space_suits_every_algorithm(tmp_path):
         Study(experiment, space, tmp_path).check()
 
 
+@pytest.mark.parametrize(
+    ("overrides", "usual"),
+    [({}, [128, 128]), ({"policy": "CnnPolicy"}, []), ({"policy_kwargs": {"shared_components": True}}, [16])],
+)
+def test_the_default_widths_are_among_those_that_are_searched(overrides, usual):
+    experiment = Experiment.from_config("dqn", "Unlisted-v0", overrides=overrides)
+    assert usual in default_space(experiment)["policy_kwargs.net_arch"]
+
+
 def test_n_steps_is_searched_only_where_the_config_allows_it():
     assert "n_steps" in default_space(Experiment.from_config("td3", "Unlisted-v0"))
     her = Experiment.from_config("td3", "Unlisted-v0", overrides={"replay_buffer_class": "HerReplayBuffer"})

@@ -52,6 +52,7 @@ _COMMON: dict[str, Any] = {
 }
 _NETWORK: dict[str, Any] = {
     "net_arch": [64, 64],
+    "plain": True,
     "head_arch": [],
     "activation_fn": th.nn.ReLU,
     "layer_norm": False,

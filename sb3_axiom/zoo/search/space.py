@@ -31,6 +31,10 @@ def default_space(experiment: Experiment) -> Config:
         space.pop("target_update_interval", None)
         if "tau" in known:
             space["tau"] = {"low": 0.001, "high": 0.05, "log": True}
+    if "policy_kwargs.net_arch" in space and (config.get("policy_kwargs") or {}).get("shared_components"):
+        space["policy_kwargs.net_arch"] = [[16], [32], [64]]
+    elif "exploration_fraction" in known and config["policy"] == "CnnPolicy":  # Its dense layer is the extractor's.
+        space["policy_kwargs.net_arch"] = [[], [128], [256]]
     if config.get("noisy"):
         space = {key: choices for key, choices in space.items() if key not in _EXPLORATION}
     if "noise_type" in config:

@@ -20,6 +20,7 @@ BridgeFleet-v0:
   mixed_precision: true
   policy_kwargs:
     net_arch: [512, 256]
+    plain: true
     head_arch: [128]
     n_quantiles: 200
     optimizer_class: torch.optim.AdamW

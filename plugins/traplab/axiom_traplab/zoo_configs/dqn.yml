@@ -21,6 +21,7 @@ TrapPuzzle-v0:
   exploration_final_eps: 0.02
   exploration_fraction: 0.3
   policy_kwargs:
+    plain: true
     net_arch: [64, 64]
     scalar_keys: [proxy_attempt_count, proxy_claim_count]
 
@@ -33,4 +34,5 @@ PlantWatering-v0:
   exploration_final_eps: 0.05
   exploration_fraction: 0.5
   policy_kwargs:
+    plain: true
     net_arch: [64, 64]
