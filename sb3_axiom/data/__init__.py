@@ -4,6 +4,6 @@ from sb3_axiom.data.account import Account, LogWarning
 from sb3_axiom.data.encoding import EncodedSteps
 from sb3_axiom.data.preparing import prepare
 from sb3_axiom.data.recording import record_demos
-from sb3_axiom.data.transitions import Transitions
+from sb3_axiom.data.transitions import Episodes, Transitions
 
-__all__ = ["Account", "EncodedSteps", "LogWarning", "Transitions", "prepare", "record_demos"]
+__all__ = ["Account", "EncodedSteps", "Episodes", "LogWarning", "Transitions", "prepare", "record_demos"]

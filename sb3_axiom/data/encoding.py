@@ -1,5 +1,6 @@
 """Checking a log against a model's spaces, on the way from ``Transitions`` to ``EncodedSteps``."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,9 +110,14 @@ def _shaped(label: str, values: np.ndarray, leaf: Leaf) -> np.ndarray:
     shape = values.shape[1:]
     if len(shape) == 3:  # A model behind VecTransposeImage has the channels on the other side.
         values = leaf.turned(values)
-    if values.shape[1:] != (leaf.size,) and _long_axes(values.shape[1:]) != _long_axes(leaf.shape):
+    if not has_shape(values, leaf.shape):
         raise ValueError(f"each row of {label} has shape {shape}; the space's is {leaf.shape}")
     return values.reshape(len(values), *leaf.shape)
+
+
+def has_shape(values: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether each row has this shape, or is flat, or differs only by axes of length 1."""
+    return values.shape[1:] == (math.prod(shape),) or _long_axes(values.shape[1:]) == _long_axes(shape)
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

@@ -27,7 +27,10 @@ def breaks(observations: Field, next_observations: Field) -> np.ndarray:
     for key, values in before.items():
         if key in after and after[key].size == values.size:
             starts, led = values.reshape(len(differs), -1)[1:], after[key].reshape(len(differs), -1)[:-1]
-            differs[:-1] |= (starts != led).any(axis=1)
+            is_other = starts != led
+            if starts.dtype.kind == "f":  # A reading that is blank on both sides is the same reading.
+                is_other &= ~(np.isnan(starts) & np.isnan(led))
+            differs[:-1] |= is_other.any(axis=1)
     return differs
 
 
@@ -106,9 +109,13 @@ def _sides(observations: Field, before: np.ndarray, after: np.ndarray) -> dict[s
 
 def without(lost: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:
     """``fields``, with their ``origin``, less some steps. The step before each is then the last of its episode."""
-    steps = np.flatnonzero(~lost)
+    return only(np.flatnonzero(~lost), fields)
+
+
+def only(steps: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:
+    """These steps of ``fields``, in this order. An episode is cut wherever a step's successor does not follow it."""
     kept: dict[str, Any] = {name: take(values, steps) for name, values in fields.items() if name != "origin"}
-    kept["truncations"] |= (np.diff(steps, append=len(lost)) > 1) & ~kept["terminations"]
+    kept["truncations"] |= (np.diff(steps, append=len(fields["rewards"])) != 1) & ~kept["terminations"]
     return {**kept, "origin": fields["origin"].take(steps)}
 
 

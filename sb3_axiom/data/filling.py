@@ -35,9 +35,7 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
     :param own: The codebook of ``fields``.
     :param target: The one to fill by. By default ``own``, measured on these steps.
     """
-    # As read, an observation has one entry for each column.
-    reader = Codebook([InputColumn(x.name, x.leaf) for x in own.inputs]) if own.stage == "named" else own
-    readings = {side: reader.contract(fields[side]) for side in SIDES}
+    readings = {side: _layout(own).contract(fields[side]) for side in SIDES}
     lost = np.isnan(fields["rewards"])
     if own.stage == "named":
         lost |= blank_actions(fields["actions"], own.actions)
@@ -57,11 +55,27 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
         readings = {side: _translated(values, own, target) for side, values in readings.items()}
         target = replace(own, inputs=target.inputs, stage=own.stage if own.stage != "named" else "filled")
     _note_fills(target, readings["observations"], fields, account)
-    is_plain = not any(x.categories is not None or x.had_blanks or x.offset for x in (*own.inputs, *target.inputs))
-    is_same = [x.name for x in own.inputs] == [x.name for x in target.inputs]
-    if not (is_plain and is_same) or any(np.isnan(values).any() for values in readings.values()):
+    if not _are_alike(own, target) or any(np.isnan(values).any() for values in readings.values()):
         fields = fields | {side: _expanded(target, values) for side, values in readings.items()}
     return {**fields, "codebook": target}
+
+
+def as_read(observations: Field, own: Codebook, target: Codebook) -> Field:
+    """Observations with their blanks again, in the terms of a ``target`` whose stage is ``"named"``."""
+    if _are_alike(own, target):
+        return observations
+    return _expanded(_layout(target), _translated(_layout(own).contract(observations), own, target))
+
+
+def _layout(codebook: Codebook) -> Codebook:
+    """As read, an observation has one entry for each column."""
+    return Codebook([InputColumn(x.name, x.leaf) for x in codebook.inputs]) if codebook.stage == "named" else codebook
+
+
+def _are_alike(own: Codebook, target: Codebook) -> bool:
+    """Whether both have the same columns in the same order, each a number that stands for itself."""
+    is_plain = not any(x.categories is not None or x.had_blanks or x.offset for x in (*own.inputs, *target.inputs))
+    return is_plain and [x.name for x in own.inputs] == [x.name for x in target.inputs]
 
 
 def drop_steps(lost: np.ndarray, fields: Fields, account: Account, cause: str, advice: str | None = None) -> Fields:

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,27 +23,53 @@ from sb3_axiom.data.transitions import Transitions, errors_from, split_options
 
 def load_builtin(source: Any) -> Transitions | None:
     """The steps in ``source``, or None if it is of no kind that is built in."""
+    if (parts := split_sources(source)) is not None:
+        # A mistyped path is tried first, since it parts the tables or leaves their options to other readers.
+        order = sorted(range(len(parts)), key=lambda at: not _is_unknown_path(split_options(parts[at])[0]))
+        logs = {at: Transitions.load(parts[at]) for at in order}
+        return Transitions.concatenate(logs[at] for at in sorted(logs))
     source, options = split_options(source)
-    sources = list(source) if isinstance(source, list | tuple) else [source]
+    sources = _flattened(source)
     paths = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     if is_table_source(sources):
         from sb3_axiom.data.tables.reading import read_tables
 
         check_names("the reader of tables", options, [field.name for field in dataclasses.fields(TableOptions)])
         return _load(listed(paths, 3), read_tables, sources, **options)
-    if isinstance(source, list | tuple):
-        if len(source) == 1:
-            return Transitions.load(source[0], **options)
-        for path in (path for path in paths if not is_table_source(path)):
-            if not Path(path).expanduser().exists():
-                raise FileNotFoundError(f"{path}: no such file")
-            raise ValueError(f"only tables are read together, and {path} is none")
     if isinstance(source, Transitions) or hasattr(source, "to_transitions"):
         check_names(f"loading a {type(source).__name__}", options, ())
         return source if isinstance(source, Transitions) else source.to_transitions()
     if (found := _reader_of(source)) is not None:
         check_names(f"the reader of {found[0]}", options, ())
     return found and _load(*found, source)
+
+
+def split_sources(source: Any) -> list[Any] | None:
+    """The sources in a list, each with the options that are meant for it. None for one source, or for tables alone.
+
+    Tables that stand side by side stay together, since an episode may run on from one to the next.
+    """
+    source, options = split_options(source)
+    if not isinstance(source, list | tuple) or is_table_source(source):
+        return None
+    parts: list[tuple[Any, dict[str, Any]]] = []
+    for are_tables, group in groupby(_flattened(source), is_table_source):
+        sources = list(group)
+        parts += map(split_options, [sources] if are_tables else sources)
+    # Options are for the tables. With no table they go to every reader, which refuses those that it does not know.
+    takes = [is_table_source(path) for path, _ in parts]
+    given = [options | own if x or not any(takes) else own for x, (_, own) in zip(takes, parts, strict=True)]
+    return [{"path": path, **own} if own else path for (path, _), own in zip(parts, given, strict=True)]
+
+
+def _flattened(sources: Any) -> list[Any]:
+    return (
+        [each for source in sources for each in _flattened(source)] if isinstance(sources, list | tuple) else [sources]
+    )
+
+
+def _is_unknown_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and not is_table_source(source) and _reader_of(source) is None
 
 
 def _reader_of(source: Any) -> tuple[str, Callable[..., dict[str, Any]]] | None:

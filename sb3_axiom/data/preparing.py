@@ -11,7 +11,7 @@ from sb3_axiom.data import decisions
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.fields import apply
 from sb3_axiom.data.filling import SIDES, Fields, drop_steps, fill_in, numbered, with_offsets
-from sb3_axiom.data.loaders import is_table_source
+from sb3_axiom.data.loaders import is_table_source, split_sources
 from sb3_axiom.data.transitions import Transitions, errors_from, split_options
 from sb3_axiom.runtime.spaces.codebook import LISTED_ROLES
 from sb3_axiom.spaces import MASK_KEY, Codebook, by_name
@@ -39,6 +39,9 @@ def prepare(
     :param codebook: A policy's. The log is rewritten with that policy's categories, labels and fill values, and a
         table's columns are those that the policy was fitted to, unless the source names others.
     """
+    if (parts := split_sources(source)) is not None and codebook is not None:
+        # A recording is in the policy's terms already, and a table is not.
+        source = [prepare(part, observation_space, action_space, codebook).log for part in parts]
     log = Transitions.load(_with_defaults(source, codebook))
     own = log.codebook
     is_done = own is not None and own.stage == "prepared" and codebook in (None, own)
@@ -55,12 +58,16 @@ def prepare(
 
 def for_discount(source: Any, gamma: float) -> Any:
     """With a ``gamma`` of 0 nothing follows from a step, so a table's rows need no order and may share a time."""
+    if (parts := split_sources(source)) is not None:
+        return [for_discount(part, gamma) for part in parts]
     path, options = split_options(source)
     is_open = is_table_source(path) and not options.keys() & {"ends", "max_gap"}
     return {"path": path, "one_step": True, **options} if gamma == 0 and is_open else source
 
 
 def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
+    if (parts := split_sources(source)) is not None:
+        return [_with_defaults(part, codebook) for part in parts]
     path, options = split_options(source)
     if not is_table_source(path):
         return source

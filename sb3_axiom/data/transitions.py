@@ -1,9 +1,9 @@
 """``Transitions``: logged steps in the environment's own units."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,9 @@ import numpy as np
 from sb3_axiom import registry
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.encoding import EncodedSteps, encode
-from sb3_axiom.data.episodes import as_steps, count_ends
+from sb3_axiom.data.episodes import as_steps, breaks, count_ends, only
 from sb3_axiom.data.fields import Field, Origin, as_column, as_field, as_flags, as_infos, check_lengths, named
+from sb3_axiom.data.joining import join
 from sb3_axiom.data.npz import write_npz
 from sb3_axiom.files import PathLike
 from sb3_axiom.spaces import ActionCodec, Arrays, Codebook, ObservationCodec
@@ -41,7 +42,8 @@ def split_options(source: Any) -> tuple[Any, dict[str, Any]]:
 class Transitions:
     """Logged steps, one row each, in the environment's own units. The steps of an episode are adjacent and in order.
 
-    Make one with ``record_demos``, ``load``, ``from_arrays`` or ``from_dataframe``.
+    Make one with ``record_demos``, ``load``, ``from_arrays`` or ``from_dataframe``. ``a + b`` joins two.
+    ``log[index]`` takes steps by a slice, by positions or by a boolean mask, and ``log.episodes[index]`` whole episodes.
 
     :param observations: An array or, for a Dict or Tuple space, a dict of arrays by leaf name (keys joined with dots).
     :param actions: In the same form.
@@ -88,6 +90,43 @@ class Transitions:
         source = f" from {self.origin.source}" if self.origin.source else ""
         return f"<Transitions: {len(self)} steps{source}>"
 
+    def __getitem__(self, index: Any) -> "Transitions":
+        """A copy of some steps. An episode is truncated wherever the step that followed is left out."""
+        fields = only(_positions(index, len(self), "step"), self._fields() | {"origin": self.origin})
+        account = replace(self.account, rows=0, steps=0, ends={}, notes=[*self.account.notes])
+        return replace(self, **fields, account=account)
+
+    #: Or ``__getitem__`` would make it a sequence of sequences without end.
+    __iter__ = None
+
+    def __add__(self, other: "Transitions") -> "Transitions":
+        return self.concatenate([self, other]) if isinstance(other, Transitions) else NotImplemented
+
+    def __radd__(self, other: int) -> "Transitions":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # Where sum() starts.
+
+    @property
+    def episodes(self) -> "Episodes":
+        """The episodes, to count, iterate over and choose from."""
+        return Episodes(self)
+
+    @classmethod
+    def concatenate(cls, logs: "Iterable[Transitions]") -> "Transitions":
+        """The steps of several logs in turn. Each one's last episode ends with it.
+
+        Their observations and actions must have the same parts and shapes. Tables are matched by their columns' names,
+        and their categories and labels are numbered afresh. An ``info`` field that a log lacks is 0 there, with a warning.
+        """
+        if not (logs := list(logs)):
+            raise ValueError("the list of logs is empty")
+        for at, log in enumerate(logs):
+            if not isinstance(log, Transitions):
+                raise TypeError(
+                    f"logs[{at}] is a {type(log).__name__}, not a Transitions; to read it, use Transitions.load"
+                )
+            log.__post_init__()  # The attributes may have been replaced.
+        return cls(**join(logs)) if len(logs) > 1 else logs[0]
+
     def _fields(self) -> dict[str, Field]:
         names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations", "infos")
         return {name: getattr(self, name) for name in names}
@@ -97,8 +136,8 @@ class Transitions:
         """Read logged steps with the first plugin that knows the source.
 
         :param source: The path of an ``.npz``, CSV, Parquet or Excel file, a Minari dataset or its id, a replay buffer,
-            a DataFrame, a list of tables, a dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is
-            returned as it is.
+            a DataFrame, a dict of arrays, or ``{"path": path, **options}``. A ``Transitions`` is returned as it is.
+            A list of any of these is joined, as by ``concatenate``.
         :param options: For tables, those of ``from_dataframe``, and these for files: ``separator``, one character;
             ``encoding``; ``header=False``, to give columns by their positions from 0; and a workbook's ``sheet``.
         """
@@ -211,3 +250,51 @@ class Transitions:
                     "action_labels="
                 )
             return encode(self, observation_codec, action_codec)
+
+
+class Episodes:
+    """A log's episodes. One ends where a step terminates, is truncated, or does not lead to the next row's observation.
+
+    ``episodes[index]`` is a ``Transitions`` of one episode or, for a slice, positions or a boolean mask, of several.
+    """
+
+    def __init__(self, log: Transitions) -> None:
+        log.__post_init__()  # The attributes may have been replaced.
+        ends = log.terminations | log.truncations | breaks(log.observations, log.next_observations)
+        self._log, self._starts = log, np.flatnonzero(np.append(True, ends[:-1]))
+        #: Each episode's number of steps.
+        self.lengths: np.ndarray = np.diff(self._starts, append=len(log))
+        #: Each episode's sum of rewards, with no discount.
+        self.returns: np.ndarray = np.add.reduceat(log.rewards, self._starts, dtype=np.float64)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __repr__(self) -> str:
+        return f"<Episodes: {len(self)}, with a mean return of {self.returns.mean():g}>"
+
+    def __iter__(self) -> Iterator[Transitions]:
+        return (self[at] for at in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Transitions:
+        chosen = _positions(index, len(self), "episode")
+        starts, lengths = self._starts[chosen], self.lengths[chosen]
+        return self._log[np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)]
+
+
+def _positions(index: Any, length: int, item: str) -> np.ndarray:
+    """What a number, a slice, positions or a boolean mask choose among ``length`` items."""
+    chosen = np.arange(*index.indices(length)) if isinstance(index, slice) else np.asarray(index)
+    if chosen.dtype == bool:
+        if chosen.shape != (length,):
+            raise IndexError(f"the mask has shape {chosen.shape}, and the log has {length} {item}s")
+        chosen = np.flatnonzero(chosen)
+    if not chosen.size:
+        raise ValueError(f"that chooses none of the log's {length} {item}s, and a log cannot be empty")
+    if chosen.dtype.kind not in "iu" or chosen.ndim > 1 or isinstance(index, tuple):
+        raise TypeError(
+            f"choose {item}s by a number, a slice, a list of positions or a boolean mask, not {index!r:.80}"
+        )
+    if (outside := chosen[(chosen < -length) | (chosen >= length)]).size:
+        raise IndexError(f"there is no {item} {outside[0]}: the log has {length}")
+    return np.atleast_1d(chosen).astype(np.intp) % length

@@ -90,7 +90,7 @@ def settings_of(recipe: Recipe, logged: Dataset) -> dict[str, Any]:
 
 def train(recipe: Recipe, logged: Dataset, is_kept: np.ndarray, seed: int) -> AxiomAlgorithm:
     """A model that has learned from these rows."""
-    log, settings = logged.part(is_kept), settings_of(recipe, logged)
+    log, settings = logged.log[is_kept], settings_of(recipe, logged)
     (cls, arguments), sizes = FAMILIES[logged.action_codec.kind], _sizes(logged, settings["gamma"])
     policy = "MlpPolicy" if logged.observation_codec.is_plain else "MultiInputPolicy"
     arguments = {**SHARED, **arguments, **settings, "reward_scale": 1 / sizes.spread, "seed": seed}

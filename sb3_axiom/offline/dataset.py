@@ -1,14 +1,10 @@
 """A log as the estimators take it: features, encoded actions, blocks, and each row's weight in a return."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
 from sb3_axiom.data import Transitions
-from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import take
 from sb3_axiom.networks.preprocessing import Preprocessor
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import describe, flatten
@@ -77,11 +73,3 @@ class Dataset:
         """For each row, the part that its block falls to. Neighbours fall to different parts, so each spans the log."""
         rounds = np.tile(np.arange(n_parts), (self.blocks[-1] // n_parts + 1, 1))
         return rng.permuted(rounds, axis=1).ravel()[self.blocks]
-
-    def part(self, is_kept: np.ndarray) -> Transitions:
-        """These rows as a log of their own."""
-        log, rows = self.log, np.flatnonzero(is_kept)
-        names = ("observations", "actions", "rewards", "next_observations", "terminations", "infos")
-        fields = {name: take(getattr(log, name), rows) for name in names}
-        is_cut = (self.steps.ends | ~np.roll(is_kept, -1)) & ~self.steps.terminated
-        return replace(log, **fields, truncations=is_cut[rows], origin=log.origin.take(rows), account=Account())  # type: ignore[arg-type]

@@ -136,6 +136,16 @@ def test_demos_lie_beside_the_config(succeed, flags, tmp_path, form):
     assert Path(resolved if form == "{}" else resolved["path"]) == (tmp_path / "log.csv").resolve()
 
 
+def test_several_demos_are_listed_in_a_config_or_a_flag(succeed, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = [tmp_path.resolve() / name for name in ("monday.npz", "tuesday.npz")]
+    for path in paths:
+        path.touch()
+    in_config = succeed(*flags(f"{CLEAN}  demos: [monday.npz, tuesday.npz]\n"), "--dry-run")
+    in_flag = succeed(*flags(CLEAN), "--dry-run", "-params", "demos:[monday.npz,tuesday.npz]")
+    assert yaml.safe_load(in_config)["demos"] == yaml.safe_load(in_flag)["demos"] == [*map(str, paths)]
+
+
 def test_demos_in_a_flag_lie_in_the_working_folder(succeed, flags, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
