@@ -154,7 +154,8 @@ def _actions(field: Field, codec: ActionCodec, origin: Origin) -> np.ndarray:
 
     def checked(leaf: Leaf, used: np.ndarray) -> np.ndarray:
         """The leaf's values, with the middle of its range on the rows that do not use it."""
-        label, middle = _label("actions", leaf), (leaf.low + leaf.high) / 2
+        label = _label("actions", leaf)
+        middle = (leaf.low + leaf.high) / 2 if leaf.dtype.kind == "f" else leaf.low  # Whole numbers need a whole one.
         if not leaf.size or not used.any():
             return np.broadcast_to(middle, (n_rows, *leaf.shape))
         if leaf.name not in found:
