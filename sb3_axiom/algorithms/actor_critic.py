@@ -19,6 +19,7 @@ from sb3_axiom.networks import Actor, Critic, losses
 from sb3_axiom.networks.layers import training_pass
 from sb3_axiom.policies.actor_critic import ContinuousPolicy
 from sb3_axiom.replay import Batch
+from sb3_axiom.spaces import LAST_ACTION_KEY
 
 FALLING_RATE = FallingRate(1e-3, 2e-4)
 
@@ -43,6 +44,8 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
     :param pessimism: The next state's value lies between the critics' mean, at 0, and their minimum, at 1.
     :param td_loss: "huber" or "mse"; by default Huber with ``per`` (Fujimoto et al. 2020) and otherwise squared.
     :param bc_weight: The weight of behaviour cloning on the demonstrations, or on a log (TD3+BC; Fujimoto and Gu 2021).
+    :param move_penalty: With ``memory`` or ``max_change``: the weight, in the actor's loss, of the square of the move from the
+        last action, scaled to [-1, 1]. A slow plant averages quick moves away, so its reward alone lets them thrash.
     :param preactivation_penalty: The weight of the mean square of what goes into the actor's tanh. It keeps that from
         saturating, where no gradient would bring a parameter back.
     """
@@ -55,6 +58,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
     pessimism: float = declared(checks.share)
     td_loss: str | None = declared(losses.check_td_loss)
     bc_weight: float = declared(checks.size, needs="demos")
+    move_penalty: float = declared(checks.size)
     preactivation_penalty: float = declared(checks.size)
 
     action_kind = "continuous"
@@ -121,8 +125,16 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
         with training_pass():
             allowed = self.policy.constraints.project(observations, proposed)
             q = self._actor_objective(batch, self.critic.q1_forward(self.critic.as_in_sb3(observations), allowed))
-        total, metrics, _ = self._with_cloning(Loss(-q.mean()), batch, proposed, q)
+        total, metrics, _ = self._with_cloning(self._with_moves(Loss(-q.mean()), batch, proposed), batch, proposed, q)
         return Loss(total + penalty, metrics)
+
+    def _with_moves(self, loss: Loss, batch: Batch, parameters: th.Tensor) -> Loss:
+        """Plus ``move_penalty · |a − a_last|²``, as in model predictive control. The values do not include it."""
+        if not (self.move_penalty and LAST_ACTION_KEY in batch.observations):
+            return loss
+        last = batch.observations[LAST_ACTION_KEY]
+        moves = ((parameters - last[:, :-1]) * (1 - last[:, -1:])).square().sum(dim=1).mean()
+        return Loss(loss.total + self.move_penalty * moves, {**loss.metrics, "move_loss": moves})
 
     def _with_cloning(self, loss: Loss, batch: Batch, parameters: th.Tensor, q: th.Tensor) -> Loss:
         """With demonstrations or a log: the actor's loss in units of the values, plus its error on them."""
@@ -165,6 +177,9 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments({*given} - {"bc_weight"} if self._axiom.progress.is_offline else given)
+        is_changed = "move_penalty" in given and self.move_penalty not in (0, self._schema.defaults["move_penalty"])
+        if is_changed and not self.memory and self.max_change is None:
+            refuse_idle(self, "move_penalty", self.move_penalty, "memory=True or max_change")
         is_alone = (self.policy_kwargs | self._policy_arguments()).get("n_critics") == 1
         for name in {"pessimism", "actor_pessimism"} & {*given} if is_alone else ():
             if (value := getattr(self, name)) not in (self._schema.defaults[name], 1):

@@ -75,6 +75,16 @@ def _check_buffer_size(name: str, value: Any) -> None:
         raise MemoryError(f"{name}={value:,} needs over {value * 40 / 1e9:,.0f} GB; the limit is {MAX_CAPACITY:,}")
 
 
+def _check_memory(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_ | int | np.integer | Mapping):
+        raise ValueError(f"{name} must be True, False, a number of steps or a dict of settings, not {value!r}")
+
+
+def _check_max_change(name: str, value: Any) -> None:
+    for limit in np.ravel(np.array(value, object)):
+        check_number(name, limit, high=math.inf, above=True)
+
+
 def _take_up_n_steps(model: "AxiomAlgorithm") -> None:
     model._axiom.progress.has_own_n_steps = True
     building.connect_buffer(model)
@@ -132,6 +142,9 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param constraints: What is legal, as ``ActionConstraint`` objects or by name.
     :param reward_terms: Priced amounts that come off the reward, as ``RewardTerm`` objects or by name.
     :param observation_stages: Add features with a state to the observation, as ``ObservationStage`` objects or by name.
+    :param memory: The policy also sees a summary of its past observations and actions, for an env with hidden state. A
+        number says how many steps back that must reach, and ``{"keys": [...]}`` which parts of a Dict it holds.
+    :param max_change: The most that a continuous action moves in a step, in the env's units: a number, or one for each entry.
     :param normalize_obs: Standardise Box observations inside the model.
     :param reward_scale: The factor on rewards for training, or "auto" to bring them to a size of about 1.
     :param max_grad_norm: Clip the gradient to this norm.
@@ -177,6 +190,10 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     constraints: Sequence[Any] | None = declared(checks.listing, then=building.replace_constraints)
     reward_terms: Sequence[Any] | None = _fixed(checks.listing)
     observation_stages: Sequence[Any] | None = _fixed(checks.listing)
+    memory: bool | int | Mapping[str, Any] = declared(_check_memory, changes="never")
+    max_change: float | Sequence[float] | None = declared(
+        optional(_check_max_change), then=building.replace_constraints
+    )
     normalize_obs: bool = declared(check_flag, changes="never")
     reward_scale: float | str = declared(
         checks.unless(checks.is_auto, checks.positive_size), then=_take_up_reward_scale
@@ -261,6 +278,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,
@@ -509,6 +528,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         self._seed_generators(self.seed)
         self.set_random_seed(self.seed)
         self.policy = building.policy(self)
+        defaults.follow_network(self)
         self._create_aliases()
         if self.env is not None:
             building.check_env(self.env, self.policy)
@@ -711,11 +731,12 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         predicts = getattr(self.predict, "__func__", None), getattr(policy.predict, "__func__", None)
         if is_warming_up or predicts == _OUR_PREDICTS:
             rows = behaviour.act(observations, self.exploration_rate, action_noise, not is_warming_up)
+            actions = behaviour.decode(observations, rows)
         else:
             state: Any = {"state": (collector.streams.state,)} if collector.streams else {}
             chosen, _ = self.predict(self._last_obs, deterministic=False, **state)
             rows = behaviour.adopt(observations, chosen, action_noise)
-        actions = behaviour.constraints.decode(observations, rows)
+            actions = behaviour.constraints.decode(observations, rows)
         # As in SB3, a Discrete action is stored from the very array that the env gets, and that a callback may edit.
         return actions, actions if behaviour.stores_actions_as_given else rows
 
@@ -866,25 +887,31 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
+        *,
+        applied: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
         """The action for one observation, or one for each of a batch, in the environment's own form.
 
         :param observation: Flat or nested, and under ``VecNormalize`` normalised, as in SB3.
-        :param state: With observation stages, what the last call returned; None at the start.
+        :param state: With ``memory``, ``max_change`` or observation stages, what the last call returned; None at first.
         :param episode_start: With those, true for each observation that is the first of an episode.
         :param deterministic: Act greedily and without noise. Otherwise a discrete choice, or a policy that samples,
             explores as in training.
         :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
+        :param applied: What was really done at the step before, if that was not the policy's action. For a batch it has
+            an action, or None, for each observation.
         """
         policy, codec, parts = self.policy, self.policy.action_codec, self._axiom
         observation = parts.codebook.centred(observation) if parts.codebook else observation
-        masks = {} if action_masks is None else {"action_masks": action_masks}
+        # A policy's own predict may take SB3's arguments alone.
+        extras = {name: x for name, x in (("action_masks", action_masks), ("applied", applied)) if x is not None}
         if deterministic or not (codec.n_branches or self.acting_noise()):
-            return policy.predict(observation, state, episode_start, deterministic, **masks)
+            return policy.predict(observation, state, episode_start, deterministic, **extras)
         with policy.between_updates():
-            (arrays, is_batch, memory), rows = policy.observe(observation, state, episode_start, action_masks), None
+            arrays, is_batch, memory = policy.observe(observation, state, episode_start, action_masks, applied)
+            rows = None
             if getattr(policy.predict, "__func__", None) is not AxiomPolicy.predict:
-                chosen, state = policy.predict(observation, state, episode_start, False, **masks)
+                chosen, state = policy.predict(observation, state, episode_start, False, **extras)
                 rows = codec.encode(codec.split(chosen if is_batch else [chosen]))
             rows = building.behaviour(self).once(arrays, self.exploration_rate, parts.predict_rng, rows)
         return policy.answer(arrays, rows, is_batch, memory, state)

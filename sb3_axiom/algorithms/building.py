@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
@@ -111,19 +112,41 @@ def policy(model: Any) -> AxiomPolicy:
     return made.to(model.device).eval()
 
 
+def _stage_specs(model: Any) -> list[Any]:
+    specs, memory = list(model.observation_stages or ()), model.memory
+    if memory:
+        specs.append("memory" if isinstance(memory, bool | np.bool_) else {"memory": memory})
+    return specs
+
+
 def _stages(model: Any) -> Stages | None:
-    if not model.observation_stages:
+    specs, is_continuous = _stage_specs(model), ActionCodec(describe(model.action_space, "action")).n_parameters
+    if model.max_change is not None and not is_continuous:
+        raise ValueError(f"max_change limits a continuous action, and {model.action_space} has only choices")
+    if model.max_change is not None or (model.memory and "move_penalty" in model._schema.arguments):
+        specs.append("last_action")
+    if not specs:
         return None
     if model._axiom.policy_name == "CnnPolicy":
-        raise ValueError("observation_stages add features beside the image, so they need MultiInputPolicy")
+        raise ValueError(
+            f"{_why_stages(model)} adds features beside the image, and so needs MultiInputPolicy; to remember the images "
+            "themselves, use VecFrameStack"
+        )
     if relabels(model.replay_buffer_class):
-        raise ValueError("a new goal would not change the features of observation_stages; leave HerReplayBuffer out")
-    return Stages(model.observation_stages, model.observation_space, model.action_space)
+        raise ValueError(
+            f"HerReplayBuffer cannot give a new goal to the features of {_why_stages(model)}; leave one out"
+        )
+    return Stages(specs, model.observation_space, model.action_space)
+
+
+def _why_stages(model: Any) -> str:
+    return "memory" if model.memory else "observation_stages" if model.observation_stages else "max_change"
 
 
 def _constraint_specs(model: Any, current: dict[str, Any]) -> dict[str, Any]:
-    """The user's, then ``support``, then ``budget``, to which support gives way."""
-    specs = {str(index): spec for index, spec in enumerate(model.constraints or ())}
+    """Each gives way to the later ones: ``max_change``, the user's, ``support`` and ``budget``."""
+    specs = {} if model.max_change is None else {"max_change": {"max_change": model.max_change}}
+    specs |= {str(index): spec for index, spec in enumerate(model.constraints or ())}
     for name in ("support", "budget"):
         if name in model._schema.arguments and (value := getattr(model, name)) is not None:
             specs[name] = {name: value}
@@ -131,7 +154,7 @@ def _constraint_specs(model: Any, current: dict[str, Any]) -> dict[str, Any]:
 
 
 def replace_constraints(model: Any) -> None:
-    """Take up ``constraints`` or ``budget`` on a live model, or leave it as it was."""
+    """Take up ``constraints``, ``max_change`` or ``budget`` on a live model, or leave it as it was."""
     before = {name: spec for name, spec in model.policy.constraints.specs.items() if name != "mask"}
     model.policy.set_constraints(_constraint_specs(model, before))
     try:
@@ -148,7 +171,10 @@ def check_env(env: VecEnv, policy: AxiomPolicy) -> None:
     normalizer = CheckedEnv(env, policy.shared.env_codec).vec_normalize
     normalized = [] if normalizer is None else list(observation_moments(normalizer))
     if normalized and policy.shared.stages:
-        raise ValueError("observation_stages read the observation in the env's units; give VecNormalize norm_obs=False")
+        raise ValueError(
+            "a model with memory, max_change or observation_stages takes the observation in the env's units, and "
+            "standardises it itself; give VecNormalize norm_obs=False"
+        )
     for constraint in policy.constraints.members.values():
         if read := [key for key in normalized if constraint.keys is None or key in constraint.keys]:
             rest = [key for key in normalized if key not in read]
@@ -182,7 +208,7 @@ def check_named(model: Any) -> None:
     rules(model)
     for spec in model.constraints or ():
         registry.action_constraint(spec)
-    for spec in model.observation_stages or ():
+    for spec in _stage_specs(model):
         registry.observation_stage(spec)
 
 
@@ -308,6 +334,10 @@ def collector(model: Any) -> Collector:
             )
         stages = model.policy.shared.stages
         streams = stages and Streams(stages, model.env.num_envs, model.engine, model.verbose)
+        if streams:  # Like ``_last_obs``, it outlives the collector and is saved, so an episode under way goes on.
+            if np.shape(kept := vars(model).get("_last_state")) == streams.state.shape:
+                streams.state[...] = kept
+            vars(model)["_last_state"] = streams.state
         parts.collector = Collector(model.env, parts.replay, streams)
     return parts.collector
 

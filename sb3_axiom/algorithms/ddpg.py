@@ -1,6 +1,6 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2016)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch as th
@@ -66,6 +66,9 @@ class AxiomDDPG(ActorCriticAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
+        move_penalty: float = 0.15,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch as th
@@ -81,6 +81,8 @@ class AxiomDQN(QLearningAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_value: float | None = None,

@@ -1,6 +1,6 @@
 """A discrete choice with continuous parameters (Xiong et al. 2018; Bester et al. 2019)."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,6 +115,9 @@ class AxiomHybrid(ActorCriticAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
+        move_penalty: float = 0.15,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,

@@ -1,6 +1,6 @@
 """Quantile regression DQN (Dabney et al. 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,8 @@ class AxiomQRDQN(QLearningAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_value: float | None = None,

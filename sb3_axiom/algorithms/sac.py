@@ -1,7 +1,7 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al. 2018)."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -127,6 +127,9 @@ class AxiomSAC(ActorCriticAlgorithm):
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
+        memory: bool | int | Mapping[str, Any] = False,
+        max_change: float | Sequence[float] | None = None,
+        move_penalty: float = 0.15,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,
@@ -188,7 +191,8 @@ class AxiomSAC(ActorCriticAlgorithm):
         entropy = -log_prob.detach().mean()
         self.policy.entropy.copy_(entropy)  # For the next phase, which would otherwise need a pass of its own.
         loss = Loss((alpha * log_prob - q).mean(), {"ent_coef": alpha, "entropy": entropy})
-        return self._with_cloning(loss, batch, sample.mean.tanh(), q)
+        greedy = sample.mean.tanh()
+        return self._with_cloning(self._with_moves(loss, batch, greedy), batch, greedy, q)
 
     def ent_coef_loss(self, batch: Batch) -> Loss:
         """``log α · (entropy − target_entropy)``."""

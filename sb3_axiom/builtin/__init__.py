@@ -41,9 +41,18 @@ def axiom_reward_terms() -> dict[str, Callable[..., Any]]:
 def axiom_action_constraints() -> dict[str, Callable[..., Any]]:
     from sb3_axiom.builtin.budget import WithinBudget
     from sb3_axiom.builtin.mask import ObservedMask
+    from sb3_axiom.builtin.max_change import MaxChange
     from sb3_axiom.builtin.support import Support
 
-    return {"mask": ObservedMask, "support": Support, "budget": WithinBudget}
+    return {"mask": ObservedMask, "support": Support, "budget": WithinBudget, "max_change": MaxChange}
+
+
+@hookimpl
+def axiom_observation_stages() -> dict[str, Callable[..., Any]]:
+    from sb3_axiom.builtin.max_change import LastAction
+    from sb3_axiom.builtin.memory import Memory
+
+    return {"memory": Memory, "last_action": LastAction}
 
 
 @hookimpl

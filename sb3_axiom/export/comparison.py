@@ -10,7 +10,8 @@ from scipy import stats
 from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.data.transitions import errors_from
 from sb3_axiom.runtime import OnnxPolicy
-from sb3_axiom.runtime.policy import describe_leaf
+from sb3_axiom.runtime.policy import STATE_KEY, describe_leaf
+from sb3_axiom.runtime.state import override
 from sb3_axiom.spaces import MASK_KEY, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe, flatten
 
@@ -38,6 +39,8 @@ def interface_of(policy: OnnxPolicy) -> dict[str, str]:
     if budget := policy.budget:
         found["budget's limit"] = repr(budget.terms["limit"])
         found["budget's costs"] = str(budget.terms["costs"])
+    if "max_change" in policy.metadata:
+        found["max_change"] = str(policy.metadata["max_change"])
     found["frames"] = f"{frames['n']} along {frames['axes']}" if frames else "1"
     found["wrappers"] = ", ".join(policy.metadata["wrappers"]) or "none"
     return found
@@ -67,10 +70,12 @@ def logged_inputs(policy: OnnxPolicy, source: Any) -> Arrays:
         source = prepare(source, None, build(policy.action_codec.description), policy.codebook).log
     log = Transitions.load(source)
     try:
-        return _encoded(log, policy, policy.observation_codec).observations
+        steps = _encoded(log, policy, policy.observation_codec)
     except ValueError:
         if policy.frames is None:
             raise
+    else:
+        return steps.observations | {STATE_KEY: _states(policy, steps)} if policy.state_size else steps.observations
     # The log has one frame to a row.
     steps, state, rows = _encoded(log, policy, policy.frames.codec), None, []
     for row, is_start in enumerate([True, *steps.ends[:-1]]):
@@ -78,6 +83,22 @@ def logged_inputs(policy: OnnxPolicy, source: Any) -> Arrays:
         stacked, state = policy.frames.push(frame, state, is_start)
         rows.append(stacked)
     return {key: np.concatenate([stacked[key] for stacked in rows]) for key in rows[0]}
+
+
+def _states(policy: OnnxPolicy, steps: Any) -> np.ndarray:
+    """The state before each logged step, had the policy followed the log's actions. The episodes are run side by side."""
+    states, codec = np.zeros((len(steps.ends), policy.state_size), np.float32), policy.action_codec
+    rows = np.flatnonzero(np.append(True, steps.ends[:-1]))
+    while len(rows := rows[~steps.ends[rows]]):
+        batch = _flat_mask({key: values[rows] for key, values in steps.observations.items()})
+        following = policy.run(batch | {STATE_KEY: states[rows]})["next_state"]
+        states[rows + 1] = override(following, codec.decode(steps.actions[rows]), True, codec)
+        rows = rows + 1
+    return states
+
+
+def _flat_mask(arrays: Arrays) -> Arrays:
+    return arrays | {key: x.reshape(len(x), -1) for key, x in arrays.items() if key == MASK_KEY}
 
 
 def _read_array(path: str) -> np.ndarray:
@@ -115,8 +136,7 @@ def agreement(old: OnnxPolicy, new: OnnxPolicy, source: Any, tolerance: float) -
 
 
 def _actions(policy: OnnxPolicy, arrays: Arrays) -> np.ndarray:
-    if MASK_KEY in arrays:
-        arrays = {**arrays, MASK_KEY: arrays[MASK_KEY].reshape(len(arrays[MASK_KEY]), -1)}
+    arrays = _flat_mask(arrays)
     codec, starts = policy.action_codec, range(0, len(next(iter(arrays.values()))), _ROWS_AT_ONCE)
     batches = ({key: values[start : start + _ROWS_AT_ONCE] for key, values in arrays.items()} for start in starts)
     return np.concatenate([codec.encode(codec.split(policy.act(batch))) for batch in batches])

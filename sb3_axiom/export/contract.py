@@ -21,7 +21,7 @@ from sb3_axiom.runtime.state import ACTION_OFFSET
 from sb3_axiom.spaces import MASK_KEY, Arrays, Description, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
 from sb3_axiom.stock.checkpoints import read_normalizer
-from sb3_axiom.stock.views import view_of
+from sb3_axiom.stock.views import is_axiom, view_of
 
 OUTPUTS = ("action", "parameters", "q_values", "quantiles", "valid", "next_state")
 #: Wrappers that the file or ``OnnxPolicy`` takes the place of.
@@ -52,7 +52,10 @@ class Contract:
         for key, moments in (self.statistics or {}).get("observations", {}).items():
             self._add_moments(key, moments)
 
-        self.budget = view.budget
+        self.budget, self.max_change = (
+            view.budget,
+            getattr(model, "max_change", None) if is_axiom(type(model)) else None,
+        )
         for constraint in view.constraints(model.policy):
             for key in (key for key in self.moments if constraint.keys is None or key in constraint.keys):
                 raise ValueError(f"vec_normalize would normalise {key!r}, which {constraint.purpose}")
@@ -60,7 +63,8 @@ class Contract:
         self.constraints = [type(x).__name__ for x in view.constraints(model.policy)[bool(self.actions.n_branches) :]]
         if (stages := view.stages(model.policy)) and (self.stacking or self.moments):
             raise ValueError(
-                "a model with observation_stages cannot be exported with stacked frames or normalised inputs"
+                "a model with memory, max_change or observation_stages cannot be exported with stacked frames or normalised "
+                "inputs"
             )
 
         #: Each input's type and shape, by leaf name.
@@ -153,6 +157,7 @@ class Contract:
         optional = {
             "budget": self.budget and self.budget.terms,
             "constraints": self.constraints,
+            "max_change": self.max_change is not None and [x if x < math.inf else None for x in self._max_changes()],
             "state": self.state_size and {"size": self.state_size, "action_offset": ACTION_OFFSET},
         }
         return {
@@ -164,6 +169,9 @@ class Contract:
             "frame_stack": self.stacking and self._describe_frames(self.stacking["n"], self.stacking["axes"]),
             "wrappers": self.wrappers,
         } | {name: value for name, value in optional.items() if value}
+
+    def _max_changes(self) -> list[float]:
+        return np.broadcast_to(np.ravel(self.max_change), self.actions.n_parameters).astype(float).tolist()
 
     def _describe_frames(self, n: int, seen_axes: dict[str, int]) -> dict[str, Any]:
         axes = {key: (axis - 1) % 3 if key in self.transposed else axis for key, axis in seen_axes.items()}

@@ -36,14 +36,16 @@ class ActingGraph(nn.Module):
         outputs = {"valid": self._valid(raw)}
         for flags in self.contract.view.is_feasible(self.policy, seen, mask):
             outputs["valid"] = outputs["valid"] & flags
-        if state is not None:
-            rows = th.cat([found[name].float() for name in ("choices", "parameters") if name in found], dim=1)
-            outputs["next_state"] = self.policy.stages.with_action(state, rows)
         if "parameters" in found:
             outputs["parameters" if "choices" in found else "action"] = self._in_bounds(found["parameters"], seen, mask)
         if "choices" in found:
             starts = self.actions.starts
             outputs["action"] = found["choices"] + _constant(starts, np.int64) if starts.any() else found["choices"]
+        if state is not None:
+            rows = th.cat([outputs[name].float() for name in ("action", "parameters") if name in outputs], dim=1)
+            # One bad reading must not spoil the rest of the episode.
+            following = self.policy.stages.with_action(state, rows)
+            outputs["next_state"] = th.where(outputs["valid"].unsqueeze(1), following, raw[STATE_KEY])
         if not self.actions.is_nested:
             outputs["action"] = outputs["action"].reshape(-1, *self.actions.leaves[0].shape)
         elif self.actions.n_branches == 1:
@@ -111,6 +113,8 @@ class ActingGraph(nn.Module):
                 tests.append(values[:, :1].float() < th.inf)
             else:
                 tests.append(values.abs() < th.inf)
+        if self.contract.state_size:
+            tests.append(raw[STATE_KEY].abs() < th.inf)
         if self.contract.masked:
             tests.append(self.branches.split(raw[MASK_KEY].float(), 0).amax(dim=2) > 0)
         return (tests[0] if len(tests) == 1 else th.cat(tests, dim=1)).float().amin(dim=1) > 0

@@ -28,7 +28,7 @@ SAFETENSORS_FORMAT = 3
 #: Attributes that belong to the episodes under way, that setting the model up makes again, or that are in the state.
 _TRANSIENT = (
     *("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer", "start_time"),
-    *("lr_schedule", "ent_coef_optimizer", "env_pipeline", "_saved_statistics"),
+    *("_last_state", "lr_schedule", "ent_coef_optimizer", "env_pipeline", "_saved_statistics"),
 )
 #: Without these there is no network to put the weights in, or it would act otherwise.
 _ESSENTIAL = ("policy_class", "policy_kwargs", "constraints", "observation_stages")

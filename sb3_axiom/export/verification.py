@@ -102,8 +102,8 @@ def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: f
     if not (gap := _largest_gap(graph, got, expected)) <= largest_gap:
         raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
     if graph.contract.state_size:
-        skipped = graph.policy.stages.sizes[:2]  # Up to the action, which a tie may decide.
-        kept, wanted = (x["next_state"][:, sum(skipped) :] for x in (file.run(batch), _outputs(graph, batch)))
+        skipped = graph.policy.stages.action_columns.stop  # Up to the action, which a tie may decide.
+        kept, wanted = (x["next_state"][:, skipped:] for x in (file.run(batch), _outputs(graph, batch)))
         if not np.allclose(kept, wanted, rtol=TOLERANCE, atol=TOLERANCE):
             raise _disagreement("keeps another state than predict")
     chosen = (rows[:, : codec.n_branches].astype(np.int64) + codec.offsets[:-1] for rows in (got, expected))

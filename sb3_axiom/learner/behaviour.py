@@ -48,6 +48,10 @@ class _Functions:
                 choices = constraint.repair(observations, choices, policy.scores_in(policy.outputs(observations)), luck)
             return {"rows": th.cat([choices.float(), constraints.project(observations, rows[:, n_branches:])], dim=1)}
 
+    def in_units(self, observations: Tensors, values: th.Tensor) -> Tensors:
+        with th.no_grad():
+            return {"values": self.policy.constraints.in_units(observations, values).float().contiguous()}
+
 
 class Behaviour:
     """Exploration comes in this order: ``explore``, ε, ``perturb``, and the constraints' repair of what that gave.
@@ -79,6 +83,7 @@ class Behaviour:
         self._repair = (
             on_engine(functions.repair) if self.constraints.repairing or self.constraints.projecting else None
         )
+        self._in_units = on_engine(functions.in_units) if self.constraints.projecting else None
         self._rows = np.zeros((0, 0), np.float32)
         #: Whether the env's actions are their own encoding.
         self.stores_actions_as_given = self.codec.description["type"] == "Discrete" and not self.codec.starts.any()
@@ -97,6 +102,8 @@ class Behaviour:
         self._run, self._executable = self.engine.bind(self._inputs, noise), None
         self._run_legal = self._legal and self._legal.bind(self._inputs)
         self._run_repair = self._repair and self._repair.bind(self._inputs, self._rows, self._luck)
+        self._values = np.zeros((n_rows, codec.n_parameters), np.float32)
+        self._run_in_units = self._in_units and self._in_units.bind(self._inputs, self._values)
         self._before = Chain(redrawing(noise, rng))
         self._after = Chain([randomizing(self._rows, self._epsilon, codec, self._mask, rng)])
 
@@ -133,6 +140,15 @@ class Behaviour:
         if self.constraints.repairing:
             self.rng.random(dtype=np.float32, out=self._luck)
         return self._run_repair()["rows"].copy()
+
+    def decode(self, observations: Arrays, rows: np.ndarray) -> Any:
+        """The env's actions for what ``act`` has just given."""
+        return self.constraints.decode(observations, rows, self._projected)
+
+    def _projected(self, observations: Arrays, values: np.ndarray) -> np.ndarray:
+        assert self._run_in_units is not None
+        self._values[...] = values
+        return self._run_in_units()["values"]
 
     def _explore(self) -> None:
         executable: Executable | None = self.engine.replay_of(self._run)

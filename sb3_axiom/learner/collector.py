@@ -46,7 +46,7 @@ class Collector:
         if env.raw_stack is not None:
             env.raw_stack.reset()
         if self.streams is not None:
-            self.streams.state[:] = 0
+            self.streams.restart()
         return observation, observation if env.normalizer is None else env.normalizer.old_obs
 
     def seen(self, observation: Any) -> Arrays:
@@ -81,7 +81,7 @@ class Collector:
             options["envs"] = np.flatnonzero([RESET_STEP not in info for info in infos])
         next_obs = env.next_observations(new_obs, dones, infos)
         if self.streams is not None:
-            ends = dones | [RESET_STEP in info for info in infos]
+            ends = dones | [RESET_STEP in info for info in infos] if env.has_reset_steps else dones
             last, next_obs = self.streams.advance(
                 self.codec.to_arrays(last), actions, self.codec.to_arrays(next_obs), ends
             )

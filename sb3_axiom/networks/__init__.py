@@ -4,7 +4,18 @@ from sb3_axiom.networks.actors import Actor, GaussianActor
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.critics import Critic
 from sb3_axiom.networks.layers import Head, LayerStyle
-from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.networks.preprocessing import OneHot, Tensors
 from sb3_axiom.networks.values import QNetwork, ValueNetwork
 
-__all__ = ["Actor", "Branches", "Critic", "GaussianActor", "Head", "LayerStyle", "QNetwork", "Tensors", "ValueNetwork"]
+__all__ = [
+    "Actor",
+    "Branches",
+    "Critic",
+    "GaussianActor",
+    "Head",
+    "LayerStyle",
+    "OneHot",
+    "QNetwork",
+    "Tensors",
+    "ValueNetwork",
+]

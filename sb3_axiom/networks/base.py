@@ -58,7 +58,7 @@ class Predictor(BasePolicy):
     shared: Shared
 
     def observe(
-        self, observation: Any, state: State | None, episode_start: Any, action_masks: Any
+        self, observation: Any, state: State | None, episode_start: Any, action_masks: Any, applied: Any = None
     ) -> tuple[Arrays, bool, np.ndarray | None]:
         """From the arguments of ``predict`` to a checked batch, with all that is legal as its mask.
 
@@ -70,7 +70,7 @@ class Predictor(BasePolicy):
         if MASK_KEY in arrays:
             shared.action_codec.check_mask(arrays[MASK_KEY])
         if shared.stages is not None:
-            arrays, memory = shared.stages.resume(arrays, state, episode_start)
+            arrays, memory = shared.stages.resume(arrays, state, episode_start, applied, is_batch)
         if shared.constraints.binds_exploration:
             shared.constraints.check(arrays := shared.constraints.with_mask(arrays))
         return arrays, is_batch, memory
@@ -118,11 +118,13 @@ class Predictor(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
+        *,
+        applied: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
         """The greedy action, or SAC's sample. As in SB3, other exploration belongs to the algorithm's ``predict``."""
         with self.between_updates(), th.no_grad():
             self.set_training_mode(False)
-            arrays, is_batch, memory = self.observe(observation, state, episode_start, action_masks)
+            arrays, is_batch, memory = self.observe(observation, state, episode_start, action_masks, applied)
             rows = self.act(self.to_tensors(arrays), deterministic).cpu().numpy()
         return self.answer(arrays, rows, is_batch, memory, state)
 

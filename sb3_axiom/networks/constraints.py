@@ -1,6 +1,6 @@
 """What is legal: the protocol of an action constraint, and the chain in which a policy holds them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -202,15 +202,20 @@ class Constraints(nn.Module):
         n_rows = len(next(iter(observations.values())))
         return observations if mask is None else {**observations, MASK_KEY: mask.expand(n_rows, -1).cpu().numpy()}
 
-    def decode(self, observations: Arrays, rows: np.ndarray) -> Any:
-        """The env's actions for encoded ones that keep the constraints."""
+    def decode(self, observations: Arrays, rows: np.ndarray, in_units: Callable[..., np.ndarray] | None = None) -> Any:
+        """The env's actions for encoded ones that keep the constraints.
+
+        :param in_units: Takes the place of ours, on arrays.
+        """
         codec = self.action_codec
         if not self.projecting:
             return codec.decode(rows)
-        with th.no_grad():
-            rounded = as_tensor(codec.unscaled(rows[:, codec.n_branches :]), self.low.device)
-            values = self.in_units(self._tensors(observations), rounded).cpu().numpy()
+        values = (in_units or self._in_units)(observations, codec.unscaled(rows[:, codec.n_branches :]))
         return codec.native(rows[:, : codec.n_branches] + codec.starts, values.clip(codec.low, codec.high))
+
+    @th.no_grad()
+    def _in_units(self, observations: Arrays, values: np.ndarray) -> np.ndarray:
+        return self.in_units(self._tensors(observations), as_tensor(values, self.low.device)).cpu().numpy()
 
     def check(self, observations: Arrays) -> None:
         """Refuse observations, with all that is legal as their mask, in which no action is left."""

@@ -88,6 +88,8 @@ class Standardized(Affine):
 
     std: th.Tensor
     count: th.Tensor
+    #: Factors on the standardised entries, for an observation stage that asks for some.
+    gains: th.Tensor | None
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
@@ -95,10 +97,12 @@ class Standardized(Affine):
         self.register_buffer("scale", th.ones(self.shape))
         self.register_buffer("std", th.zeros(self.shape))
         self.register_buffer("count", th.zeros(()))  # Floats, as code that perturbs a whole state dict expects.
+        self.register_buffer("gains", None, persistent=False)
         self.outliers = Outliers(leaf.size)
 
     def forward(self, values: th.Tensor) -> th.Tensor:
-        return ((self._floats(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        values = ((self._floats(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        return values if self.gains is None else values * self.gains
 
     def measure(self, values: np.ndarray) -> None:
         """Merge a batch into the statistics, in place."""

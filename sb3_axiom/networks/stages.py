@@ -12,7 +12,7 @@ from sb3_axiom import registry
 from sb3_axiom.native.arrays import as_tensor
 from sb3_axiom.networks.layers import check_initialised
 from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.runtime.state import ACTION_OFFSET, State, StateWatch, checked_state
+from sb3_axiom.runtime.state import ACTION_OFFSET, State, StateWatch, checked_state, override
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec, by_name
 from sb3_axiom.spaces.description import describe
 
@@ -26,6 +26,12 @@ class ObservationStage(nn.Module):
 
     #: How many numbers it keeps from one step to the next.
     state_size = 0
+    #: A factor for each feature, which applies once ``normalize_obs`` has standardised it. Many features, all as loud as the
+    #: observation, slow learning down.
+    gains: Sequence[float] | None = None
+    #: The env's observation and action as named arrays. Both are set before ``setup``.
+    observation_codec: ObservationCodec
+    action_codec: ActionCodec
 
     @property
     def key(self) -> str:
@@ -42,46 +48,84 @@ class ObservationStage(nn.Module):
 
         :param observations: By leaf name, in the env's units, with the features of the stages before this one.
         :param last_action: ``[batch, width]``: the choices counted from 0, and then the parameters in [-1, 1].
-        :param is_first: ``[batch, 1]``: true at an episode's first step, where the other two are zeros.
+        :param is_first: ``[batch, 1]``: true at an episode's first step, where the other two are zeros. A stage with no
+            state has all that it needs if ``predict`` is given ``applied``, so that makes it false.
         """
         raise NotImplementedError
 
 
 class Stages(nn.Module):
-    """A policy's stages, on one ``[batch, size]`` state: whether the episode has begun, the last action, and theirs.
+    """A policy's stages, on one ``[batch, size]`` state: two flags, the last action in the env's units, and theirs.
 
     :param specs: For each: the object, its name, or its name with its settings.
     """
 
     _anchor: th.Tensor
+    shift: th.Tensor
+    scale: th.Tensor
+    low: th.Tensor
+    high: th.Tensor
 
     def __init__(self, specs: Sequence[Any], observation_space: spaces.Space, action_space: spaces.Space) -> None:
         super().__init__()
         self.arguments = list(specs), observation_space, action_space
         #: The observation as the env gives it.
         self.env_codec = ObservationCodec(describe(observation_space))
-        self.members = [_built(spec, observation_space, action_space) for spec in specs]
+        self.action_codec = actions = ActionCodec(describe(action_space, "action"))
+        self.members = [self._built(spec, observation_space, action_space) for spec in specs]
+        self.keys = [stage.key for stage in self.members]
         self.layers = nn.ModuleList(self.members).eval()
-        self.sizes = [ACTION_OFFSET, ActionCodec(describe(action_space, "action")).width]
-        self.sizes += [stage.state_size for stage in self.members]
-        self.size, self.watch = sum(self.sizes), StateWatch("has observation stages")
-        self.register_buffer("_anchor", th.zeros(0), persistent=False)
+        self.sizes = [1, 1, actions.width, *(stage.state_size for stage in self.members)]
+        self.size, self.action_columns = sum(self.sizes), slice(ACTION_OFFSET, ACTION_OFFSET + actions.width)
+        self.watch = StateWatch("remembers its episode", needs_only_action=self.size == self.action_columns.stop)
+        # From an encoded action to the env's units, and the tables that lead back.
+        self._shift = np.float32([[*actions.starts, *(actions.high + actions.low) / 2]])
+        self._spans = np.float32([[*[1] * actions.n_branches, *(actions.high - actions.low) / 2]])
+        tables = {
+            "_anchor": [],
+            "shift": self._shift,
+            "scale": 1 / np.where(self._spans > 0, self._spans, np.inf),
+            "low": [0] * actions.n_branches + [-1] * actions.n_parameters,
+            "high": [*(actions.branches - 1), *[1] * actions.n_parameters],
+        }
+        for name, values in tables.items():
+            self.register_buffer(name, th.tensor(values, dtype=th.float32), persistent=False)
 
         parts = dict(by_name(getattr(observation_space, "spaces", observation_space)))
-        if len(keys := {*parts, *(stage.key for stage in self.members)}) < len(parts) + len(self.members):
-            raise ValueError(f"each observation stage needs a key of its own, and these are taken: {sorted(keys)}")
+        for stage in self.members:
+            if stage.key in parts or self.keys.count(stage.key) > 1:
+                raise ValueError(
+                    f"the observation stage {type(stage).__name__} needs a key of its own, and {stage.key!r} is also that of "
+                    "another stage, or of a part of the observation; rename that one"
+                )
         example = {x.name: np.clip(0, x.low, x.high).astype(x.dtype)[None] for x in self.env_codec.leaves}
         seen, _ = self.on_arrays(example, np.zeros((1, self.size), np.float32))
         parts |= {x.key: spaces.Box(-np.inf, np.inf, seen[x.key].shape[1:], np.float32) for x in self.members}
         #: What the policy sees.
         self.observation_space = spaces.Dict(list(parts.items()))
 
+    def _built(self, spec: Any, observation_space: spaces.Space, action_space: spaces.Space) -> ObservationStage:
+        stage = registry.observation_stage(spec)
+        if not isinstance(stage, ObservationStage):
+            raise ValueError(f"an observation stage must extend sb3_axiom.ObservationStage, and {stage!r:.80} does not")
+        check_initialised(stage)
+        stage.observation_codec, stage.action_codec = self.env_codec, self.action_codec
+        stage.setup(observation_space, action_space)
+        if any(parameter.requires_grad for parameter in stage.parameters()):
+            raise ValueError(
+                f"nothing would train the weights of {type(stage).__name__}; freeze them with requires_grad_(False), or "
+                "put them into a features extractor"
+            )
+        return stage
+
     def forward(self, observations: Tensors, state: th.Tensor) -> tuple[Tensors, th.Tensor]:
         """The stages' features by key, and the next state, which still lacks the action that is about to be chosen."""
-        has_begun, last_action, *own = state.split(self.sizes, dim=1)
+        has_begun, has_action, in_units, *own = state.split(self.sizes, dim=1)
+        last_action = th.minimum(th.maximum((in_units - self.shift) * self.scale, self.low), self.high)
         features: Tensors = {}
         for n, stage in enumerate(self.members):
-            result = stage({**observations, **features}, last_action, own[n], has_begun == 0)
+            is_first = (has_begun if stage.state_size else has_action) == 0
+            result = stage({**observations, **features}, th.where(is_first, 0.0, last_action), own[n], is_first)
             shapes = [tuple(x.shape) for x in result] if isinstance(result, tuple | list) else type(result).__name__
             if len(shapes) != 2 or len(shapes[0]) != 2 or shapes[1][1:] != (stage.state_size,):
                 raise ValueError(
@@ -90,35 +134,39 @@ class Stages(nn.Module):
                 )
             values, following = result
             features[stage.key], own[n] = values.float(), following.float()
-        return features, th.cat([th.ones_like(has_begun), last_action, *(x for x in own if x.shape[1])], dim=1)
+        flags = [th.ones_like(has_begun)] * ACTION_OFFSET
+        return features, th.cat([*flags, in_units, *(x for x in own if x.shape[1])], dim=1)
 
     def with_action(self, state: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        return th.cat([state[:, :ACTION_OFFSET], actions.float(), state[:, sum(self.sizes[:2]) :]], dim=1)
+        """:param actions: ``[batch, width]``, in the env's units."""
+        return th.cat([state[:, :ACTION_OFFSET], actions, state[:, self.action_columns.stop :]], dim=1)
 
     def set_action(self, state: np.ndarray, actions: np.ndarray) -> State:
-        """As ``with_action``, in place. Gives what ``predict`` returns."""
-        state[:, ACTION_OFFSET : sum(self.sizes[:2])] = np.reshape(actions, (len(state), -1))
+        """As ``with_action``, in place and for encoded actions. Gives what ``predict`` returns."""
+        state[:, self.action_columns] = np.asarray(actions).reshape(len(state), -1) * self._spans + self._shift
         return (state,)
 
     def as_function(self, observations: Tensors, state: th.Tensor) -> Tensors:
-        """``forward``, for an engine. The next state has the empty name."""
+        """``forward``, for an engine. Beside the features it gives the next state, and 0 if all is finite."""
         with th.no_grad():
             features, following = self(observations, state)
-        return {name: x.contiguous() for name, x in (*features.items(), ("", following))}
+        faults = (th.cat([*features.values(), following], dim=1) * 0).sum().reshape(1)
+        return {name: x.contiguous() for name, x in (features | {"\0state": following, "\0faults": faults}).items()}
 
     def on_arrays(self, observations: Arrays, state: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The observations with the features, and the next state."""
         device = self._anchor.device
         tensors = {key: as_tensor(values, device) for key, values in observations.items()}
         results = {name: x.cpu().numpy() for name, x in self.as_function(tensors, as_tensor(state, device)).items()}
-        following = results.pop("")
-        return observations | results, following
+        return observations | {key: results[key] for key in self.keys}, results["\0state"]
 
-    def resume(self, observations: Arrays, state: State | None, episode_start: Any) -> tuple[Arrays, np.ndarray]:
+    def resume(
+        self, observations: Arrays, state: State | None, episode_start: Any, applied: Any = None, is_batch: bool = True
+    ) -> tuple[Arrays, np.ndarray]:
         """The same, from the arguments of ``predict``."""
-        self.watch.note(state, episode_start)
-        shape = len(next(iter(observations.values()))), self.size
-        return self.on_arrays(observations, checked_state(state, episode_start, shape))
+        self.watch.note(state, episode_start, applied)
+        values = checked_state(state, episode_start, (len(next(iter(observations.values()))), self.size))
+        return self.on_arrays(observations, override(values, applied, is_batch, self.action_codec))
 
     def on_log(self, steps: Any) -> Any:
         """``EncodedSteps``, with the features in both observations. The episodes are run side by side."""
@@ -134,20 +182,6 @@ class Stages(nn.Module):
             goes_on = ~steps.ends[rows]
             rows, seen, state = rows[goes_on] + 1, _rows_of(following, goes_on), state[goes_on]
         return steps._replace(observations=steps.observations | first, next_observations=steps.next_observations | last)
-
-
-def _built(spec: Any, observation_space: spaces.Space, action_space: spaces.Space) -> ObservationStage:
-    stage = registry.observation_stage(spec)
-    if not isinstance(stage, ObservationStage):
-        raise ValueError(f"an observation stage must extend sb3_axiom.ObservationStage, and {stage!r:.80} does not")
-    check_initialised(stage)
-    stage.setup(observation_space, action_space)
-    if any(parameter.requires_grad for parameter in stage.parameters()):
-        raise ValueError(
-            f"nothing would train the weights of {type(stage).__name__}; freeze them with requires_grad_(False), or put "
-            "them into a features extractor"
-        )
-    return stage
 
 
 def _rows_of(arrays: Arrays, rows: np.ndarray) -> Arrays:

@@ -155,6 +155,9 @@ class AxiomPolicy(Predictor):
     def set_stages(self, stages: Stages | None) -> None:
         """Take the stages whose ``observation_space`` it was built on."""
         self.stages = self.shared.stages = stages
+        for stage in stages.members if stages else ():
+            if stage.gains is not None and stage.key in self.preprocessor.standardized:
+                self.preprocessor.standardized[stage.key].gains = th.tensor(stage.gains, dtype=th.float32)
 
     def set_constraints(self, specs: Mapping[str, Any]) -> None:
         """:param specs: For each constraint after the observation's mask: the object, or its name with its settings."""

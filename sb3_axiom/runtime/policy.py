@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from .spaces.budget import Budget
 from .spaces.codebook import Codebook
 from .spaces.leaves import Leaf
 from .spaces.observations import MASK_KEY, Arrays, ObservationCodec
-from .state import State, StateWatch, checked_state
+from .state import ACTION_OFFSET, State, StateWatch, checked_state, override
 from .telemetry import disable_telemetry
 
 ONNX_FORMAT = 2
@@ -44,7 +44,7 @@ def describe_leaf(leaf: Leaf) -> str:
 
 
 class OnnxPolicy:
-    """A policy that ``export_onnx`` wrote. No call changes what another returns, so threads may share one.
+    """A policy that ``export_onnx`` wrote. Threads may share one, as long as no two ``decide`` for one stream at once.
 
     :param path: The file, or its bytes.
     :param threads: How many threads one call may use. One is fastest for a small network.
@@ -98,7 +98,9 @@ class OnnxPolicy:
         self.budget = Budget(self.metadata["budget"], codec, actions) if "budget" in self.metadata else None
         #: How many numbers the file's input ``state`` has; 0 for a policy without observation stages.
         self.state_size: int = self.metadata.get("state", {}).get("size", 0)
-        self._watch = StateWatch("has observation stages" if self.state_size else "stacks frames")
+        reason = "remembers its episode" if self.state_size else "stacks frames"
+        self._watch = StateWatch(reason, needs_only_action=self.state_size == ACTION_OFFSET + actions.width)
+        self._streams: dict[Hashable, State | None] = {}
         self._masked: bool = self.metadata["masked"]
         forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
         forms[MASK_KEY] = ((codec.mask.size if codec.mask else actions.n_actions,), np.dtype(bool))
@@ -113,14 +115,18 @@ class OnnxPolicy:
         episode_start: np.ndarray | bool | None = None,
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
+        *,
+        applied: Any = None,
     ) -> tuple[Any, State | None]:
         """The action for one observation, or one for each of a batch, in the environment's own form.
 
         :param observation: As the environment gives it: flat or nested, not normalised, and one frame at a time.
-        :param state: For a model that stacks frames or has observation stages, what the last call returned; None at the start.
+        :param state: With memory, ``max_change`` or stacked frames, what the last call returned; None at the start.
         :param episode_start: For such a model, true for each observation that is the first of an episode.
         :param deterministic: Must be true, since a file holds the greedy policy alone.
         :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
+        :param applied: What was really done at the step before, if that was not the policy's action. For a batch it has
+            an action, or None, for each observation.
         :return: The action, and the state for the next call.
         """
         if not deterministic:
@@ -128,8 +134,9 @@ class OnnxPolicy:
         observation = self.codebook.centred(observation) if self.codebook else observation
         if self.state_size:
             arrays, is_batch = self.check(observation, action_masks)
-            self._watch.note(state, episode_start)
+            self._watch.note(state, episode_start, applied)
             memory = checked_state(state, episode_start, (len(next(iter(arrays.values()))), self.state_size))
+            override(memory, applied, is_batch, self.action_codec)
             *results, memory = self._run([*self._wanted, "next_state"], {**arrays, STATE_KEY: memory})
             actions = self._native(*results)
             return actions if is_batch else self.action_codec.single(actions), (memory,)
@@ -146,20 +153,42 @@ class OnnxPolicy:
         actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
 
-    def decide(self, record: Mapping[str, Any]) -> Any:
+    def decide(
+        self, record: Mapping[str, Any], *, stream: Hashable = None, episode_start: bool = False, applied: Any = None
+    ) -> Any:
         """The decision for one row of the table that the policy was fitted to, as that table would hold it.
 
         :param record: The row's cells by column name: numbers, text, and None or NaN for a blank. Others are passed over.
+        :param stream: With memory or ``max_change``: any key for the machine or customer whose row this is. Its state is kept
+            here until ``forget``, so give each stream's rows in their order.
+        :param episode_start: Whether the stream starts afresh with this row. A new one always does.
+        :param applied: What was really done at the stream's row before, in the form of a decision, if not the policy's.
         :return: A label or a number or, for an action of several columns, a dict of them by name.
         """
         codebook = self._need_codebook("decide")
         if not hasattr(record, "items"):
             raise TypeError(f"decide takes one row as a mapping by column name, not a {type(record).__name__}")
-        if self.state_size:
-            raise ValueError("this policy has a state, which decide does not keep; call predict(obs, state)")
+        if self.state_size and stream is None:
+            raise ValueError(
+                "this policy remembers earlier rows, so say whose row this is: decide(row, stream='line 1')"
+            )
         leaves = codebook.expand(codebook.read(record)[None])
         observation = {leaf.name: leaves[leaf.name].reshape(leaf.shape) for leaf in self.observation_codec.leaves}
-        return codebook.decision(self.predict(observation)[0])
+        if not self.state_size:
+            return codebook.decision(self.predict(observation)[0])
+        codec, state = self.action_codec, None if episode_start else self._streams.get(stream)
+        if applied is not None and codebook.actions:
+            last = (
+                np.append(codec.starts, (codec.low + codec.high) / 2) if state is None else state[0][0, ACTION_OFFSET:]
+            )
+            numbers = codebook.numbers_of(applied, last)[None]
+            applied = codec.single(codec.native(numbers[:, : codec.n_branches], numbers[:, codec.n_branches :]))
+        action, self._streams[stream] = self.predict(observation, state, state is None, applied=applied)
+        return codebook.decision(action)
+
+    def forget(self, stream: Hashable) -> None:
+        """Drop the state that ``decide`` keeps for a stream, if it has one."""
+        self._streams.pop(stream, None)
 
     def unfamiliar(self, observation: Any) -> list[str]:
         """The names of the inputs that lie outside what the policy's log had, where its decision is a guess.
@@ -190,9 +219,15 @@ class OnnxPolicy:
             )
         return self.codebook
 
-    def outputs(self, observation: Any, action_masks: np.ndarray | None = None) -> Arrays:
-        """Every output of the file by name, batched as ``observation`` is. Frames must be stacked already."""
+    def outputs(self, observation: Any, action_masks: np.ndarray | None = None, state: State | None = None) -> Arrays:
+        """Every output of the file by name, batched as ``observation`` is. Frames must be stacked already.
+
+        :param state: For a file with a state: what the ``predict`` of the step before returned; None at the start.
+        """
         arrays, is_batch = self.check(observation, action_masks)
+        if self.state_size:
+            self._watch.note(state, None)
+            arrays[STATE_KEY] = checked_state(state, None, (len(next(iter(arrays.values()))), self.state_size))
         return {name: values if is_batch else values[0] for name, values in self.run(arrays).items()}
 
     def check(self, observation: Any, action_masks: np.ndarray | None = None) -> tuple[Arrays, bool]:
@@ -217,7 +252,9 @@ class OnnxPolicy:
 
     def _feed(self, arrays: Arrays) -> Arrays:
         if self.state_size and STATE_KEY not in arrays:
-            raise ValueError("this policy has a state, so it acts only step by step, through predict(obs, state)")
+            raise ValueError(
+                "this policy remembers its episode, so it needs the steps in their order, with their actions"
+            )
         feed = {name: arrays[key].astype(dtype, copy=False) for key, name, _, dtype in self._inputs}
         return feed | {"state": arrays[STATE_KEY]} if self.state_size else feed
 

@@ -5,22 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from .spaces.actions import ActionCodec
+
 State = tuple[np.ndarray, ...]
 
-#: A state begins with 1 once its episode has begun, and then has the last action, encoded. Zeros start an episode.
-ACTION_OFFSET = 1
+#: A state has 1 once its episode has begun, 1 if it holds a last action, and then that action in the env's units: the
+#: choices first, and then the parameters. Zeros start an episode.
+ACTION_OFFSET = 2
 #: After so many calls in a row that begin an episode unasked, the caller has probably dropped ``state``.
 _STATELESS_CALLS = 5
 
 
 class StateWatch:
-    """Tells a caller who never passes the state back."""
+    """Tells a caller who never passes the state back.
 
-    def __init__(self, reason: str) -> None:
-        self.reason, self.n_stateless = reason, 0
+    :param needs_only_action: Whether the last action is all that the state holds, so that ``applied`` will do.
+    """
 
-    def note(self, state: State | None, episode_start: Any) -> None:
+    def __init__(self, reason: str, needs_only_action: bool = False) -> None:
+        self.reason, self.needs_only_action, self.n_stateless = reason, needs_only_action, 0
+
+    def note(self, state: State | None, episode_start: Any, applied: Any = None) -> None:
         is_told = state is not None or (episode_start is not None and np.all(episode_start))
+        is_told = is_told or (self.needs_only_action and applied is not None)
         self.n_stateless = 0 if is_told else self.n_stateless + 1
         if self.n_stateless == _STATELESS_CALLS:
             warnings.warn(
@@ -43,4 +50,30 @@ def checked_state(state: State | None, episode_start: Any, shape: tuple[int, int
         raise ValueError(f"state must be None or what the last predict returned, with one array of the shape {shape}")
     values = np.zeros(shape, np.float32) if state is None else np.array(state[0], np.float32)
     values[episode_starts(episode_start, shape[0])] = 0
+    if not np.isfinite(values).all():
+        raise ValueError("state holds NaN or an infinity; give what the last predict returned, or None to start afresh")
     return values
+
+
+def override(state: np.ndarray, applied: Any, is_batch: bool, codec: ActionCodec) -> np.ndarray:
+    """Put what was really done into a ``[rows, size]`` state, in place.
+
+    :param applied: An action of the env's or, for a batch, one for each row. None leaves a row as it is.
+    """
+    if applied is None:
+        return state
+    actions = applied if is_batch else [applied]
+    if not np.iterable(actions) or len(actions) != len(state):
+        raise ValueError(f"applied must have an action, or None, for each of the {len(state)} observation(s)")
+    if not (rows := [row for row, action in enumerate(actions) if action is not None]):
+        return state
+    for leaf in codec.leaves:
+        try:
+            values = np.array([np.reshape(leaf.pick(actions[row]), leaf.shape) for row in rows], np.float64)
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"applied must have the form of the policy's own actions, not {applied!r:.80}") from None
+        if fault := leaf.first_fault(values):
+            raise ValueError(f"applied{f', row {rows[fault[0]]}' if is_batch else ''}: {fault[1]}")
+        state[:, ACTION_OFFSET:][rows, codec.columns[leaf.name]] = values.reshape(len(rows), leaf.size)
+    state[rows, ACTION_OFFSET - 1] = 1
+    return state

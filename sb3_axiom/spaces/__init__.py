@@ -11,6 +11,7 @@ from sb3_axiom.runtime.spaces.leaves import Description, Leaf
 from sb3_axiom.runtime.spaces.observations import MASK_KEY, PLAIN_KEY, Arrays, ObservationCodec, by_name
 
 __all__ = [
+    "LAST_ACTION_KEY",
     "MASK_KEY",
     "PLAIN_KEY",
     "UNIT_BITS",
@@ -24,6 +25,9 @@ __all__ = [
     "ObservationCodec",
     "by_name",
 ]
+
+#: Under this name a policy with ``memory`` or ``max_change`` sees its last parameters, and then 1 if there are none.
+LAST_ACTION_KEY = "last_parameters"
 
 
 class ByLeaf(dict):

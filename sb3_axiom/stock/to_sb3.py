@@ -30,8 +30,8 @@ def _obstacle(model: Any) -> str | None:
     for name, off in _SWITCHES.items():
         if (value := getattr(policy, name, off)) != off:
             return f"{name}={value!r}"
-    for name in ("support", "budget", "constraints", "observation_stages"):
-        if name in model.defaults() and getattr(model, name) is not None:
+    for name in ("support", "budget", "constraints", "observation_stages", "memory", "max_change"):
+        if name in model.defaults() and getattr(model, name) is not None and getattr(model, name) is not False:
             return f"{name}={getattr(model, name)!r}"
     if policy.head_arch:
         return f"head_arch={policy.head_arch}"

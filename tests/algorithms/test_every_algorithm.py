@@ -19,7 +19,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, record_demos
+from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, load_safetensors, record_demos, save_safetensors
 from tests.envs import ALGORITHMS, Random, actions_of, box, small, weights
 
 pytestmark = pytest.mark.parametrize("cls", ALGORITHMS)
@@ -385,3 +385,32 @@ def test_subprocess_envs(cls):
         assert len(evaluate_policy(small(cls, env).learn(40), env, 3, return_episode_rewards=True)[0]) == 3
     finally:
         env.close()
+
+
+@both_engines
+def test_memory_and_max_change_go_with_everything_and_through_every_file(cls, engine, tmp_path):
+    options = everything(cls) | {"memory": 12} | ({} if cls.action_kind == "discrete" else {"max_change": 1.5})
+    env = env_of(cls)
+    env.action_space.seed(0)
+    steady = env.action_space.sample()
+    options["demos"] = record_demos(env, lambda _: steady, 3, seed=0)
+    model = small(cls, VecNormalize(vec_env_of(cls, 2), norm_obs=False), engine=engine, **options).learn(40)
+    assert model.active_engine == engine
+    model.save_checkpoint(tmp_path / "checkpoint.zip")
+    model.policy.save(tmp_path / "policy")
+    save_safetensors(model, tmp_path / "model.safetensors")
+    policies = [
+        model,
+        cls.load_checkpoint(tmp_path / "checkpoint.zip"),
+        load_safetensors(tmp_path / "model.safetensors"),
+    ]
+    policies += [copy.deepcopy(model), type(model.policy).load(tmp_path / "policy")]
+    states = [None] * len(policies)
+    for observation in OBSERVATIONS:
+        states = [
+            x.predict(observation, state, state is None, True)[1] for x, state in zip(policies, states, strict=True)
+        ]
+    np.testing.assert_array_equal(states, [states[0]] * len(states))
+    assert len(evaluate_policy(model, vec_env_of(cls, 2), 3, return_episode_rewards=True)[0]) == 3
+    with pytest.raises(ValueError, match="memory shapes the weights"):
+        cls.load(tmp_path / "checkpoint.zip", memory=False)

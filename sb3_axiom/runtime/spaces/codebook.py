@@ -267,6 +267,38 @@ class Codebook:
                     cells[column.name] = value
         return {x.name: cells[x.name] for x in self.actions} if len(self.actions) > 1 else cells[self.actions[0].name]
 
+    def numbers_of(self, decision: Any, unused: np.ndarray) -> np.ndarray:
+        """The inverse of ``decision``, as one row in the env's units: the choices, and then the parameters.
+
+        :param unused: A row that supplies the parameters of the labels that were not chosen.
+        """
+        names = [column.name for column in self.actions]
+        cells = decision if isinstance(decision, Mapping) else {names[0]: decision}
+        numbers, chosen = [], 0
+
+        def cell(name: str) -> Any:
+            if name not in cells:
+                raise ValueError(f"the decision {decision!r:.80} lacks {name!r}; give a dict with the keys {names}")
+            return cells[name]
+
+        for column in self.actions:
+            if column.labels is not None and column.codes is not None:
+                keys, key = [label_key(label) for label in column.labels], label_key(cell(column.name))
+                if key not in keys:
+                    raise ValueError(f"{cell(column.name)!r} is no {column.name!r}; the log has {column.labels!s:.200}")
+                chosen = keys.index(key)
+                numbers.append(column.codes[chosen])
+        owners = n_owners(self.actions)
+        for owner in range(owners):
+            for column in self.actions:
+                if not (column.ranges and varies(column.ranges[owner])):
+                    continue
+                if owners == 1 or owner == chosen:
+                    numbers.append(InputColumn(column.name).read(cell(column.name), self.decimal))
+                else:
+                    numbers.append(unused[len(numbers)])
+        return np.array(numbers, np.float64)
+
 
 def _numbers(action: Any) -> Iterator[Any]:
     if isinstance(action, Mapping | tuple):
