@@ -37,6 +37,7 @@ nav:
       - plugins/fleet/README.md
       - plugins/extraction/README.md
       - plugins/operators/README.md
+      - plugins/plants/README.md
       - plugins/munchausen/README.md
       - plugins/iql/README.md
   - Reference: [api.md, benchmarks.md, engines.md, architecture.md, CHANGELOG.md]

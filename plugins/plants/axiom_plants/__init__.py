@@ -1,0 +1,36 @@
+"""Small plants, each with the rule that an engineer would write. Importing this package registers their environments."""
+
+from pathlib import Path
+
+import gymnasium as gym
+
+from axiom_plants.dispatch import Dispatch, wspt
+from axiom_plants.loops import Blender, Dryer, Kiln, Loop, Oven, Room, Tank
+from axiom_plants.pi import PI, OvenPI, tune
+from axiom_plants.press import Press, thermostat
+from axiom_plants.rig import Rig, rig_p
+from axiom_plants.scoring import as_rule, play, returns
+from sb3_axiom import hookimpl
+
+__all__ = [
+    "LOOPS", "PI", "Blender", "Dispatch", "Dryer", "Kiln", "Loop", "Oven", "OvenPI", "Press", "Rig", "Room", "Tank",
+    "as_rule", "play", "returns", "rig_p", "thermostat", "tune", "wspt",
+]  # fmt: skip
+
+#: By their dead time.
+LOOPS = (Room, Tank, Oven, Blender, Dryer, Kiln)
+
+
+@hookimpl
+def axiom_register_envs() -> None:
+    for plant in (*LOOPS, Dispatch, Press):
+        if (env_id := f"{plant.__name__}-v0") not in gym.registry:
+            gym.register(env_id, f"axiom_plants:{plant.__name__}")
+
+
+@hookimpl
+def axiom_zoo_configs() -> list[Path]:
+    return [Path(__file__).parent / "zoo_configs"]
+
+
+axiom_register_envs()

@@ -1,0 +1,9 @@
+Oven-v0: &loop
+  n_timesteps: 50000
+  policy: MlpPolicy
+  memory: true
+Room-v0: *loop
+Tank-v0: *loop
+Blender-v0: *loop
+Dryer-v0: *loop
+Kiln-v0: *loop
