@@ -47,7 +47,10 @@ class ActingGraph(nn.Module):
             following = self.policy.stages.with_action(state, rows)
             outputs["next_state"] = th.where(outputs["valid"].unsqueeze(1), following, raw[STATE_KEY])
         if not self.actions.is_nested:
-            outputs["action"] = outputs["action"].reshape(-1, *self.actions.leaves[0].shape)
+            (leaf,) = self.actions.leaves
+            outputs["action"] = (outputs["action"].long() if leaf.is_whole else outputs["action"]).reshape(
+                -1, *leaf.shape
+            )
         elif self.actions.n_branches == 1:
             outputs["action"] = outputs["action"].reshape(-1)
         unit = reward_unit(self.contract.statistics)
@@ -88,8 +91,8 @@ class ActingGraph(nn.Module):
     def _in_bounds(self, parameters: th.Tensor, seen: Tensors, mask: th.Tensor | None) -> th.Tensor:
         low, high = self.actions.low, self.actions.high
         if self.contract.view.squashes_actions:
-            parameters = parameters * _constant((high - low) / 2) + _constant((high + low) / 2)
-        if self.contract.view.constraints(self.policy):
+            parameters = parameters * _constant(self.actions.half_span) + _constant((high + low) / 2)
+        if self.contract.view.constraints(self.policy) or self.actions.is_whole.any():
             observations = self.policy.constraints.masked(seen if mask is None else {**seen, MASK_KEY: mask})
             parameters = self.policy.constraints.in_units(observations, parameters)
         # The bounds of a float64 Box are rounded inwards, so that the space contains every action.

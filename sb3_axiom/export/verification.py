@@ -99,6 +99,11 @@ def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: f
         raise _disagreement(f"fails on a batch of {len(expected)} ({' '.join(str(error).split()):.200})") from error
     if got.shape != expected.shape:
         raise _disagreement(f"gives {len(got)} action(s) for a batch of {len(expected)}")
+    if codec.is_whole.any():  # Half way between two whole numbers, either will do.
+        tie_gaps = np.abs(codec.unscaled(found["parameters"].numpy()) % 1 - 0.5)
+        is_tie = codec.is_whole & (tie_gaps < 2 * TOLERANCE * codec.half_span)
+        is_tie &= np.abs(got - expected)[:, codec.n_branches :] * codec.half_span < 1.5
+        np.copyto(got[:, codec.n_branches :], expected[:, codec.n_branches :], where=is_tie)
     if not (gap := _largest_gap(graph, got, expected)) <= largest_gap:
         raise _disagreement(f"differs from predict by {gap:.2g} of an action's range")
     if graph.contract.state_size:

@@ -85,6 +85,9 @@ class Constraints(nn.Module):
     branches: Branches = submodule()
     low: th.Tensor
     half_span: th.Tensor
+    is_whole: th.Tensor
+    #: How far float32's rounding may have taken a whole number from its value.
+    slack: th.Tensor
 
     def __init__(self, actions: ActionCodec) -> None:
         super().__init__()
@@ -93,8 +96,11 @@ class Constraints(nn.Module):
         self.specs: dict[str, Any] = {}
         self.members: dict[str, ActionConstraint] = {}
         self.branches = Branches(actions.branches if actions.n_branches else [1])
-        for name, values in (("low", actions.low), ("half_span", (actions.high - actions.low) / 2)):
+        slack = np.minimum(2.0**-19 * np.maximum(np.abs(actions.low), np.abs(actions.high)), 0.25)
+        for name, values in (("low", actions.origin), ("half_span", actions.half_span), ("slack", slack)):
             self.register_buffer(name, th.tensor(values, dtype=th.float32), persistent=False)
+        self.register_buffer("is_whole", th.tensor(actions.is_whole), persistent=False)
+        self.rounds = bool(actions.is_whole.any())
         self._sort()
 
     def replace(self, specs: Mapping[str, Any], policy: Any) -> None:
@@ -178,8 +184,14 @@ class Constraints(nn.Module):
 
     def in_units(self, observations: Tensors, values: th.Tensor) -> th.Tensor:
         """As ``project``, in the env's units. It comes last too, since the way back from [-1, 1] rounds."""
+        if self.rounds:
+            values = th.where(self.is_whole, (values + 0.5).floor(), values)
         for constraint in self.projecting:
-            values = _checked(constraint.project(observations, values), constraint, "project", None, len(self.low))
+            moved = _checked(constraint.project(observations, values), constraint, "project", None, len(self.low))
+            if self.rounds:  # Onwards, as the nearest whole number may lie on the side that is not allowed.
+                whole = th.where(moved < values, (moved + self.slack).floor(), (moved - self.slack).ceil())
+                moved = th.where(self.is_whole, whole, moved)
+            values = moved
         return values
 
     def is_feasible(self, observations: Tensors) -> list[th.Tensor]:

@@ -84,12 +84,12 @@ def _act(policy: Any, observations: Arrays, codec: ObservationCodec, action_code
 
 
 def _encoded(actions: list[Any], codec: ActionCodec) -> np.ndarray:
-    rows = np.empty((len(actions), codec.width), np.float32)
+    by_leaf = {}
     for leaf in codec.leaves:
         try:
             parts = [np.zeros(leaf.size) if (x := leaf.pick(action)) is None else x for action in actions]
-            values = np.array([np.ravel(x) for x in parts], float).reshape(len(rows), leaf.size) - leaf.low.ravel()
-            is_valid = np.isfinite(values).all() and (leaf.kind == "box" or (values == values.round()).all())
+            values = np.array([np.ravel(x) for x in parts], float).reshape(len(actions), leaf.size)
+            is_valid = np.isfinite(values).all() and (leaf.dtype.kind == "f" or (values == values.round()).all())
         except (LookupError, TypeError, ValueError):
             is_valid = False
         if not is_valid:
@@ -97,11 +97,8 @@ def _encoded(actions: list[Any], codec: ActionCodec) -> np.ndarray:
                 f"the policy gives actions such as {actions[0]!r:.80}, and not all of them fit the log's action space, "
                 f"{build(codec.description)}; give finite numbers in that form, and a label as its number"
             )
-        span = (leaf.high - leaf.low).ravel()
-        rows[:, codec.columns[leaf.name]] = (
-            2 * values / np.where(span > 0, span, 1) - 1 if leaf.kind == "box" else values
-        )
-    return rows
+        by_leaf[leaf.name] = values
+    return codec.encode(by_leaf, clips=False)
 
 
 def _check_legal(actions: np.ndarray, mask: np.ndarray, logged: Dataset) -> None:
@@ -116,6 +113,4 @@ def _check_legal(actions: np.ndarray, mask: np.ndarray, logged: Dataset) -> None
 
 def in_own_units(rows: np.ndarray, codec: ActionCodec) -> Arrays:
     """Encoded actions as an array for each leaf."""
-    parameters = codec.unscaled(rows[:, codec.n_branches :])
-    values = np.concatenate([rows[:, : codec.n_branches] + codec.starts, parameters], axis=1)
-    return {x.name: values[:, codec.columns[x.name]].astype(x.dtype).reshape(len(rows), *x.shape) for x in codec.leaves}
+    return codec.by_leaf(rows[:, : codec.n_branches] + codec.starts, codec.unscaled(rows[:, codec.n_branches :]))

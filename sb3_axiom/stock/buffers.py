@@ -48,6 +48,8 @@ class StockReplay:
         self, buffer: ReplayBuffer, observations: ObservationCodec, actions: ActionCodec, gamma: float
     ) -> None:
         self.buffer, self.observation_codec, self.action_codec, self.gamma = buffer, observations, actions, gamma
+        if actions.is_whole.any():  # SB3 would store the actions, which are scaled to [-1, 1], in the space's integers.
+            buffer.actions = buffer.actions.astype(np.float32, copy=False)
 
     @staticmethod
     def options(cls: type[ReplayBuffer], actions: ActionCodec, env: VecEnv | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a model that SB3 or sb3-contrib saved has for one of our classes."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -73,6 +74,12 @@ def from_stock(cls: Any, path: Any, env: Any, custom_objects: dict[str, Any], ov
     else:
         model = cls(file.policy_class, env, **arguments)
         file.check_spaces(model.policy)
+    if model.policy.action_codec.is_whole.any():
+        warnings.warn(
+            f"SB3 gave the env fractions, though {model.action_space} holds whole numbers; this model gives whole "
+            "numbers, each less than 1 from SB3's action",
+            stacklevel=3,
+        )
     file.fill(model.policy, model._phases(), keeps_temperature="ent_coef" not in custom_objects | overrides)
     progress = model._axiom.progress
     model.num_timesteps = progress.lifetime_steps = data["num_timesteps"]

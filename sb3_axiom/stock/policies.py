@@ -33,6 +33,12 @@ def outputs(policy: Any, observations: Any, actions: ActionCodec) -> dict[str, t
     return {"logits": logits}
 
 
+def with_fractions(actions: Description) -> Description:
+    """An action space as SB3's own policies treat it: they do not round to a Box's whole numbers."""
+    is_whole = actions["type"] == "Box" and np.dtype(actions["dtype"]).kind != "f"
+    return {**actions, "dtype": "float32"} if is_whole else actions
+
+
 def from_zero(space: Description) -> Description:
     """A space as SB3's own policies treat it."""
     if space["type"] == "Dict":

@@ -278,7 +278,7 @@ class StockView(ModelView):
     @cached_property
     def codecs(self) -> tuple[ObservationCodec, ActionCodec]:
         observations, actions = (stock_policies.from_zero(codec.description) for codec in super().codecs)
-        return ObservationCodec(observations), ActionCodec(actions)
+        return ObservationCodec(observations), ActionCodec(stock_policies.with_fractions(actions))
 
     @property
     def is_masked(self) -> bool:

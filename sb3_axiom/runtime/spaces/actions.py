@@ -1,4 +1,7 @@
-"""Actions as one float32 row: a zero-based index for each discrete branch, then each parameter in [-1, 1]."""
+"""Actions as one float32 row: a zero-based index for each discrete branch, then each parameter in [-1, 1].
+
+For a Box of whole numbers that range reaches half a step beyond each bound, so that every number has an equal part of it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -37,10 +40,12 @@ class ActionCodec:
         for leaf in boxes:
             _check_box(leaf)
         self._has_starts = self.starts.any()
+        #: For each parameter: whether it is a whole number, the value that -1 stands for, and the distance from that to 0.
+        self.is_whole = _join([np.full(leaf.shape, leaf.is_whole) for leaf in boxes], bool)
+        self.origin, self.half_span = self.low - self.is_whole / 2, (self.high - self.low + self.is_whole) / 2
         # NumPy is twice as quick where it need neither broadcast nor cast, as for one env's action.
-        self._low_row, self._high_row = self.low[None], self.high[None]
-        self._half_span_row = 0.5 * (self._high_row - self._low_row)
-        self._ones_row = np.ones_like(self._low_row, np.float32)
+        self._origin_row, self._half_span_row, self._high_row = self.origin[None], self.half_span[None], self.high[None]
+        self._ones_row = np.ones_like(self._high_row, np.float32)
 
         #: Each leaf's columns in an encoded row.
         self.columns: dict[str, slice] = {}
@@ -65,14 +70,18 @@ class ActionCodec:
             )
         return np.repeat(np.eye(self.n_actions, dtype=np.float32), [leaf.size for leaf in boxes], axis=1)
 
-    def encode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Rows from each leaf's batch of values in the environment's units, unchecked."""
+    def encode(self, parts: Mapping[str, np.ndarray], clips: bool = True) -> np.ndarray:
+        """Rows from each leaf's batch of values in the environment's units, unchecked.
+
+        :param clips: Move a parameter that is out of bounds to the end of its range.
+        """
         rows = np.empty((len(parts[self.leaves[0].name]), self.width), np.float32)
         for leaf in self.leaves:
             values = np.reshape(parts[leaf.name], (len(rows), leaf.size)) - leaf.low.ravel()
             if leaf.kind == "box":
-                span = (leaf.high - leaf.low).ravel()
-                values = np.clip(2 * values / np.where(span > 0, span, 1) - 1, -1, 1)
+                span = (leaf.high - leaf.low).ravel() + leaf.is_whole
+                values = (2 * values + leaf.is_whole) / np.where(span > 0, span, 1) - 1
+                values = np.clip(values, -1, 1) if clips else values
             rows[:, self.columns[leaf.name]] = values
         return rows
 
@@ -90,23 +99,27 @@ class ActionCodec:
         return choices.astype(np.int64) + self.starts if self._has_starts else choices
 
     def unscaled(self, scaled: np.ndarray) -> np.ndarray:
-        """``[rows, parameters]`` from [-1, 1] to the environment's units, unclipped."""
-        return self._low_row + (scaled + self._ones_row).astype(np.float64) * self._half_span_row
+        """``[rows, parameters]`` from [-1, 1] to the environment's units, neither clipped nor rounded."""
+        return self._origin_row + (scaled + self._ones_row).astype(np.float64) * self._half_span_row
 
     def _in_units(self, scaled: np.ndarray) -> np.ndarray:
         return np.minimum(self.unscaled(scaled), self._high_row)
 
-    def native(self, choices: np.ndarray, parameters: np.ndarray) -> Any:
-        """As ``decode``, from ``[rows, branches]`` and ``[rows, parameters]`` in the environment's units."""
+    def by_leaf(self, choices: np.ndarray, parameters: np.ndarray) -> dict[str, np.ndarray]:
+        """Each leaf's batch, from ``[rows, branches]`` and ``[rows, parameters]`` in the environment's units."""
         values = np.concatenate([choices, parameters], axis=1)
-        parts = [_shaped(leaf, values[:, self.columns[leaf.name]]) for leaf in self.leaves]
+        return {leaf.name: _shaped(leaf, values[:, self.columns[leaf.name]]) for leaf in self.leaves}
+
+    def native(self, choices: np.ndarray, parameters: np.ndarray) -> Any:
+        """As ``decode``, from the arguments of ``by_leaf``."""
+        parts = list(self.by_leaf(choices, parameters).values())
         if not self.is_nested:
             return parts[0]
         # A Discrete part is a Python integer, which every environment can index and hash with.
         columns = [
             p.tolist() if x.kind == "discrete" and not x.shape else p for x, p in zip(self.leaves, parts, strict=True)
         ]
-        return list(assemble(self.description, iter(columns), len(values)))
+        return list(assemble(self.description, iter(columns), len(choices)))
 
     def single(self, actions: Any) -> Any:
         """The one action of a batch of one, in the form that SB3's ``predict`` gives it."""
@@ -126,12 +139,13 @@ def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:
 
 
 def _shaped(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    if leaf.is_whole:
+        values = np.floor(values.astype(np.float64) + 0.5).clip(leaf.low.ravel(), leaf.high.ravel())
     return values.astype(leaf.dtype).reshape((len(values), *leaf.shape))
 
 
 def _check_box(leaf: Leaf) -> None:
     name = f"the action space's Box {leaf.name!r}" if leaf.path else "the action space's Box"
-    if not (np.abs([leaf.low, leaf.high]) < np.finfo(np.float32).max).all():
+    # A type's largest number stands for no bound, and beyond 2**53 a float lacks some whole numbers.
+    if not (np.abs([leaf.low, leaf.high]) < (2**53 if leaf.is_whole else np.finfo(np.float32).max)).all():
         raise ValueError(f"{name} is unbounded; give it finite low and high, since actions are scaled to them")
-    if leaf.dtype.kind != "f":
-        raise ValueError(f"{name} holds {leaf.dtype}; use a float Box, or MultiDiscrete for whole numbers")

@@ -39,6 +39,11 @@ class Leaf:
         is_bytes = self.kind == "box" and len(self.shape) == 3 and self.dtype == np.uint8
         return bool(is_bytes and (self.low == 0).all() and (self.high == 255).all())
 
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether it is a Box of whole numbers."""
+        return self.kind == "box" and self.dtype.kind != "f"
+
     def typed_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """``low`` and ``high`` in the leaf's own type, in which an integer's widest values stand for no bound."""
         if self.dtype.kind not in "iu":
@@ -69,9 +74,9 @@ class Leaf:
     def first_fault(self, values: np.ndarray, *, bounded: bool = False) -> tuple[int, str] | None:
         """The first row of a batch that holds a value this leaf cannot, and what is wrong with it.
 
-        :param bounded: Hold a Box to its bounds. Observations are not held to them: environments often overstep.
+        :param bounded: Hold a Box to its bounds, and to whole numbers if it has those. Observations often overstep.
         """
-        exact = self.kind != "box" or self.is_image
+        exact = self.kind != "box" or self.is_image or (bounded and self.is_whole)
         tests = []
         if values.dtype.kind == "f":
             tests.append((~(np.abs(values) <= np.finfo(np.float32).max), "is not a finite float32"))
