@@ -24,7 +24,7 @@ FOR_COMPONENTS = {
 }
 #: What ``from_logs`` fills in. A longer window would follow the log's later actions, and so give the log's own values.
 FOR_LOGS = {"n_steps": 1, "per": False, "support": 0.1, "noisy": False}
-#: At the usual rate, a deep convolution's ReLUs die on the pixels that all pictures share, before it sees those that differ.
+#: At the usual rate, a convolution over a large picture loses most of its ReLUs before it has found a small object.
 USUAL_RATE, CONVOLUTION_RATE = 1e-3, FallingRate(2.5e-4)
 _EXPLORATION = {"exploration_fraction", "exploration_initial_eps", "exploration_final_eps"}
 
@@ -69,7 +69,7 @@ def follow_network(model: Any) -> None:
     """Take the defaults that depend on the layers of a policy that has just been built, and so on the observation space."""
     rate, policy = model.learning_rate, model.policy
     is_left_to_us = rate is model.defaults()["learning_rate"] and "learning_rate" not in model._axiom.named
-    if is_left_to_us and rate == USUAL_RATE and not policy.plain and policy.has_deep_convolution:
+    if is_left_to_us and rate == USUAL_RATE and not policy.plain and policy.has_large_convolution:
         model.learning_rate = CONVOLUTION_RATE
         model._setup_lr_schedule()
         for value in (x for module in policy.modules() for x in vars(module).values()):

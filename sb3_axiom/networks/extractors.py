@@ -23,6 +23,16 @@ def is_small_grid(shape: tuple[int, ...]) -> bool:
     return height * width <= SMALL_GRID_CELLS
 
 
+def is_large_grid(shape: tuple[int, ...]) -> bool:
+    """Whether two of its axes are long enough for the Nature CNN."""
+    return sum(side >= NATURE_MIN_SIDE for side in shape) >= 2
+
+
+def _covering_padding(side: int) -> int:
+    """The least with which the Nature CNN reads a whole side. It reads 36 cells and then 8 at a time, and drops the rest."""
+    return next(padding for padding in range(8) if (side + 2 * padding - NATURE_MIN_SIDE) % 8 <= padding)
+
+
 class FlatExtractor(BaseFeaturesExtractor):
     """Every part of the observation, flattened and joined."""
 
@@ -43,9 +53,10 @@ class GridExtractor(BaseFeaturesExtractor):
     stride of 2 for as long as it is not small.
 
     :param features_dim: 512 after the Nature CNN and 128 otherwise, by default.
+    :param pads: Pad a large grid where the Nature CNN would not see its last rows or columns, of which it drops up to 7.
     """
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int | None = None) -> None:
+    def __init__(self, observation_space: spaces.Space, features_dim: int | None = None, pads: bool = False) -> None:
         shape = observation_space.shape or ()
         if not isinstance(observation_space, spaces.Box | spaces.MultiBinary) or len(shape) not in (2, 3):
             raise ValueError(
@@ -55,11 +66,14 @@ class GridExtractor(BaseFeaturesExtractor):
         # An image already has its channels first.
         transposes = len(shape) == 3 and not is_image_space(observation_space) and channels_last(shape)
         grid = (shape[2], *shape[:2]) if transposes else (1, *shape)[-3:]
-        is_large = min(grid[1:]) >= NATURE_MIN_SIDE
+        is_large = is_large_grid(grid[1:])
         super().__init__(observation_space, features_dim or (512 if is_large else 128))
-        self.transposes, self.grid = transposes, grid
+        self.transposes, self.grid, self.is_padded = transposes, grid, False
         if is_large:
-            nature = NatureCNN(spaces.Box(0, 1, grid), self.features_dim, normalized_image=True)
+            top, left = (_covering_padding(side) * pads for side in grid[1:])
+            padded = spaces.Box(0, 1, (grid[0], grid[1] + 2 * top, grid[2] + 2 * left))
+            nature = NatureCNN(padded, self.features_dim, normalized_image=True)
+            nature.cnn[0].padding, self.is_padded = (top, left), bool(top or left)
             self.cnn, self.linear = nature.cnn, nature.linear
             return
         channels, height, width = grid
@@ -87,12 +101,19 @@ class MultiInputExtractor(BaseFeaturesExtractor):
 
     :param cnn_output_dim: The number of features from each such image.
     :param normalized_image: As in SB3: take any Box with three axes for an image.
+    :param pads: As in ``GridExtractor``.
     """
 
-    def __init__(self, observation_space: spaces.Space, cnn_output_dim: int = 256, normalized_image: bool = False):
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        cnn_output_dim: int = 256,
+        normalized_image: bool = False,
+        pads: bool = False,
+    ) -> None:
         parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
         extractors = [
-            GridExtractor(part, cnn_output_dim)
+            GridExtractor(part, cnn_output_dim, pads)
             if is_image_space(part, normalized_image=normalized_image) and not is_small_grid(part.shape or ())
             else FlatExtractor(part)
             for part in parts

@@ -47,6 +47,12 @@ class Outliers(nn.Module):
     def held(self) -> np.ndarray:
         return self.waiting[: int(self.n_waiting[0])].cpu().numpy()
 
+    def extents(self, centre: np.ndarray) -> np.ndarray:
+        """``[1 + FEW, size]``: the reach, and how far from ``centre`` each waiting value is that is a whole number."""
+        reach, waiting, n_waiting, _ = (buffer.cpu().numpy() for buffer in self.buffers())
+        counts = (np.arange(FEW)[:, None] < n_waiting) & (waiting == np.round(waiting))
+        return np.vstack([reach, np.abs(waiting - centre) * counts])
+
     def sift(self, values: np.ndarray, centre: np.ndarray, std: np.ndarray, total: int) -> np.ndarray:
         """The deviations from ``centre`` of the waiting values and of a ``[rows, size]`` batch; 0 for any set aside.
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -18,6 +19,8 @@ Tensors = dict[str, th.Tensor]
 
 #: Standardised inputs are clipped here, as VecNormalize does by default.
 CLIP = 10.0
+#: The ids in a grid lie below the first. Beside a value that is larger, only those below the second are taken for ids.
+MANY_IDS, FEW_IDS = 64, 16
 #: In a policy's state dict, which has them once for each network: a leaf's number, and the name of one of its statistics.
 LEAF_KEY = re.compile(r"(?:^|\.)preprocessor\.leaves\.(\d+)\.(.+)")
 
@@ -83,16 +86,71 @@ class Affine(nn.Module):
         return values * self.scale if self._scales else values
 
 
-class Standardized(Affine):
-    """A Box leaf with the mean and the standard deviation of what has been seen so far, bar outliers, taken out."""
+class ImageOrIds(Affine):
+    """Bytes for a convolution, which needs the same scale at every cell. Only their values tell pixels from ids.
 
-    std: th.Tensor
+    A channel of pixels is divided by 255. One of ids has its mean taken out, and keeps its steps of 1 as far as they fit.
+    """
+
+    #: For each channel: its largest value so far, and the largest below 255, which among ids marks a wall or the unknown.
+    largest: th.Tensor
+    largest_id: th.Tensor
+    mean: th.Tensor
     count: th.Tensor
     #: Factors on the standardised entries, for an observation stage that asks for some.
     gains: th.Tensor | None
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
+        for name in ("shift", "scale", "largest", "largest_id", "mean"):
+            self.register_buffer(name, th.full((self.shape[0], 1, 1), 1 / 255 if name == "scale" else 0.0))
+        self.register_buffer("count", th.zeros(()))
+
+    def forward(self, values: th.Tensor) -> th.Tensor:
+        return ((self._floats(values) - self.shift) * self.scale).clamp(-CLIP, CLIP)
+
+    @property
+    def is_ids(self) -> th.Tensor:
+        """For each channel."""
+        return (self.largest_id > 0) & ((self.largest_id < FEW_IDS) | (self.largest.max() < MANY_IDS))
+
+    def measure(self, values: np.ndarray) -> None:
+        """Merge a batch into the statistics, in place."""
+        if (self.largest_id >= MANY_IDS).all():  # A picture it will stay.
+            return
+        values = self.arranged(values)
+        ids = np.where(values < 255, values, 0)
+        largest, largest_id, mean = (
+            self.mean.new_tensor(x).view_as(self.mean)
+            for x in (values.max(axis=(0, 2, 3)), ids.max(axis=(0, 2, 3)), ids.mean(axis=(0, 2, 3)))
+        )
+        self.largest.clamp_(min=largest)
+        self.largest_id.clamp_(min=largest_id)
+        self.count += len(values)
+        self.mean.lerp_(mean, len(values) / self.count)
+        self.shift.copy_(self.mean * self.is_ids)
+        self.scale.copy_(th.where(self.is_ids, (CLIP / (self.largest_id + 1)).clamp(max=1), 1 / 255))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Weights that come without these, as SB3's do, were trained on bytes that were divided by 255.
+        of_picture = {"scale": 1 / 255, "largest": 255, "largest_id": 254}
+        for name, buffer in self.named_buffers():
+            state_dict.setdefault(prefix + name, th.full_like(buffer, of_picture.get(name, 0)))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Standardized(Affine):
+    """A Box leaf with the mean and the standard deviation of what has been seen so far, bar outliers, taken out.
+
+    :param keeps_ids: In a grid, or among integers, magnify no entry so far that its rare ids would all be clipped alike.
+    """
+
+    std: th.Tensor
+    count: th.Tensor
+
+    def __init__(self, leaf: Leaf, keeps_ids: bool = False) -> None:
+        super().__init__(leaf)
+        self.keeps_ids = keeps_ids and (len(leaf.shape) > 1 or leaf.dtype.kind in "iu")
         self.register_buffer("shift", th.zeros(self.shape))
         self.register_buffer("scale", th.ones(self.shape))
         self.register_buffer("std", th.zeros(self.shape))
@@ -127,8 +185,11 @@ class Standardized(Affine):
         mean, std = mean + move, np.sqrt(np.maximum(squares / n_after - move**2, 0))
         # An input that has not varied beyond float32's rounding is only shifted.
         step = np.spacing(np.abs(mean).astype(np.float32))
-        scale = 1 / np.where(std > 2 * step + 1e-30, std, 1)
-        for buffer, value in ((self.shift, mean), (self.std, std), (self.scale, scale)):
+        unit = np.where(std > 2 * step + 1e-30, std, 1)
+        if self.keeps_ids:
+            extents = self.outliers.extents(mean)
+            unit = np.maximum(unit, extents.max(axis=0, where=extents < MANY_IDS, initial=0) / CLIP)
+        for buffer, value in ((self.shift, mean), (self.std, std), (self.scale, 1 / unit)):
             buffer.copy_(th.from_numpy(value).view(self.shape))
         self.count.fill_(total)
         if not np.can_cast(given.dtype, np.float32):
@@ -153,10 +214,18 @@ class Preprocessor(nn.Module):
 
     :param scalar_keys: Discrete leaves that enter as ``(value - start) / (n - 1)`` and not one-hot.
     :param standardized: The Box leaves to standardise.
+    :param grids: The images that may hold ids, and go to a convolution.
+    :param keeps_ids: See ``Standardized``.
     """
 
     def __init__(
-        self, codec: ObservationCodec, scalar_keys: Sequence[str], normalize_images: bool, standardized: Collection[str]
+        self,
+        codec: ObservationCodec,
+        scalar_keys: Sequence[str],
+        normalize_images: bool,
+        standardized: Collection[str],
+        grids: Collection[str] = (),
+        keeps_ids: bool = False,
     ) -> None:
         super().__init__()
         discrete = [leaf.name for leaf in codec.inputs if leaf.kind == "discrete"]
@@ -170,12 +239,13 @@ class Preprocessor(nn.Module):
         for leaf in (leaf for leaf in codec.inputs if leaf.size):
             if leaf.kind == "discrete" and leaf.name not in scalar_keys:
                 self.parts[leaf.name] = OneHot(leaf)
+            elif leaf.name in standardized:
+                self.parts[leaf.name] = Standardized(leaf, keeps_ids)
             else:
-                self.parts[leaf.name] = (
-                    Standardized(leaf) if leaf.name in standardized else Affine(leaf, normalize_images)
-                )
+                self.parts[leaf.name] = ImageOrIds(leaf) if leaf.name in grids else Affine(leaf, normalize_images)
         self.leaves = nn.ModuleList(self.parts.values())  # A ModuleDict would refuse names such as "type" or "a.b".
         self.standardized = {name: part for name, part in self.parts.items() if isinstance(part, Standardized)}
+        self.grids = {name: part for name, part in self.parts.items() if isinstance(part, ImageOrIds)}
 
     @property
     def space(self) -> spaces.Space:
@@ -191,8 +261,13 @@ class Preprocessor(nn.Module):
         return next(iter(encoded.values())) if self.is_plain else encoded
 
     def measure(self, observations: Arrays) -> None:
-        for name, part in self.standardized.items():
+        for name, part in (self.standardized | self.grids).items():
             part.measure(observations[name])
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether what it has measured changes an input."""
+        return bool(self.standardized) or any(part.is_ids.any() for part in self.grids.values())
 
     def load_statistics(self, state: Tensors) -> tuple[list[str], list[str]]:
         """Load its entries of a policy's state dict. Gives the missing keys, and the unexpected.

@@ -24,6 +24,7 @@ from sb3_axiom.networks.extractors import (
     FlatExtractor,
     GridExtractor,
     MultiInputExtractor,
+    is_large_grid,
     is_small_grid,
 )
 from sb3_axiom.networks.layers import Dropout, LayerStyle, submodule, training_pass
@@ -125,8 +126,7 @@ class AxiomPolicy(Predictor):
 
         self.observation_codec = ObservationCodec(describe(observation_space))
         self.action_codec = ActionCodec(describe(action_space, "action"))
-        standardized = [leaf.name for leaf in self.observation_codec.inputs if self._standardizes(leaf)]
-        self.preprocessor = Preprocessor(self.observation_codec, self.scalar_keys, normalize_images, standardized)
+        self.preprocessor = self._make_preprocessor()
         self.reward_scale = RewardScale()
         self.register_buffer("_anchor", th.zeros(0), persistent=False)
         self.constraints = Constraints(self.action_codec)
@@ -179,6 +179,18 @@ class AxiomPolicy(Predictor):
     def check_net_arch(cls, net_arch: Any) -> None:
         checks.check_widths("net_arch", net_arch)
 
+    @property
+    def _adapts_to_grids(self) -> bool:
+        """An extractor of the user's, or of SB3's, gets what SB3 would give it."""
+        return not self.plain and self.features_extractor_class in (GridExtractor, MultiInputExtractor)
+
+    def _make_preprocessor(self) -> Preprocessor:
+        codec, divides = self.observation_codec, self.normalize_images
+        standardized = {leaf.name for leaf in codec.inputs if self._standardizes(leaf)}
+        measures_images = self.normalize_obs and divides and self._adapts_to_grids
+        grids = {leaf.name for leaf in codec.inputs if leaf.is_image and measures_images}
+        return Preprocessor(codec, self.scalar_keys, divides, standardized, grids, keeps_ids=not self.plain)
+
     def _standardizes(self, leaf: Leaf) -> bool:
         if not self.normalize_obs or leaf.kind != "box" or leaf.dtype == bool:
             return False
@@ -196,13 +208,14 @@ class AxiomPolicy(Predictor):
         return self.features_extractor_class in CNNS
 
     @property
-    def has_deep_convolution(self) -> bool:
-        """Whether a features extractor has as many convolutions as the Nature CNN."""
-        extractors = (x for x in self.modules() if isinstance(x, BaseFeaturesExtractor))
-        return any(sum(isinstance(x, nn.Conv2d) for x in each.modules()) >= 3 for each in extractors)
+    def has_large_convolution(self) -> bool:
+        """Whether it has a convolution, and an input as large as those of the Nature CNN."""
+        is_large = any(is_large_grid(leaf.shape) for leaf in self.observation_codec.inputs)
+        return is_large and any(isinstance(module, nn.Conv2d) for module in self.modules())
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        extractor = self.features_extractor_class(self.preprocessor.space, **self.features_extractor_kwargs)
+        options = ({"pads": True} if self._adapts_to_grids else {}) | self.features_extractor_kwargs
+        extractor = self.features_extractor_class(self.preprocessor.space, **options)
         if any(isinstance(x, nn.modules.lazy.LazyModuleMixin) for x in extractor.modules()):
             leaves = self.observation_codec.inputs
             example = {x.name: th.tensor(np.clip(0, x.low, x.high)[None]) for x in leaves}
@@ -394,7 +407,7 @@ class AxiomPolicy(Predictor):
                 raise ValueError("the vector is from a policy with another normalize_obs, so the weights would not fit")
             self.preprocessor.load_state_dict(scaling[0])
             self.reward_scale.set_extra_state(scaling[1])
-        elif self.preprocessor.standardized and not self._gave_vector:
+        elif self.preprocessor.has_statistics and not self._gave_vector:
             warnings.warn(
                 "this policy keeps its own statistics for normalize_obs, which a plain array does not hold; to copy another "
                 "policy, use load_state_dict(other.state_dict()), or give the very array of its parameters_to_vector()",

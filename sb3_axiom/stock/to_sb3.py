@@ -12,6 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom.checks import keyword_defaults
 from sb3_axiom.learner.offline import absent_env
 from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.networks.extractors import GridExtractor
+from sb3_axiom.networks.preprocessing import LEAF_KEY
 from sb3_axiom.policies.sac import SDE_KEYS
 from sb3_axiom.spaces import MASK_KEY
 from sb3_axiom.stock.from_sb3 import COUNTERPARTS, COUNTERS, networks_of, optimizer_name
@@ -35,8 +37,12 @@ def _obstacle(model: Any) -> str | None:
             return f"{name}={getattr(model, name)!r}"
     if policy.head_arch:
         return f"head_arch={policy.head_arch}"
-    if policy.preprocessor.standardized:
+    if policy.preprocessor.has_statistics:
         return "normalize_obs=True"
+    if policy.action_codec.is_whole.any():
+        return f"actions that are rounded to the whole numbers of {model.action_space}"
+    if any(isinstance(x, GridExtractor) and x.is_padded for x in policy.modules()):
+        return "a padded convolution, which policy_kwargs=dict(plain=True) leaves out"
     if policy.observation_codec.mask is not None:
         return f"an {MASK_KEY}"
     is_stock = isinstance(model.action_space, spaces.Discrete | spaces.Box) and not policy.action_codec.starts.any()
@@ -90,7 +96,8 @@ def to_stock(model: Any) -> Any:
     try:
         policy.rescale_values(1 / factor)
         for phase, network, name in networks_of(family, model._phases()):
-            theirs, ours = stock.policy.get_submodule(name), list(network.state_dict().values())
+            theirs = stock.policy.get_submodule(name)
+            ours = [x for key, x in network.state_dict().items() if not LEAF_KEY.search(key)]
             if [x.shape for x in ours] != [x.shape for x in theirs.state_dict().values()]:
                 raise ValueError(
                     f"SB3 has no model with this features extractor, {policy.features_extractor_class.__name__} on "

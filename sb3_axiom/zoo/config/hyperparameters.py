@@ -9,6 +9,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_axiom.algorithms.defaults import USUAL_RATE
 from sb3_axiom.checks import (
     check_flag,
     check_integer,
@@ -18,9 +19,10 @@ from sb3_axiom.checks import (
     keyword_defaults,
     suggestion,
 )
+from sb3_axiom.learner.summary import plain
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
-from sb3_axiom.stock.views import view_of
+from sb3_axiom.stock.views import is_axiom, view_of
 from sb3_axiom.zoo.config.blocks import CLASS_LISTS, ZOO_KEYS, Config, as_number
 from sb3_axiom.zoo.config.names import import_name, import_names
 
@@ -59,6 +61,12 @@ def resolve(cls: Any, config: Config, sb3_defaults: bool = False) -> Config:
     values = {key: found[key] for key in values}
     if values.get("policy_kwargs"):
         config = {**config, "policy_kwargs": values["policy_kwargs"] | (config.get("policy_kwargs") or {})}
+    if (
+        is_axiom(cls)
+        and (usual := defaults(cls)["learning_rate"]) == USUAL_RATE
+        and values["learning_rate"] == plain(usual)
+    ):
+        values["learning_rate"] = "auto"  # It depends on the env, which has not been built yet.
     if "noise_type" in config:
         del values["action_noise"]
     return typed(cls, {**values, **config})
@@ -105,7 +113,7 @@ def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[
     """The constructor's keyword arguments. Action noise has the space's shape, or one entry where there is none yet."""
     kwargs = {}
     for key, value in config.items():
-        if key not in ZOO_KEYS:
+        if key not in ZOO_KEYS and (key, value) != ("learning_rate", "auto"):
             try:
                 kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key, key == "demos")
             except ValueError as error:
