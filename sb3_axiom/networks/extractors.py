@@ -73,7 +73,7 @@ class GridExtractor(BaseFeaturesExtractor):
             top, left = (_covering_padding(side) * pads for side in grid[1:])
             padded = spaces.Box(0, 1, (grid[0], grid[1] + 2 * top, grid[2] + 2 * left))
             nature = NatureCNN(padded, self.features_dim, normalized_image=True)
-            nature.cnn[0].padding, self.is_padded = (top, left), bool(top or left)
+            nature.cnn[0].padding, self.is_padded = (top, left), bool(top or left)  # type: ignore[assignment]
             self.cnn, self.linear = nature.cnn, nature.linear
             return
         channels, height, width = grid

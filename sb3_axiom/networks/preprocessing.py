@@ -147,6 +147,8 @@ class Standardized(Affine):
 
     std: th.Tensor
     count: th.Tensor
+    #: Factors on the standardised entries, for an observation stage that asks for some.
+    gains: th.Tensor | None
 
     def __init__(self, leaf: Leaf, keeps_ids: bool = False) -> None:
         super().__init__(leaf)

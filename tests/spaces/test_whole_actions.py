@@ -19,6 +19,7 @@ from sb3_axiom import (
     record_demos,
     save_safetensors,
 )
+from sb3_axiom.offline import acting
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
@@ -96,6 +97,13 @@ def test_a_log_keeps_its_numbers_and_may_have_no_fraction():
     assert model_of(actions).replay_buffer.to_transitions().actions.tolist() == actions
     with pytest.raises(ValueError, match=r"2\.5.* is not a whole number"):
         model_of([[2.5, 2, 5], [4, -3, 5]])
+
+
+def test_a_rule_that_is_judged_on_a_log_is_encoded_as_the_log_is():
+    codec, actions = ActionCodec(describe(ORDERS, "action")), [[1, 2, 5], [4, -3, 5]]
+    rows = acting._encoded(actions, codec)
+    np.testing.assert_allclose(rows, [[-3 / 4, 5 / 6, 0], [3 / 4, -5 / 6, 0]], rtol=1e-6)
+    assert acting.in_own_units(rows, codec)["action"].tolist() == actions
 
 
 class Between(ActionConstraint):
