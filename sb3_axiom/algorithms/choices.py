@@ -53,4 +53,5 @@ def with_margin(model: Any, loss: Loss, batch: Batch, scores: th.Tensor) -> Loss
         handicapped = scores.detach() - model.margin * branches.one_hot(batch.choices)
         rivals = constraints.choose(batch.observations, handicapped, binding_only=True)
     margin = batch.mean_over_demos(losses.margin_loss(legal, batch.choices, model.margin, rivals))
-    return Loss(loss.total + model.margin_weight * margin, {**loss.metrics, "margin_loss": margin}, loss.td_errors)
+    weight = model.margin_weight * model._axiom.imitation.weight
+    return Loss(loss.total + weight * margin, {**loss.metrics, "margin_loss": margin}, loss.td_errors)

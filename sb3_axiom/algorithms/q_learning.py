@@ -58,6 +58,7 @@ class QLearningAlgorithm(AxiomAlgorithm, is_abstract=True):
     support: float | None = declared(checks.optional(checks.share), then=choices.take_up_support)
     budget: dict[str, Any] | None = declared(then=building.replace_constraints)
 
+    horizons = ((0.99, 3), (0.99, 1), (0.9, 1))
     loss_name = "loss"
     action_kind = "discrete"
     policy: QPolicy

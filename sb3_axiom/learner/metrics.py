@@ -1,6 +1,8 @@
 """The figures of the updates. They are summed by kernels, and become Python's numbers only when they are logged."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -37,6 +39,19 @@ class Metrics:
     def begin_round(self, n_updates: int, step: int) -> None:
         self.n_rounds, self.has_news, self.env_step = self.n_rounds + 1, False, step
         self.numbers[LAST], self.numbers[ROUND] = n_updates, self.n_rounds
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """The block's updates are another learner's, and leave no trace."""
+        numbers, cells, kept = self.numbers.copy(), {k: x.copy() for k, x in self._cells.items()}, vars(self).copy()
+        self.is_lazy = True
+        try:
+            yield
+        finally:
+            vars(self).update(kept)
+            self.numbers[:] = numbers
+            for key, cell in self._cells.items():
+                cell[:] = cells.get(key, 0)
 
     def _key_of(self, name: str) -> str | None:
         is_logged = not name.endswith((NORM, FAILED, TD_ERRORS))

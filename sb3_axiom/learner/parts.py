@@ -16,6 +16,9 @@ from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.metrics import Metrics
 from sb3_axiom.learner.own_layers import Layers
 from sb3_axiom.learner.progress import Progress
+from sb3_axiom.learner.imitation import Imitation
+from sb3_axiom.learner.race import Race
+from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.learner.updater import Updater
 from sb3_axiom.spaces import Codebook
 
@@ -56,6 +59,14 @@ class Parts:
     #: What ``get_env`` gives to the callbacks of ``learn_offline``.
     absent_env: VecEnv | None = None
 
+    #: The race of horizons and the trial of ``keep_best``, from the start of their run until they are over.
+    race: Race | None = None
+    selection: Selection | None = None
+    has_raced: bool = False
+    #: What the last trial showed, for as long as the policy is the one that it tried.
+    trial: Trial | None = None
+    imitation: Imitation = field(default_factory=Imitation)
+
     #: The replay buffer or, for one of SB3's, what stands for it.
     replay: Any = None
     # These are built when they are first needed, and again after what they were given has been replaced.
@@ -65,6 +76,12 @@ class Parts:
 
     def drop_engines(self) -> None:
         self.behaviour = self.updater = None
+
+    def forget_weights(self) -> None:
+        """The learner has been given others, so no trial holds for them, and no copy of the old may take their place."""
+        self.trial = None
+        for contest in filter(None, (self.race, self.selection)):
+            contest.forget_copies()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(["behaviour", "collector", "updater"])  # An engine holds addresses.

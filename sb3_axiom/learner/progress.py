@@ -1,6 +1,6 @@
 """How far a model has come. With its arguments and SB3's own counters, this is all that a file stores beside weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
@@ -53,6 +53,8 @@ class Progress:
     had_demos: bool = False
     #: Whether ``n_steps`` is the user's own choice.
     has_own_n_steps: bool = False
+    #: Those of ``gamma`` and ``n_steps`` that a race has yet to find.
+    sought: list[str] = field(default_factory=list)
     scaling_is_due: bool = True
 
     def reset(self) -> None:

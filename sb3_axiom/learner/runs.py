@@ -14,7 +14,6 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.offline import absent_env
-from sb3_axiom.learner.progress import FallingRate
 
 #: After so many steps in which no episode has ended, the logger writes all the same.
 LONGEST_SILENCE = 5000
@@ -65,7 +64,7 @@ def online(model: Any, callback: Any) -> Iterator[Start]:
                 model._last_obs = None  # The env may be in the middle of a step.
                 raise
     finally:
-        parts.is_learning = parts.metrics.is_lazy = False
+        parts.is_learning = parts.metrics.is_lazy = model.policy.is_contested = False
         parts.metrics.hand_over(model._logger)
 
 
@@ -78,7 +77,10 @@ def from_log(model: Any, callback: Any, n_updates: int, reset_num_timesteps: boo
             "this model holds no log, which save() leaves out; make it with from_logs(), call add_transitions(), or load a "
             "checkpoint"
         )
+    if model.keep_best:
+        raise ValueError("keep_best tries policies in the env, which learn_offline has no use of; leave it out, or use fit()")
     progress.is_offline = progress.is_pretrained = True
+    progress.sought, parts.race = [], None
     if reset_num_timesteps:
         model.num_timesteps = 0
         progress.reset()
@@ -94,7 +96,7 @@ def from_log(model: Any, callback: Any, n_updates: int, reset_num_timesteps: boo
 
 
 def plan(model: Any, collector: Collector, n_steps: int, is_new_run: bool) -> None:
-    """Begin a run of ``learn`` or go on with one: its counters, its schedules, the env and the action noise."""
+    """Begin a run of ``learn`` or go on with one: its counters, the env and the action noise."""
     parts, progress = model._axiom, model._axiom.progress
     if model.n_envs > 1 and model.train_freq.unit == TrainFrequencyUnit.EPISODE:
         raise ValueError(f"train_freq in episodes needs one env, and there are {model.n_envs}; count it in steps")
@@ -110,7 +112,6 @@ def plan(model: Any, collector: Collector, n_steps: int, is_new_run: bool) -> No
         if not model.replay_buffer.size():
             progress.warmup_start = model.num_timesteps
         model._total_timesteps, progress.is_offline = model.num_timesteps + n_steps, False
-        progress.plan(model.num_timesteps, model._total_timesteps, isinstance(model.learning_rate, FallingRate))
     model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
     _reset_action_noise(model)
     if progress.had_demos and not model.imitates:

@@ -21,6 +21,9 @@ from sb3_axiom.learner import files, migration, own_layers, own_state
 from sb3_axiom.learner.optimizer_state import load_in_place
 from sb3_axiom.learner.parts import method_of
 from sb3_axiom.learner.progress import FallingRate, Progress
+from sb3_axiom.learner.contest import Contest
+from sb3_axiom.learner.race import Race
+from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.learner.summary import plain
 from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
@@ -29,6 +32,7 @@ from sb3_axiom.spaces import Codebook
 
 #: SB3's names for the optimisers that we keep in the policy.
 _AS_IN_SB3 = {f"policy.{name}": name for name in ("actor.optimizer", "critic.optimizer", "ent_coef_optimizer")}
+_CONTESTS: dict[str, type[Contest]] = {"race": Race, "selection": Selection}
 
 if TYPE_CHECKING:
     from builtins import classmethod as makes_a_model
@@ -74,6 +78,7 @@ def declared_state(model: Any) -> dict[str, Any]:
         "plain": model.policy.plain,
         "env_pipeline": parts.env_pipeline,
         "statistics": model.vec_normalize_statistics(),
+        "trial": parts.trial and asdict(parts.trial),
         "codebook": parts.codebook and parts.codebook.to_dict(),
         "layer_settings": own_layers.changed_settings(model.policy, parts.layers),
         "as_built": [name for name, value in parts.as_built.items() if name in now and now[name] == value],
@@ -114,6 +119,7 @@ def save(
         if is_checkpoint:
             generators = files.generator_states((parts.rng, parts.predict_rng), model.device)
             checkpoint = {"buffer": parts.replay.state_dict(), "generators": generators}
+            checkpoint |= {name: (x := getattr(parts, name)) and x.state_dict() for name in (*_CONTESTS, "imitation")}
         write = partial(own_state.write_zip, model, exclude=exclude or (), include=include or ())
         files.write_model(path, write, header, checkpoint)
 
@@ -149,7 +155,9 @@ def load(
     parameters = _with_current_names(model, parameters)
     own_state.restore_optimizers(model, header.get("optimizers", {}), parameters)
     try:
+        trial = model.trial
         model.set_parameters(parameters, device=model.device)
+        model._axiom.trial = trial
     except RuntimeError as error:
         raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
     for name in model._get_torch_save_params()[1]:  # Loose tensors.
@@ -189,7 +197,7 @@ def restore(
     vars(model).update(data | overrides)
     parts = model._axiom
     parts.progress, parts.env_pipeline = Progress(**state["progress"]), state["env_pipeline"]
-    parts.saved_statistics = state["statistics"]
+    parts.saved_statistics, parts.progress.sought = state["statistics"], []
     parts.codebook = Codebook.from_dict(state["codebook"]) if state.get("codebook") else None
     if is_version_1:
         migration.spell_out_network(model)
@@ -205,6 +213,7 @@ def restore(
         vars(model).pop(name, None)
     set_up(model)
     own_layers.restore_settings(model.policy, state.get("layer_settings", {}))
+    parts.trial = Trial.from_dict(state["trial"]) if state.get("trial") else None
     own_state.restore_attributes(model, data | overrides, {*cls.defaults(), *parts.as_built})
     return model
 
@@ -252,6 +261,7 @@ def set_parameters(model: Any, source: Any, exact_match: bool) -> None:
             f"Names of parameters do not match agents' parameters: expected {set(names)}, got {set(parameters)}"
         )
     with model.policy.shared.lock:
+        model._axiom.forget_weights()
         for name, state in parameters.items():
             try:
                 owner = recursive_getattr(model, name)
@@ -279,6 +289,9 @@ def load_checkpoint(cls: Any, path: PathLike, env: Any, device: th.device | str)
         vars(buffer).update(device=model.device, env=model.env)
         model.replay_buffer = buffer
     parts.replay.load_state_dict(checkpoint["buffer"])
+    for name, contest in _CONTESTS.items():
+        setattr(parts, name, contest.from_state(checkpoint[name], model.device) if checkpoint.get(name) else None)
+    parts.imitation.load_state_dict(checkpoint.get("imitation") or parts.imitation.state_dict())
     if (normalizer := model.get_vec_normalize_env()) and parts.saved_statistics:
         restore_statistics(normalizer, parts.saved_statistics)
         parts.resumes = True

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -39,6 +40,8 @@ def describe_model(model: Any) -> dict[str, Any]:
         "updates": model._n_updates,
         "versions": library_versions(),
     }
+    if model._axiom.trial:
+        info["trial"] = asdict(model._axiom.trial)
     if actions.ownership is not None:
         info["parameters_of_each_choice"] = [leaf.name for leaf in actions.leaves if leaf.kind == "box"]
     return plain(info)

@@ -28,7 +28,7 @@ MAX_LOOPS = 4
 
 @dataclass(slots=True)
 class Settings:
-    """What may change from one update to the next. All but the last are arguments of the algorithms."""
+    """What may change from one update to the next. All but the last two are arguments of the algorithms."""
 
     batch_size: int
     gamma: float = 0.99
@@ -40,6 +40,8 @@ class Settings:
     max_grad_norm: float | None = None
     max_grad_value: float | None = None
     normalizer: VecNormalize | None = None
+    #: Whether the scaling takes in new experience. Learners that share it leave that to one of them.
+    measures: bool = True
 
 
 class Updater:
@@ -109,7 +111,7 @@ class Updater:
         replay, normalizer, done = self.replay, settings.normalizer, self.metrics.n_updates
         replay.gamma, replay.n_steps, replay.trap_penalty = settings.gamma, settings.n_steps, settings.trap_penalty
         self.policy.set_training_mode(False)
-        if self.progress.scaling_is_due or not done % SCALING_INTERVAL:
+        if settings.measures and (self.progress.scaling_is_due or not done % SCALING_INTERVAL):
             self._measure(settings, everything=done == 0)
         normalized = () if normalizer is None else tuple(observation_moments(normalizer))
         key = settings.batch_size, normalizer, normalized, replay.layout

@@ -199,6 +199,7 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         if terms.by_name:
             steps = arrival.steps if as_given is None else reader.as_given(arrival, *as_given)
             reader.measure(arrival, steps, infos if envs is None else [infos[index] for index in envs])
+            self._newest = arrival
         layout, chain = self._chains.get(id(arrival), (None, None))
         if layout != (now := (sampler, sampler.storage.version)):
             self._chains[id(arrival)] = _, chain = now, Chain([reader.checking(arrival), *sampler.adding(arrival)])
@@ -207,6 +208,12 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
             self.rules.admit(sampler, arrival.slots, arrival.is_trap, False, self.n_steps)
         if terms.listeners:
             terms.announce(arrival.amounts, arrival.lanes, arrival.steps.ends)
+
+    def newest_amounts(self, n_envs: int) -> np.ndarray:
+        """``[envs, terms]``: the reward terms' amounts in the last ``add``."""
+        amounts = np.zeros((n_envs, len(self.terms.by_name)))
+        amounts[self._newest.lanes] = self._newest.amounts
+        return amounts
 
     def cut(self) -> None:
         """End the episodes under way, because their envs are about to be reset."""

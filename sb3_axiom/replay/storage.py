@@ -150,11 +150,22 @@ class Storage:
             found.append(slots)
         return np.concatenate(found)
 
-    def to_steps(self) -> EncodedSteps:
-        """Everything stored, episode after episode."""
+    def _in_order(self) -> np.ndarray:
         by_age = self.newest(self.size)
         slots = np.empty_like(by_age)
         _order(self.links, by_age, slots)
+        return slots
+
+    def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each one's return, its length, and whether it ended in a terminal state."""
+        slots = self._in_order()
+        ends = np.flatnonzero(self.links[slots, FOLLOWING] < 0)
+        returns = np.diff(self.rewards[slots].cumsum(dtype=float)[ends], prepend=0)
+        return returns, np.diff(ends, prepend=-1), self.links[slots[ends], TERMINATED] > 0
+
+    def to_steps(self) -> EncodedSteps:
+        """Everything stored, episode after episode."""
+        slots = self._in_order()
         links = self.links[slots]
         return EncodedSteps(
             self.observations(links[:, ROW]),

@@ -19,6 +19,8 @@ class RewardTerm:
 
     #: What one unit of the amount costs, in the reward's own units. A negative price is a bonus.
     price: float = 0.0
+    #: The most that an episode's amounts should come to, on average. ``keep_best`` prefers a policy that keeps it.
+    limit: float | None = None
     #: What saved buffers and the logger know it by (default: the name of its class).
     name: str = ""
     #: The keys of a Dict observation that it reads. ``obs`` and ``next_obs`` are then dicts of those alone, which is

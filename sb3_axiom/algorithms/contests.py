@@ -1,0 +1,206 @@
+"""How ``learn`` drives the race of horizons, the trial of ``keep_best`` and the fading of imitation."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.noise import ActionNoise
+
+from sb3_axiom.checks import is_auto
+from sb3_axiom.learner.contest import Contest
+from sb3_axiom.learner.parts import WeakCall, method_of
+from sb3_axiom.learner.race import Horizon, Race
+from sb3_axiom.learner.snapshots import Weights
+from sb3_axiom.learner.trial import Selection
+from sb3_axiom.replay import AxiomReplayBuffer
+
+HORIZON = ("gamma", "n_steps")
+#: A race cannot pay in a run with fewer steps, in all or for each env, or for a network with more weights.
+LEAST_STEPS, LEAST_STEPS_EACH, MOST_WEIGHTS = 5000, 500, 1_000_000
+#: The arguments that change what a trained policy does, so that its trial no longer holds.
+_CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
+
+
+def fill_in(model: Any) -> list[str]:
+    """Give ``gamma`` and ``n_steps`` their usual numbers where they are "auto", and name those."""
+    automatic = {name: x for name, x in zip(HORIZON, model._horizons()[0], strict=True) if is_auto(vars(model)[name])}
+    vars(model).update(automatic)
+    return list(automatic)
+
+
+def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> None:
+    """Follow the arguments that have just been set: a number is kept from now on, and an "auto" is sought."""
+    parts, step = model._axiom, model.num_timesteps
+    parts.progress.sought = [x for x in HORIZON if x in automatic or (x in parts.progress.sought and x not in given)]
+    if not {*HORIZON}.isdisjoint(given):
+        race, parts.race = parts.race, None
+        if race and parts.progress.sought and parts.is_learning and not _obstacle(model, race.end - step):
+            parts.race = Race(step, race.end, _horizons(model))
+            _begin(model, parts.race)
+    if not _CHANGE_THE_POLICY.isdisjoint(given):
+        parts.trial = None
+
+
+def _horizons(model: Any) -> list[Horizon]:
+    """The class's, with the numbers that the user gave, as far as its ``validate`` takes them."""
+    sought, found = model._axiom.progress.sought, []
+    for gamma, n_steps in model._horizons():
+        horizon = gamma if "gamma" in sought else model.gamma, n_steps if "n_steps" in sought else model.n_steps
+        try:
+            with _using(model, horizon):
+                method_of(model, "validate")()
+        except ValueError:
+            continue
+        found.append(horizon)
+    return list(dict.fromkeys([(model.gamma, model.n_steps), *found]))
+
+
+def _obstacle(model: Any, n_steps: int) -> str | None:
+    """Why a race over so many steps cannot be held."""
+    normalizer, train = model._vec_normalize_env, getattr(model.train, "__func__", None)
+    obstacles = {
+        "the run is too short": n_steps < max(LEAST_STEPS, LEAST_STEPS_EACH * model.n_envs),
+        "the network is too large": model.policy.n_weights() > MOST_WEIGHTS,
+        "the replay buffer is of another class": type(model.replay_buffer) is not AxiomReplayBuffer,
+        "train() is overridden": getattr(train, "__qualname__", None) != "AxiomAlgorithm.train",
+        "VecNormalize scales the rewards by a gamma of its own": normalizer is not None and normalizer.norm_reward,
+        "there is no other to try": len(_horizons(model)) < 2,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def plan(model: Any, is_new_run: bool) -> int:
+    """Set up what this call of ``learn`` holds, or go on with it. Returns the step at which training ends."""
+    parts, start, end = model._axiom, model.num_timesteps, model._total_timesteps
+    if not parts.is_learning:  # A loop of the user's own.
+        if model.keep_best:
+            raise ValueError("keep_best needs our own learn(); call that from yours, or leave keep_best out")
+        return end
+    if is_new_run or not model.keep_best or (parts.selection and parts.selection.end != end):
+        parts.selection = None
+    if model.keep_best and not parts.selection and end > start:
+        parts.selection = Selection(start, end)
+    end = parts.selection.training_end if parts.selection else end
+    if is_new_run:
+        parts.race = None
+    if parts.race and parts.selection:
+        parts.race.end = min(parts.race.end, end)
+    if parts.progress.sought and not parts.race and end > start:
+        if obstacle := _obstacle(model, end - start):
+            _say(model, f"Keeping {_named((model.gamma, model.n_steps))}, since {obstacle}")
+        else:
+            parts.race = Race(start, end, _horizons(model))
+    for contest in filter(None, (parts.race, parts.selection)):
+        _begin(model, contest)
+    if model.imitates:
+        parts.imitation.begin(*model.replay_buffer.demos.storage.episodes(), model.n_envs)
+    return end
+
+
+def _begin(model: Any, contest: Contest) -> None:
+    parts = model._axiom
+    weights = Weights(WeakCall(model, lambda x: (x.policy, x._phases())), with_statistics=contest is parts.selection)
+    contest.begin(weights, model.n_envs, parts.replay.reward_terms)
+    parts.has_raced |= contest is parts.race
+    model.policy.is_contested = True
+
+
+def is_on_trial(model: Any) -> bool:
+    """Whether it acts greedily and learns nothing."""
+    parts = model._axiom
+    return parts.selection is not None and parts.is_learning and parts.selection.is_on
+
+
+def act(model: Any, choose: Callable[[Any], np.ndarray], action_noise: Any) -> np.ndarray:
+    """``choose(action_noise)``, by whoever's turn it is in each env."""
+    parts = model._axiom
+    if not parts.is_learning:
+        return choose(action_noise)
+    if model.n_envs > 1 and isinstance(action_noise, ActionNoise):  # It moves on once a step, however many play.
+        action_noise = action_noise().copy
+    contest = parts.selection if is_on_trial(model) else parts.race or parts.selection
+    return contest.act(partial(choose, action_noise))
+
+
+def record(model: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
+    """A step that has just been stored."""
+    parts, normalizer = model._axiom, model._vec_normalize_env
+    if not parts.is_learning:
+        return
+    rewards = rewards if normalizer is None else normalizer.old_reward
+    amounts = parts.replay.newest_amounts(len(dones)) if parts.replay.reward_terms else None
+    for contest in filter(None, (parts.race, parts.selection)):
+        contest.record(model.num_timesteps, rewards, amounts, dones)
+    if parts.race and is_on_trial(model):
+        parts.race = None
+    if model.fade_imitation and model.imitates:
+        parts.imitation.record(rewards, dones)
+
+
+def advance_race(model: Any, n_updates: int) -> None:
+    """After the leader's updates."""
+    parts, race = model._axiom, model._axiom.race
+    race.advance(model.num_timesteps, n_updates, partial(_train_challenger, model))
+    if race.horizon != (model.gamma, model.n_steps):
+        _use(model, race.horizon)
+    if race.is_over:
+        parts.race, parts.progress.sought = None, []
+        rivals = " and ".join(f"({_named(x)})" for x in map(tuple, race.horizons) if x != race.horizon)
+        _say(model, f"Chose {_named(race.horizon)} at step {model.num_timesteps:,}, over {rivals}")
+
+
+def _train_challenger(model: Any, horizon: Horizon, count: int) -> None:
+    parts, attributes, n_updates = model._axiom, vars(model), model._n_updates
+    with _using(model, horizon), parts.metrics.set_aside():
+        try:
+            attributes["_n_updates"] = parts.race.n_updates
+            model._update(count, model.batch_size, is_challenger=True)
+        finally:
+            attributes["_n_updates"] = n_updates
+    if parts.race.moves:
+        parts.updater.move_targets(1 - (1 - model.tau) ** parts.race.moves)
+
+
+def _use(model: Any, horizon: Horizon) -> None:
+    """Not by assigning, which would make the numbers the user's."""
+    for owner in (model, model.replay_buffer):
+        vars(owner).update(zip(HORIZON, horizon, strict=True))
+
+
+@contextmanager
+def _using(model: Any, horizon: Horizon) -> Iterator[None]:
+    before = model.gamma, model.n_steps
+    try:
+        _use(model, horizon)
+        yield
+    finally:
+        _use(model, before)
+
+
+def end_trial(model: Any) -> None:
+    """When ``learn`` has taken its last step."""
+    parts, selection = model._axiom, model._axiom.selection
+    if not selection or model.num_timesteps < selection.end:
+        return
+    terms = getattr(parts.replay, "terms", None)
+    parts.selection, parts.trial = None, selection.result(model.num_timesteps, list(terms.by_name) if terms else [])
+    if parts.trial is None:
+        warnings.warn(
+            f"keep_best's trial had {selection.end - selection.training_end:,} steps, too few for two fresh episodes of "
+            "the policy that it chose, so model.trial is None; learn for longer, or with fewer envs",
+            stacklevel=3,
+        )
+    else:
+        _say(model, f"Kept the best of {selection.n_tried} policies: {parts.trial}")
+
+
+def _named(horizon: Horizon) -> str:
+    return "gamma={:g}, n_steps={}".format(*horizon)
+
+
+def _say(model: Any, message: str) -> None:
+    if model.verbose >= 1:
+        print(message)
