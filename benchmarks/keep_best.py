@@ -41,7 +41,9 @@ def run(tasks, seeds, plain):
         model, start = cls("MultiInputPolicy", make_env(), seed=seed, keep_best=not plain), time.process_time()
         model.learn(steps)
         row = {"task": task, "seed": seed, "keep_best": not plain, "seconds": round(time.process_time() - start)}
-        episodes = play(lambda make=make_env: wrap_env(make()), partial(greedy, model), range(10**6, 10**6 + n_episodes))
+        episodes = play(
+            lambda make=make_env: wrap_env(make()), partial(greedy, model), range(10**6, 10**6 + n_episodes)
+        )
         row |= {"fresh": np.mean([sum(x.rewards) for x in episodes]), "horizon": [model.gamma, model.n_steps]}
         if trial := model.trial:
             row |= {"episodes": trial.episodes, "reward": trial.reward, "interval": trial.intervals["reward"]}
@@ -57,7 +59,9 @@ def report():
         print(f"Hopper, keep_best={keep_best}: {np.mean(fresh):,.0f} ({'; '.join(f'{x:,.0f}' for x in fresh)})")
     cheap = [x for x in rows if x["task"] != "hopper" and x["keep_best"]]
     holds = [x["interval"][0] <= x["fresh"] <= x["interval"][1] for x in cheap if "interval" in x]
-    print(f"Of {len(cheap)} cheap runs, {len(holds)} have a trial, and its interval holds the fresh mean in {sum(holds)}")
+    print(
+        f"Of {len(cheap)} cheap runs, {len(holds)} have a trial, and its interval holds the fresh mean in {sum(holds)}"
+    )
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
     move_penalty: float = declared(checks.size)
     preactivation_penalty: float = declared(checks.size)
 
+    horizons = ((0.99, 2), (0.96, 5), (0.9, 1))
     action_kind = "continuous"
     policy: ContinuousPolicy
     #: The ``policy_kwargs`` that apply unless they are given. A model keeps its own copy, which files store.
@@ -143,7 +144,8 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
             return loss
         errors = ((parameters - batch.parameters) * self._own(batch.choices)).square().sum(dim=1)
         cloning = self._cloning_weight() * (errors.mean() if is_offline else batch.mean_over_demos(errors))
-        return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + cloning, {**loss.metrics, "bc_loss": cloning})
+        weighted = cloning if is_offline else cloning * self._axiom.imitation.weight
+        return Loss(loss.total / (q.detach().abs().mean() + 1e-6) + weighted, {**loss.metrics, "bc_loss": cloning})
 
     def perturb_parameters(self, rows: np.ndarray, action_noise: Any, rng: np.random.Generator) -> None:
         if action_noise is None:

@@ -28,7 +28,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom import checks
-from sb3_axiom.algorithms import building, defaults
+from sb3_axiom.algorithms import building, contests, defaults
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, optional
 from sb3_axiom.data import prepare
 from sb3_axiom.envs.normalization import Statistics, hand_over, reward_unit, statistics_of
@@ -37,10 +37,13 @@ from sb3_axiom.envs.vec import as_vec_env, fitted_env
 from sb3_axiom.files import PathLike
 from sb3_axiom.learner import offline, runs, saving, summary
 from sb3_axiom.learner.config import Schema, declared, differs, documentation, passed_on, takes_declared
+from sb3_axiom.learner.imitation import Imitation
 from sb3_axiom.learner.metrics import Metrics
 from sb3_axiom.learner.parts import Parts, method_of, readable
 from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate
+from sb3_axiom.learner.race import Horizon
+from sb3_axiom.learner.trial import Trial
 from sb3_axiom.learner.updater import Settings
 from sb3_axiom.networks.layers import training_pass
 from sb3_axiom.networks.preprocessing import Tensors
@@ -111,13 +114,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param learning_starts: How many random steps come before the first update.
     :param batch_size: The transitions in each update.
     :param tau: The share of the way that a target network moves towards its network.
-    :param gamma: The discount factor.
+    :param gamma: The discount factor. With "auto", ``learn`` races a few horizons and keeps the one that earns most.
     :param train_freq: Update after so many steps, or as in ``(5, "episode")``.
     :param gradient_steps: How many updates that is; -1 for one for each new transition.
     :param replay_buffer_class: ``HerReplayBuffer`` for hindsight, or a buffer of your own.
     :param replay_buffer_kwargs: Its keywords.
     :param optimize_memory_usage: For one of SB3's buffers. Ours stores each observation once anyway.
-    :param n_steps: The length of n-step returns.
+    :param n_steps: The length of n-step returns, or "auto" to find it in that race.
     :param stats_window_size: How many episodes the logged means are over.
     :param tensorboard_log: A folder for TensorBoard's logs.
     :param policy_kwargs: The network and its optimiser, such as ``net_arch``; see ``AxiomPolicy``.
@@ -133,6 +136,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param demo_fraction: Their least share of each batch.
     :param demo_priority_bonus: Added to their TD errors in the priority.
     :param pretrain_steps: Updates on them before the first step in the env.
+    :param fade_imitation: Imitate them less as the agent's own episodes match them.
     :param traps: What a trap step is: ``{"info": key}``, ``{"counters": keys}``, a plugin's rule, or
         ``f(obs, action, reward, next_obs, info) -> bool``. The next two read ``info["is_trap"]`` if it is None.
     :param trap_aware: Cap a trap's priority at the median of the ordinary ones.
@@ -149,6 +153,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param reward_scale: The factor on rewards for training, or "auto" to bring them to a size of about 1.
     :param max_grad_norm: Clip the gradient to this norm.
     :param max_grad_value: Then clip each of its entries to this size.
+    :param keep_best: Spend the last quarter of ``learn`` on trying recent policies, and end on the best; see ``trial``.
     :param engine: "fused", "torch", or "auto" for the fused engine wherever it applies.
     :param mixed_precision: Run the networks under autocast, on the torch engine.
     """
@@ -182,6 +187,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     pretrain_steps: int = declared(
         checks.count, needs="demos", then=lambda x: setattr(x._axiom.progress, "is_pretrained", False)
     )
+    fade_imitation: bool = declared(check_flag, then=lambda x: x._axiom.imitation.weight.fill_(1))
     traps: Any = _fixed()
     trap_aware: bool = _fixed(check_flag, needs="per")
     trap_penalty: float = declared(checks.size)
@@ -200,6 +206,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     )
     max_grad_norm: float | None = declared(_limit)
     max_grad_value: float | None = declared(_limit)
+    keep_best: bool = declared(check_flag)
     engine: str = declared(
         partial(check_option, options=("auto", "fused", "torch")), then=lambda x: x._axiom.drop_engines()
     )
@@ -208,6 +215,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     default_policy: ClassVar[type[AxiomPolicy]]
     #: "discrete", "continuous" or "hybrid", or several of these.
     action_kind: ClassVar[str | tuple[str, ...]]
+    #: The pairs of ``gamma`` and ``n_steps`` that "auto" chooses from. The first holds until another has beaten it.
+    horizons: ClassVar[Sequence[Horizon]] = ((0.99, 1), (0.9, 1))
     #: SB3's name for the logged loss of the phase called "critic".
     loss_name: ClassVar[str] = "critic_loss"
     #: Numeric ``info`` fields that the losses read, as ``batch.extras[key]``.
@@ -247,13 +256,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         learning_starts: int = 100,
         batch_size: int = 256,
         tau: float = 0.005,
-        gamma: float = 0.99,
+        gamma: float | str = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
+        n_steps: int | str = 1,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -270,6 +279,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         demo_fraction: float = 0.25,
         demo_priority_bonus: float = 0.3,
         pretrain_steps: int = 1000,
+        fade_imitation: bool = True,
         traps: Any = None,
         trap_aware: bool = False,
         trap_penalty: float = 0.0,
@@ -284,6 +294,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
+        keep_best: bool = False,
         engine: str = "auto",
         mixed_precision: bool = False,
     ) -> None:
@@ -296,6 +307,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         parts.policy_name, policy_class = building.policy_class(policy, self.default_policy)
         own = vars(self) | values
         given = parts.named | {name for name, value in schema.defaults.items() if differs(own.get(name, value), value)}
+        given -= (automatic := {name for name in contests.HORIZON if checks.is_auto(values[name])})
+        parts.named -= automatic
         values = defaults.resolve(values, given, parts.policy_name)
 
         for_sb3 = {name: values.pop(name) for name in _FOR_SB3}
@@ -494,6 +507,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def move_targets(self) -> None:
         """Move the targets of the phases that have no ``target_every`` a share ``tau`` of the way."""
         building.updater(self).move_targets(self.tau)
+        if self._axiom.race:
+            self._axiom.race.moves += 1
 
     @readable
     def imitates(self) -> bool:
@@ -504,6 +519,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         """:param given: The arguments that have just been set, and so must have an effect."""
+        automatic = contests.fill_in(self)
         self._schema.check(self, given)
         # A list could be changed without our knowing.
         for name in ("constraints", "reward_terms", "observation_stages"):
@@ -514,6 +530,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             assert issubclass(self.policy_class, AxiomPolicy)
             check_policy_kwargs(self.policy_class, self.policy_kwargs, self._policy_arguments().get("noisy", False))
             building.check_named(self)
+        contests.take_up(self, given, automatic)
 
     def _policy_arguments(self) -> dict[str, Any]:
         """Those of the policy's keywords that the algorithm sets."""
@@ -529,6 +546,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         self.set_random_seed(self.seed)
         self.policy = building.policy(self)
         defaults.follow_network(self)
+        parts.imitation = Imitation(self.device)
         self._create_aliases()
         if self.env is not None:
             building.check_env(self.env, self.policy)
@@ -630,9 +648,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
                 if not rollout.continue_training:
                     break
                 count = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-                if count and self.num_timesteps > self._axiom.progress.warmup_start + self.learning_starts:
+                is_warm = self.num_timesteps > self._axiom.progress.warmup_start + self.learning_starts
+                if count and is_warm and not (self._axiom.selection and contests.is_on_trial(self)):
                     with self.policy.shared.lock:
                         self.train(batch_size=self.batch_size, gradient_steps=count)
+                        if self._axiom.race:
+                            contests.advance_race(self, count)
+            contests.end_trial(self)
             callback.on_training_end()
         if not is_empty:
             runs.warn_of_idle_settings(self, has_own_train=type(self).train is not AxiomAlgorithm.train)
@@ -660,6 +682,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         collector = building.collector(self)
         self._review()
         runs.plan(self, collector, total_timesteps, reset_num_timesteps)
+        end = contests.plan(self, reset_num_timesteps)
+        self._axiom.progress.plan(self.num_timesteps, end, isinstance(self.learning_rate, FallingRate))
         runs.configure_logger(self, tb_log_name, reset_num_timesteps)
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         callback = self._init_callback(callback, progress_bar)
@@ -721,20 +745,27 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        parts, progress, policy = self._axiom, self._axiom.progress, self.policy
-        behaviour, collector = parts.behaviour or building.behaviour(self), parts.collector or building.collector(self)
-        observations = collector.seen(self._last_obs)
+        parts, progress = self._axiom, self._axiom.progress
         is_warming_up = self.num_timesteps < progress.warmup_start + learning_starts
         if is_warming_up:  # A policy that has learned something is worth following.
             is_taught = progress.is_fine_tuning or progress.is_pretrained or self.imitates
             is_warming_up = not (is_taught or (self.use_sde and self.use_sde_at_warmup))
-        predicts = getattr(self.predict, "__func__", None), getattr(policy.predict, "__func__", None)
-        if is_warming_up or predicts == _OUR_PREDICTS:
+        if parts.race or parts.selection:
+            return contests.act(self, is_warming_up, action_noise)
+        return self._act(is_warming_up, action_noise)
+
+    def _act(self, is_warming_up: bool, action_noise: Any, is_greedy: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for the env, and as they are stored."""
+        parts = self._axiom
+        behaviour, collector = parts.behaviour or building.behaviour(self), parts.collector or building.collector(self)
+        observations = collector.seen(self._last_obs)
+        predicts = getattr(self.predict, "__func__", None), getattr(self.policy.predict, "__func__", None)
+        if is_warming_up or (predicts == _OUR_PREDICTS and not is_greedy):
             rows = behaviour.act(observations, self.exploration_rate, action_noise, not is_warming_up)
             actions = behaviour.decode(observations, rows)
         else:
             state: Any = {"state": (collector.streams.state,)} if collector.streams else {}
-            chosen, _ = self.predict(self._last_obs, deterministic=False, **state)
+            chosen, _ = self.predict(self._last_obs, deterministic=is_greedy, **state)
             rows = behaviour.adopt(observations, chosen, action_noise)
             actions = behaviour.constraints.decode(observations, rows)
         # As in SB3, a Discrete action is stored from the very array that the env gets, and that a callback may edit.
@@ -751,6 +782,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         into = None if replay_buffer is self.replay_buffer else replay_buffer
         original = collector.store(last, buffer_action, new_obs, reward, dones, infos, into)
         attributes["_last_obs"], attributes["_last_original_obs"] = new_obs, original
+        if parts.race or parts.selection or parts.progress.had_demos:
+            contests.record(self, reward, dones)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         progress, attributes = self._axiom.progress, vars(self)
@@ -765,15 +798,18 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         """Make ``gradient_steps`` updates, each on a new batch from the replay buffer."""
         self._update(gradient_steps, batch_size or self.batch_size)
 
-    def _update(self, count: int, batch_size: int, after_each: Callable[[], None] | None = None) -> None:
+    def _update(
+        self, count: int, batch_size: int, after_each: Callable[[], None] | None = None, is_challenger: bool = False
+    ) -> None:
         parts, metrics, end = self._axiom, self._axiom.metrics, self._n_updates + count
         updater = parts.updater or building.updater(self)
         normalizer = self._vec_normalize_env and building.collector(self).normalizer
+        parts.trial = None
         updater.begin_round(self._n_updates, self.num_timesteps)
         while self._n_updates < end:
             settings = Settings(
                 batch_size, self.gamma, self.n_steps, self.tau, self._beta() if self.per else 1.0, self.trap_penalty,
-                self.reward_scale, self.max_grad_norm, self.max_grad_value, normalizer,
+                self.reward_scale, self.max_grad_norm, self.max_grad_value, normalizer, not is_challenger,
             )  # fmt: skip
             with self.policy.shared.lock:
                 try:  # Where Python has something to do after each update, they go one at a time.
@@ -876,6 +912,11 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             self.logger.record(f"replay/{name}", value)
         if self.per:
             self.logger.record("replay/beta", self._beta())
+        if self._axiom.has_raced:
+            self.logger.record("train/gamma", self.gamma)
+            self.logger.record("train/n_steps", self.n_steps)
+        if self.imitates and self.fade_imitation:
+            self.logger.record("train/imitation", self._axiom.imitation.weight.item())
         super().dump_logs()
 
     # Using the model
@@ -930,6 +971,11 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def info(self) -> dict[str, Any]:
         """The algorithm, its switches and hyperparameters, spaces, parameter count, steps, episodes and versions."""
         return summary.describe_model(self)
+
+    @readable
+    def trial(self) -> Trial | None:
+        """How the policy that ``keep_best`` chose did on fresh episodes. None once the policy has changed."""
+        return self._axiom.trial
 
     @readable
     def codebook(self) -> Codebook | None:

@@ -1,7 +1,7 @@
 """How ``learn`` drives the race of horizons, the trial of ``keep_best`` and the fading of imitation."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise
 
+from sb3_axiom.algorithms import defaults
 from sb3_axiom.checks import is_auto
-from sb3_axiom.learner.contest import Contest
+from sb3_axiom.learner.contest import Actions, Contest
 from sb3_axiom.learner.parts import WeakCall, method_of
 from sb3_axiom.learner.race import Horizon, Race
 from sb3_axiom.learner.snapshots import Weights
@@ -26,7 +27,9 @@ _CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
 
 def fill_in(model: Any) -> list[str]:
     """Give ``gamma`` and ``n_steps`` their usual numbers where they are "auto", and name those."""
-    automatic = {name: x for name, x in zip(HORIZON, model._horizons()[0], strict=True) if is_auto(vars(model)[name])}
+    automatic = {
+        name: x for name, x in zip(HORIZON, defaults.horizons(model)[0], strict=True) if is_auto(vars(model)[name])
+    }
     vars(model).update(automatic)
     return list(automatic)
 
@@ -47,7 +50,7 @@ def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> N
 def _horizons(model: Any) -> list[Horizon]:
     """The class's, with the numbers that the user gave, as far as its ``validate`` takes them."""
     sought, found = model._axiom.progress.sought, []
-    for gamma, n_steps in model._horizons():
+    for gamma, n_steps in defaults.horizons(model):
         horizon = gamma if "gamma" in sought else model.gamma, n_steps if "n_steps" in sought else model.n_steps
         try:
             with _using(model, horizon):
@@ -114,15 +117,16 @@ def is_on_trial(model: Any) -> bool:
     return parts.selection is not None and parts.is_learning and parts.selection.is_on
 
 
-def act(model: Any, choose: Callable[[Any], np.ndarray], action_noise: Any) -> np.ndarray:
-    """``choose(action_noise)``, by whoever's turn it is in each env."""
+def act(model: Any, is_warming_up: bool, action_noise: Any) -> Actions:
+    """``model._act``, by whoever's turn it is in each env."""
     parts = model._axiom
-    if not parts.is_learning:
-        return choose(action_noise)
+    if is_on_trial(model):
+        return parts.selection.act(partial(model._act, False, None, True))
+    if not (parts.race and parts.is_learning):
+        return model._act(is_warming_up, action_noise)
     if model.n_envs > 1 and isinstance(action_noise, ActionNoise):  # It moves on once a step, however many play.
         action_noise = action_noise().copy
-    contest = parts.selection if is_on_trial(model) else parts.race or parts.selection
-    return contest.act(partial(choose, action_noise))
+    return parts.race.act(partial(model._act, is_warming_up, action_noise))
 
 
 def record(model: Any, rewards: np.ndarray, dones: np.ndarray) -> None:

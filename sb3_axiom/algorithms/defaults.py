@@ -1,12 +1,13 @@
 """The defaults that depend on other arguments. Every other default is in its class's signature."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.learner.race import Horizon
 from sb3_axiom.policies.base import is_as_written
 from sb3_axiom.stock.buffers import is_stock_class, relabels
 
@@ -75,3 +76,8 @@ def follow_network(model: Any) -> None:
         for value in (x for module in policy.modules() for x in vars(module).values()):
             if isinstance(value, th.optim.Optimizer):
                 update_learning_rate(value, model.lr_schedule(1))
+
+
+def horizons(model: Any) -> Sequence[Horizon]:
+    """What ``gamma="auto"`` and ``n_steps="auto"`` choose from."""
+    return type(model).horizons

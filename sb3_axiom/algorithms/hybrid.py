@@ -51,6 +51,7 @@ class AxiomHybrid(ActorCriticAlgorithm):
 
     policy: HybridPolicy
     default_policy = HybridPolicy
+    horizons = ((0.99, 1), (0.96, 3), (0.9, 1))
     action_kind = "hybrid"
     default_network: dict[str, Any] = {}  # noqa: RUF012
     exploration_schedule: Schedule
@@ -65,14 +66,14 @@ class AxiomHybrid(ActorCriticAlgorithm):
         learning_starts: int | str = 1000,
         batch_size: int = 128,
         tau: float = 0.01,
-        gamma: float = 0.99,
+        gamma: float | str = "auto",
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
         action_noise: ActionNoise | str | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
+        n_steps: int | str = "auto",
         policy_delay: int = 2,
         target_policy_noise: float = 0.1,
         target_noise_clip: float = 0.25,
@@ -107,6 +108,7 @@ class AxiomHybrid(ActorCriticAlgorithm):
         demo_fraction: float = 0.25,
         demo_priority_bonus: float = 0.3,
         pretrain_steps: int = 1000,
+        fade_imitation: bool = True,
         traps: Any = None,
         trap_aware: bool = False,
         trap_penalty: float = 0.0,
@@ -122,6 +124,7 @@ class AxiomHybrid(ActorCriticAlgorithm):
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
+        keep_best: bool = False,
         engine: str = "auto",
         mixed_precision: bool = False,
     ) -> None:

@@ -11,6 +11,9 @@ import torch as th
 from sb3_axiom.learner.snapshots import Snapshot, Weights
 from sb3_axiom.learner.turns import Turn, Turns
 
+#: For each env: as it takes them, and encoded.
+Actions = tuple[np.ndarray, np.ndarray]
+
 
 @dataclass(eq=False)
 class Player:
@@ -55,11 +58,18 @@ class Contest:
         """Go on from the learner's weights as they are now."""
         raise NotImplementedError
 
-    def act(self, choose: Callable[[], np.ndarray]) -> np.ndarray:
-        """For each env, the row that ``choose()`` gives with the networks of the player whose turn it is."""
+    def act(self, choose: Callable[[], Actions]) -> Actions:
+        """For each env, what ``choose()`` gives it with the networks of the player whose turn it is."""
         snapshots = [player and player.snapshot for player in self._playing]
-        rows = {x: self._weights.acting_as(x, choose) if x else choose() for x in dict.fromkeys(snapshots)}
-        return rows.popitem()[1] if len(rows) == 1 else np.stack([rows[x][env] for env, x in enumerate(snapshots)])
+        first = snapshots[0]
+        actions = self._weights.acting_as(first, choose) if first else choose()
+        for snapshot in dict.fromkeys(x for x in snapshots if x is not first) if len(snapshots) > 1 else ():
+            envs = [x is snapshot for x in snapshots]
+            for own, other in zip(
+                actions, self._weights.acting_as(snapshot, choose) if snapshot else choose(), strict=True
+            ):
+                own[envs] = other[envs]
+        return actions
 
     def record(self, step: int, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> None:
         """Take in a step of each env."""

@@ -11,7 +11,7 @@ from sb3_axiom.learner.turns import Turns
 #: An episode matches the demonstrator if its return is at most this share below the demonstrations' median.
 SLACK = 0.05
 #: Imitation fades while at least this share of about so many recent episodes match, and otherwise comes back.
-MATCHING, N_RECENT = 0.25, 20
+MATCHING, N_RECENT = 0.1, 30
 #: The steps that it takes to go all the way.
 SPAN = 3000
 

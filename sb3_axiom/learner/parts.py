@@ -13,10 +13,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_axiom.envs.normalization import Statistics
 from sb3_axiom.learner.behaviour import Behaviour
 from sb3_axiom.learner.collector import Collector
+from sb3_axiom.learner.imitation import Imitation
 from sb3_axiom.learner.metrics import Metrics
 from sb3_axiom.learner.own_layers import Layers
 from sb3_axiom.learner.progress import Progress
-from sb3_axiom.learner.imitation import Imitation
 from sb3_axiom.learner.race import Race
 from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.learner.updater import Updater

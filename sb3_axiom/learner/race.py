@@ -85,7 +85,10 @@ class Race(Contest):
         scores = {x: self._scores(x, step - WINDOW * (self.end - self.start)) for x in self.players}
 
         def is_clearly_ahead(player: Player, other: Player) -> bool:
-            return min(len(scores[player]), len(scores[other])) >= ENOUGH and lead_of(scores[player], scores[other]) > CLEAR
+            return (
+                min(len(scores[player]), len(scores[other])) >= ENOUGH
+                and lead_of(scores[player], scores[other]) > CLEAR
+            )
 
         def best(players: list[Player]) -> Player:
             winner, *others = sorted(players, key=lambda x: x.rank)

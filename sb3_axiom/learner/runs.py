@@ -78,7 +78,9 @@ def from_log(model: Any, callback: Any, n_updates: int, reset_num_timesteps: boo
             "checkpoint"
         )
     if model.keep_best:
-        raise ValueError("keep_best tries policies in the env, which learn_offline has no use of; leave it out, or use fit()")
+        raise ValueError(
+            "keep_best tries policies in the env, which learn_offline has no use of; leave it out, or use fit()"
+        )
     progress.is_offline = progress.is_pretrained = True
     progress.sought, parts.race = [], None
     if reset_num_timesteps:

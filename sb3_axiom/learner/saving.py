@@ -18,13 +18,13 @@ from sb3_axiom.envs.normalization import hand_over, restore_statistics
 from sb3_axiom.envs.vec import fitted_env
 from sb3_axiom.files import PathLike
 from sb3_axiom.learner import files, migration, own_layers, own_state
+from sb3_axiom.learner.contest import Contest
 from sb3_axiom.learner.optimizer_state import load_in_place
 from sb3_axiom.learner.parts import method_of
 from sb3_axiom.learner.progress import FallingRate, Progress
-from sb3_axiom.learner.contest import Contest
 from sb3_axiom.learner.race import Race
-from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.learner.summary import plain
+from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.replay.hindsight import HindsightBuffer

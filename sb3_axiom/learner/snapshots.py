@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch as th
 
 from sb3_axiom.learner.phases import Phase
 from sb3_axiom.policies import AxiomPolicy
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -77,7 +78,7 @@ class Weights:
             finally:
                 _copy(self._own.tensors, self.tensors)
 
-    def acting_as(self, snapshot: Snapshot, act: Callable[[], np.ndarray]) -> np.ndarray:
+    def acting_as(self, snapshot: Snapshot, act: Callable[[], Result]) -> Result:
         """What ``act()`` gives with the snapshot's networks. No choice depends on the units of its values."""
         own = self._own.tensors[: len(self._acting)]
         with self.policy.shared.lock:

@@ -1,7 +1,6 @@
 """``keep_best``: a run's last steps try its recent policies, and confirm the best on fresh episodes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +43,9 @@ class Trial:
     def __str__(self) -> str:
         means = {"reward": self.reward, **self.costs}
         figures = ", ".join(f"{x} {means[x]:.4g} [{low:.4g}, {high:.4g}]" for x, (low, high) in self.intervals.items())
-        return f"{figures} over {self.episodes} fresh episodes" + (f", cut at {self.cut_at} steps" if self.cut_at else "")
+        return f"{figures} over {self.episodes} fresh episodes" + (
+            f", cut at {self.cut_at} steps" if self.cut_at else ""
+        )
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Trial":
@@ -74,9 +75,6 @@ class Selection(Contest):
     def _longest_turn(self, n_envs: int) -> int:
         piece = (self.end - self.training_end) // max(N_PIECES, 5 * n_envs)
         return max(piece, 2 * self.longest_episode, 1) if self.is_on else self.end
-
-    def act(self, choose: Callable[[], np.ndarray]) -> np.ndarray:
-        return super().act(choose) if self.is_on else choose()
 
     def record(self, step: int, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> None:
         if self.is_on:
@@ -129,7 +127,9 @@ class Selection(Contest):
         if not player.results:
             return -math.inf, -math.inf, -player.rank
         costs = zip(self._terms, self._sums(player)[:, 1:].mean(axis=0), strict=True)
-        excess = sum(max(cost - term.limit, 0) / (abs(term.limit) or 1) for term, cost in costs if term.limit is not None)
+        excess = sum(
+            max(cost - term.limit, 0) / (abs(term.limit) or 1) for term, cost in costs if term.limit is not None
+        )
         return -excess, self._scores(player).mean(), -player.rank
 
     def result(self, step: int, names: list[str]) -> Trial | None:

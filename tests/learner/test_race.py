@@ -147,8 +147,6 @@ def test_what_cannot_race_keeps_its_horizon(make, horizon, short_races):
     assert horizons_tried(make()) == {horizon}
 
 
-
-
 def test_a_short_run_is_the_run_of_the_first_horizon():
     automatic, fixed = small(AxiomDQN).learn(200), small(AxiomDQN, gamma=0.99, n_steps=3).learn(200)
     np.testing.assert_array_equal(weights(automatic), weights(fixed))
