@@ -51,8 +51,9 @@ def resolve(arguments: dict[str, Any], given: Collection[str], policy_name: str 
     if values.get("noisy") and _EXPLORATION.isdisjoint(given):
         default(exploration_initial_eps=0.0, exploration_final_eps=0.0)
     elif values["demos"] is not None:
-        # A policy that has learned from demonstrations is worth following from the first step.
-        default(exploration_initial_eps=values.get("exploration_final_eps"))
+        # A policy that has learned from demonstrations is worth following from the first step. It still has to explore, to
+        # find what they did not show.
+        default(exploration_initial_eps=max(0.3, values.get("exploration_final_eps") or 0))
 
     if values.get("budget") is not None:
         # Under a budget most branches do nothing. The mean of the advantages would put each sample's error, once for

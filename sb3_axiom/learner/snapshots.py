@@ -46,9 +46,10 @@ class Weights:
         moments = [x for optimizer, y in trained for x in optimizer.state.get(y, {}).values() if th.is_tensor(x)]
         shared = set() if self._with_statistics else set(policy.preprocessor.buffers())
         rest = [*_tensors([policy, *networks]), *(x for _, x in trained), *moments]
+        acting = [x for x in dict.fromkeys(_tensors(policy.online_modules())) if x not in shared]
+        self.tensors = [x.detach() for x in dict.fromkeys(acting + rest) if x not in shared]
         #: Acting reads only these, which come first.
-        self._acting = [x for x in dict.fromkeys(_tensors(policy.online_modules())) if x not in shared]
-        self.tensors = [x for x in dict.fromkeys(self._acting + rest) if x not in shared]
+        self._acting = self.tensors[: len(acting)]
         if not self.fits(self._own):
             self._own = self.take()
 
@@ -57,7 +58,7 @@ class Weights:
 
     def take(self) -> Snapshot:
         scale = self.policy.reward_scale
-        return Snapshot([x.detach().clone() for x in self.tensors], scale.factor * scale.is_measured)
+        return Snapshot([x.clone() for x in self.tensors], scale.factor * scale.is_measured)
 
     def put(self, snapshot: Snapshot) -> None:
         """With its values in the units that training has by now."""
@@ -99,6 +100,5 @@ def _tensors(modules: Sequence[th.nn.Module]) -> list[th.Tensor]:
     return found
 
 
-@th.no_grad()
 def _copy(source: list[th.Tensor], target: list[th.Tensor]) -> None:
     th._foreach_copy_(target, source)
