@@ -27,7 +27,7 @@ from learning import cpu
 from report import table
 from stable_baselines3 import DQN, SAC
 
-from sb3_axiom import AxiomDQN, AxiomSAC, wrap_env
+from sb3_axiom import AxiomDQN, AxiomSAC, Transitions, record_demos, wrap_env
 
 RESULTS = Path(__file__).with_suffix(".jsonl")
 UNTRAINED = ("random", "rule")
@@ -86,10 +86,18 @@ class Task(NamedTuple):
     rule: Callable[[Any], Callable[[Any], Any]] = lambda env: lambda _: env.rule()
     #: For a rule that acts through other actions than the agents do.
     make_rule_env: Callable[[], gym.Env] | None = None
+    #: Gives our agents' demonstrations, from the seed.
+    demos: Callable[[int], Transitions | None] = lambda _: None
+
+
+def ten_with_slips(seed: int) -> Transitions:
+    level = own_tasks.sparse_level()
+    return record_demos(level, own_tasks.slipping_demonstrator(level, seed), 10, seed=seed)
 
 
 TUNING = {
     "level": Task(own_tasks.Level, 20_000, share_won),
+    "level-with-demos": Task(own_tasks.sparse_level, 40_000, share_won, demos=ten_with_slips),
     "motor": Task(outside.motor, 50_000, motor_score, outside.pi_controller, partial(outside.motor, rotor_frame=False)),
     "supply-chain": Task(
         outside.supply_chain,
@@ -143,6 +151,7 @@ def trained(task: Task, agent: str, seed: int) -> dict[str, Any]:
         model = (DQN if is_discrete else SAC)("MlpPolicy", wrap(env), seed=seed, device="cpu")
     else:
         wrap, options = wrap_env, {} if agent == "auto" else horizon(agent)
+        options |= {"demos": task.demos(seed)}
         model = (AxiomDQN if is_discrete else AxiomSAC)("MultiInputPolicy", env, seed=seed, device="cpu", **options)
     start = time.process_time()
     model.learn(task.steps)

@@ -75,7 +75,13 @@ _TASKS: dict[str, dict[str, Any]] = {
     },
 }
 _PRIORITIES: dict[str, Any] = {"per_alpha": 0.6, "per_beta": 0.4, "per_beta_steps": None, "per_eps": 1e-3}
-_IMITATION = {"demo_fraction": 0.25, "pretrain_steps": 1000, "margin": 0.8, "margin_weight": 1.0}
+_IMITATION = {
+    "demo_fraction": 0.25,
+    "pretrain_steps": 1000,
+    "margin": 0.8,
+    "margin_weight": 1.0,
+    "fade_imitation": False,
+}
 _PENALTIES = {"puzzle": 4.0, "plants": 0.6}
 
 
