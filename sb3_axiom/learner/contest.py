@@ -60,7 +60,7 @@ class Contest:
 
     def act(self, choose: Callable[[], Actions]) -> Actions:
         """For each env, what ``choose()`` gives it with the networks of the player whose turn it is."""
-        snapshots = [player and player.snapshot for player in self._playing]
+        snapshots = [player.snapshot if player else None for player in self._playing]
         first = snapshots[0]
         actions = self._weights.acting_as(first, choose) if first else choose()
         for snapshot in dict.fromkeys(x for x in snapshots if x is not first) if len(snapshots) > 1 else ():

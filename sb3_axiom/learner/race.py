@@ -77,7 +77,7 @@ class Race(Contest):
             self._review(step, done)
 
     def forget_copies(self) -> None:
-        self.horizons.sort(key=lambda x, leading=self.horizon: tuple(x) != leading)
+        self.horizons.insert(0, self.horizons.pop(self.players[0].rank))
         self.has_begun = False
         self._enter([Player(0)])
 

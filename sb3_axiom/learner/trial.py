@@ -1,7 +1,7 @@
 """``keep_best``: a run's last steps try its recent policies, and confirm the best on fresh episodes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class Trial:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Trial":
-        return cls(**fields | {"intervals": {name: tuple(x) for name, x in fields["intervals"].items()}})
+        return replace(cls(**fields), intervals={name: (x[0], x[1]) for name, x in fields["intervals"].items()})
 
 
 class Selection(Contest):

@@ -117,7 +117,7 @@ def hyperparameters(cell: Cell) -> dict[str, Any]:
         "cap": cap,
         "penalty": penalty,
         "both": {**cap, **penalty},
-        "recommended": {**cap, **penalty, **little_exploration},
+        "recommended": {**cap, **penalty, **little_exploration} | ({"fade_imitation": True} if cell.demos else {}),
         "dqn, little exploration": {**plain, **little_exploration},
         "dqn, heavy margin": {**plain, "margin_weight": 5.0},
         "no bucket": {"traps": None},
