@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from sb3_axiom.learner.config import argument as argument
     from sb3_axiom.learner.phases import Loss as Loss
     from sb3_axiom.learner.phases import Phase as Phase
+    from sb3_axiom.learner.trial import Trial as Trial
     from sb3_axiom.networks.constraints import ActionConstraint as ActionConstraint
     from sb3_axiom.networks.stages import ObservationStage as ObservationStage
     from sb3_axiom.offline import estimate as estimate
@@ -63,6 +64,7 @@ _HOMES = {
     "argument": "learner.config",
     "Phase": "learner.phases",
     "Loss": "learner.phases",
+    "Trial": "learner.trial",
     "Batch": "replay",
     "ObservationStage": "networks.stages",
     "ActionConstraint": "networks.constraints",

@@ -82,6 +82,7 @@ def plan(model: Any, is_new_run: bool) -> int:
         if model.keep_best:
             raise ValueError("keep_best needs our own learn(); call that from yours, or leave keep_best out")
         return end
+    parts.notes = []
     if is_new_run or not model.keep_best or (parts.selection and parts.selection.end != end):
         parts.selection = None
     if model.keep_best and not parts.selection and end > start:
@@ -206,5 +207,6 @@ def _named(horizon: Horizon) -> str:
 
 
 def _say(model: Any, message: str) -> None:
+    model._axiom.notes.append(message)
     if model.verbose >= 1:
         print(message)

@@ -63,6 +63,8 @@ class Parts:
     race: Race | None = None
     selection: Selection | None = None
     has_raced: bool = False
+    #: What the last ``learn`` chose, for the user.
+    notes: list[str] = field(default_factory=list)
     #: What the last trial showed, for as long as the policy is the one that it tried.
     trial: Trial | None = None
     imitation: Imitation = field(default_factory=Imitation)

@@ -76,6 +76,7 @@ class ModelView:
         make = self.cls.with_sb3_defaults if sb3_defaults else self.cls
         model = make(policy, None, _init_setup_model=False, **arguments)
         values = {key: plain(getattr(model, key, default)) for key, default in self.defaults().items()}
+        values |= dict.fromkeys(model._axiom.progress.sought, "auto")
         return values | {"policy_kwargs": values["policy_kwargs"] or None, "replay_buffer_kwargs": None}
 
     def wrap_env(self, env: gym.Env) -> gym.Env:
@@ -128,6 +129,10 @@ class ModelView:
 
     def info(self) -> dict[str, Any]:
         return method_of(self.model, "info")()
+
+    def notes(self) -> list[str]:
+        """What the last ``learn`` chose by itself."""
+        return self.model._axiom.notes
 
     def declared_state(self) -> dict[str, Any]:
         return saving.declared_state(self.model)
@@ -255,6 +260,9 @@ class StockView(ModelView):
 
     def at_rest(self) -> Any:
         return nullcontext()
+
+    def notes(self) -> list[str]:
+        return []
 
     def info(self) -> dict[str, Any]:
         return stock_arguments.info(self.model)

@@ -115,7 +115,7 @@ def _normalize(env: VecEnv, config: Config) -> VecEnv:
     settings = config.get("normalize", False)
     if settings is False:
         return env
-    kwargs: dict[str, Any] = {"gamma": config.get("gamma", 0.99)}
+    kwargs: dict[str, Any] = {} if config.get("gamma", "auto") == "auto" else {"gamma": config["gamma"]}
     if isinstance(env.observation_space, spaces.Dict):
         parts, raw = env.observation_space.items(), (MASK_KEY, (config.get("budget") or {}).get("limit"))
         kwargs["norm_obs_keys"] = [key for key, part in parts if isinstance(part, spaces.Box) and key not in raw]

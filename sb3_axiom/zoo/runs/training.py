@@ -157,6 +157,8 @@ def _train(run: Run, setup: Setup, progress: bool, on_checkpoint: Callable[[], N
             callbacks.append(checkpoint := stack.enter_context(RunCheckpoint(history, on_checkpoint)))
             model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
         seconds = history.seconds
+        for note in view_of(model).notes() if experiment.verbose else ():
+            print(note, flush=True)
         try:
             if evaluate:
                 evaluate.finish()

@@ -4,6 +4,7 @@ ArticleExtraction-v0:
   demos: extraction:ArticleExtraction-v0
   # Only the last extraction counts towards the return. A strong discount makes the earlier ones worth getting right.
   gamma: 0.7
+  n_steps: 1
   learning_rate: lin_1e-3_to_1e-4
   batch_size: 64
   train_freq: 4

@@ -3,6 +3,7 @@ ArticleExtraction-v0:
   policy: MlpPolicy
   demos: extraction:ArticleExtraction-v0
   gamma: 0.95
+  n_steps: 1
   learning_rate: lin_1e-3_to_1e-4
   batch_size: 64
   train_freq: 4
