@@ -1,24 +1,19 @@
-# docs/benchmarks.md measures the blocks for CartPole, Acrobot, MountainCar and LunarLander.
+# docs/benchmarks.md measures the blocks for CartPole and MountainCar.
 default: &default
   n_timesteps: !!float 1e5
   policy: MultiInputPolicy
 
 # Where a step of the env is cheap, a small network, few updates and brief exploration get there soonest.
-LunarLander-v3: &small
+CartPole-v1: &small
   <<: *default
+  n_timesteps: !!float 5e4
+  gamma: 0.99
+  n_steps: 3
   learning_rate: lin_2e-3
   train_freq: 4
   exploration_fraction: 0.1
   exploration_final_eps: 0.05
   policy_kwargs: "dict(net_arch=[64, 64], plain=True, layer_norm=True)"
-
-CartPole-v1:
-  <<: *small
-  n_timesteps: !!float 5e4
-
-Acrobot-v1:
-  <<: *small
-  train_freq: 2
 
 # Noise on the weights finds the flag sooner than random actions do.
 MountainCar-v0:
@@ -51,6 +46,8 @@ atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
   learning_rate: !!float 1e-4
+  gamma: 0.99
+  n_steps: 3
   buffer_size: 1000000
   learning_starts: 50000
   batch_size: 32

@@ -6,6 +6,8 @@ default: &default
 # The settings of dqn.yml, with 32 quantiles.
 LunarLander-v3: &small
   <<: *default
+  gamma: 0.99
+  n_steps: 3
   learning_rate: lin_2e-3
   train_freq: 4
   exploration_fraction: 0.1
@@ -15,8 +17,6 @@ LunarLander-v3: &small
 CartPole-v1:
   <<: *small
   n_timesteps: !!float 5e4
-
-Acrobot-v1: *small
 
 MountainCar-v0:
   <<: *small

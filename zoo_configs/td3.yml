@@ -1,4 +1,4 @@
-# docs/benchmarks.md measures the block for Pendulum. The others are the defaults, with RL Zoo's budgets.
+# The defaults with RL Zoo's budgets, and little else: these blocks are not tuned for each task.
 default: &default
   n_timesteps: !!float 1e5
   policy: MultiInputPolicy
@@ -6,14 +6,6 @@ default: &default
 Pendulum-v1:
   <<: *default
   n_timesteps: 20000
-  learning_rate: lin_3e-3
-  learning_starts: 100
-  tau: 0.02
-  n_steps: 1
-  policy_delay: 2
-  target_policy_noise: 0.2
-  preactivation_penalty: 0.0
-  policy_kwargs: "dict(net_arch=[128, 128], plain=True)"
 
 LunarLanderContinuous-v3:
   <<: *default

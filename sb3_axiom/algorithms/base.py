@@ -136,7 +136,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param demo_fraction: Their least share of each batch.
     :param demo_priority_bonus: Added to their TD errors in the priority.
     :param pretrain_steps: Updates on them before the first step in the env.
-    :param fade_imitation: Imitate them less as the agent's own episodes match them.
+    :param fade_imitation: Stop imitating them once the agent's own episodes match them, or it does better without.
     :param traps: What a trap step is: ``{"info": key}``, ``{"counters": keys}``, a plugin's rule, or
         ``f(obs, action, reward, next_obs, info) -> bool``. The next two read ``info["is_trap"]`` if it is None.
     :param trap_aware: Cap a trap's priority at the median of the ordinary ones.
@@ -187,7 +187,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     pretrain_steps: int = declared(
         checks.count, needs="demos", then=lambda x: setattr(x._axiom.progress, "is_pretrained", False)
     )
-    fade_imitation: bool = declared(check_flag, then=lambda x: x._axiom.imitation.weight.fill_(1))
+    fade_imitation: bool = declared(check_flag)
     traps: Any = _fixed()
     trap_aware: bool = _fixed(check_flag, needs="per")
     trap_penalty: float = declared(checks.size)

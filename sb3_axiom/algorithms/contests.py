@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from sb3_axiom.algorithms import defaults
 from sb3_axiom.checks import is_auto
 from sb3_axiom.learner.contest import Actions, Contest
 from sb3_axiom.learner.parts import WeakCall, method_of
-from sb3_axiom.learner.race import Horizon, Race
+from sb3_axiom.learner.race import Entry, Race
 from sb3_axiom.learner.snapshots import Weights
 from sb3_axiom.learner.trial import Selection
 from sb3_axiom.replay import AxiomReplayBuffer
@@ -38,27 +38,29 @@ def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> N
     """Follow the arguments that have just been set: a number is kept from now on, and an "auto" is sought."""
     parts, step = model._axiom, model.num_timesteps
     parts.progress.sought = [x for x in HORIZON if x in automatic or (x in parts.progress.sought and x not in given)]
-    if not {*HORIZON}.isdisjoint(given):
+    if not {*HORIZON, "fade_imitation"}.isdisjoint(given):
         race, parts.race = parts.race, None
-        if race and parts.progress.sought and parts.is_learning and not _obstacle(model, race.end - step):
-            parts.race = Race(step, race.end, _horizons(model))
+        if not model.fade_imitation:
+            parts.imitation.restart()
+        if race and parts.is_learning and len(entries := _entries(model)) > 1 and not _obstacle(model, race.end - step):
+            parts.race = Race(step, race.end, entries)
             _begin(model, parts.race)
     if not _CHANGE_THE_POLICY.isdisjoint(given):
         parts.trial = None
 
 
-def _horizons(model: Any) -> list[Horizon]:
-    """The class's, with the numbers that the user gave, as far as its ``validate`` takes them."""
-    sought, found = model._axiom.progress.sought, []
-    for gamma, n_steps in defaults.horizons(model):
-        horizon = gamma if "gamma" in sought else model.gamma, n_steps if "n_steps" in sought else model.n_steps
-        try:
-            with _using(model, horizon):
-                method_of(model, "validate")()
-        except ValueError:
-            continue
-        found.append(horizon)
-    return list(dict.fromkeys([(model.gamma, model.n_steps), *found]))
+def _entries(model: Any) -> list[Entry]:
+    """Who would race, the learner first: the class's horizons, with the numbers that the user gave."""
+    sought, imitation, found = model._axiom.progress.sought, model._axiom.imitation, [_current(model)]
+    for horizon in defaults.horizons(model):
+        entry = found[0]._replace(**{name: x for name, x in zip(HORIZON, horizon, strict=True) if name in sought})
+        with suppress(ValueError), _using(model, entry):
+            method_of(model, "validate")()
+            found += [] if entry in found else [entry]
+    has_loss = any(getattr(model, name, 0) for name in ("margin_weight", "bc_weight"))
+    if model.imitates and model.fade_imitation and has_loss and not imitation.is_settled:
+        found = [found[0], found[0]._replace(imitates=not imitation.is_on), found[-1]._replace(imitates=False)]
+    return list(dict.fromkeys(found))
 
 
 def _obstacle(model: Any, n_steps: int) -> str | None:
@@ -70,7 +72,6 @@ def _obstacle(model: Any, n_steps: int) -> str | None:
         "the replay buffer is of another class": type(model.replay_buffer) is not AxiomReplayBuffer,
         "train() is overridden": getattr(train, "__qualname__", None) != "AxiomAlgorithm.train",
         "VecNormalize scales the rewards by a gamma of its own": normalizer is not None and normalizer.norm_reward,
-        "there is no other to try": len(_horizons(model)) < 2,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
@@ -92,11 +93,11 @@ def plan(model: Any, is_new_run: bool) -> int:
         parts.race = None
     if parts.race and parts.selection:
         parts.race.end = min(parts.race.end, end)
-    if parts.progress.sought and not parts.race and end > start:
-        if obstacle := _obstacle(model, end - start):
-            _say(model, f"Keeping {_named((model.gamma, model.n_steps))}, since {obstacle}")
-        else:
-            parts.race = Race(start, end, _horizons(model))
+    if not parts.race and end > start and len(entries := _entries(model)) > 1:
+        if not (obstacle := _obstacle(model, end - start)):
+            parts.race = Race(start, end, entries)
+        elif parts.progress.sought:
+            _say(model, f"Keeping {entries[0]}, since {obstacle}")
     for contest in filter(None, (parts.race, parts.selection)):
         _begin(model, contest)
     if model.imitates:
@@ -149,17 +150,17 @@ def advance_race(model: Any, n_updates: int) -> None:
     """After the leader's updates."""
     parts, race = model._axiom, model._axiom.race
     race.advance(model.num_timesteps, n_updates, partial(_train_challenger, model))
-    if race.horizon != (model.gamma, model.n_steps):
-        _use(model, race.horizon)
+    if (leader := race.entry()) != _current(model):
+        _use(model, leader)
     if race.is_over:
-        parts.race, parts.progress.sought = None, []
-        rivals = " and ".join(f"({_named(x)})" for x in map(tuple, race.horizons) if x != race.horizon)
-        _say(model, f"Chose {_named(race.horizon)} at step {model.num_timesteps:,}, over {rivals}")
+        parts.race, parts.progress.sought, parts.imitation.is_settled = None, [], model.imitates
+        rivals = " and ".join(f"({Entry(*x)})" for x in race.entries if Entry(*x) != leader)
+        _say(model, f"Chose {leader} at step {model.num_timesteps:,}" + f", over {rivals}" * bool(rivals))
 
 
-def _train_challenger(model: Any, horizon: Horizon, count: int) -> None:
+def _train_challenger(model: Any, entry: Entry, count: int) -> None:
     parts, attributes, n_updates = model._axiom, vars(model), model._n_updates
-    with _using(model, horizon), parts.metrics.set_aside():
+    with _using(model, entry), parts.metrics.set_aside():
         try:
             attributes["_n_updates"] = parts.race.n_updates
             model._update(count, model.batch_size, is_challenger=True)
@@ -169,17 +170,22 @@ def _train_challenger(model: Any, horizon: Horizon, count: int) -> None:
         parts.updater.move_targets(1 - (1 - model.tau) ** parts.race.moves)
 
 
-def _use(model: Any, horizon: Horizon) -> None:
+def _current(model: Any) -> Entry:
+    return Entry(model.gamma, model.n_steps, model._axiom.imitation.is_on)
+
+
+def _use(model: Any, entry: Entry) -> None:
     """Not by assigning, which would make the numbers the user's."""
-    for owner in (model, model.replay_buffer):
-        vars(owner).update(zip(HORIZON, horizon, strict=True))
+    for owner in (model, model._axiom.replay):
+        vars(owner).update(gamma=entry.gamma, n_steps=entry.n_steps)
+    model._axiom.imitation.switch(entry.imitates)
 
 
 @contextmanager
-def _using(model: Any, horizon: Horizon) -> Iterator[None]:
-    before = model.gamma, model.n_steps
+def _using(model: Any, entry: Entry) -> Iterator[None]:
+    before = _current(model)
     try:
-        _use(model, horizon)
+        _use(model, entry)
         yield
     finally:
         _use(model, before)
@@ -200,10 +206,6 @@ def end_trial(model: Any) -> None:
         )
     else:
         _say(model, f"Kept the best of {selection.n_tried} policies: {parts.trial}")
-
-
-def _named(horizon: Horizon) -> str:
-    return "gamma={:g}, n_steps={}".format(*horizon)
 
 
 def _say(model: Any, message: str) -> None:

@@ -1,7 +1,7 @@
 """How much the demonstrations are imitated: fully at first, and less as the agent's own episodes match them."""
 
 import sys
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -11,16 +11,31 @@ from sb3_axiom.learner.turns import Turns
 #: An episode matches the demonstrator if its return is at most this share below the demonstrations' median.
 SLACK = 0.05
 #: Imitation fades while at least this share of about so many recent episodes match, and otherwise comes back.
-MATCHING, N_RECENT = 0.1, 30
+MATCHING, N_RECENT = 0.5, 30
 #: The steps that it takes to go all the way.
 SPAN = 3000
 
 
 class Imitation:
+    """Where the agent does not match them, a race still shows whether it does better without imitating."""
+
+    _turns: Turns | None = None
+
     def __init__(self, device: th.device | str = "cpu") -> None:
         #: The factor on the losses of imitation. The recorded update knows it by its address.
         self.weight = th.ones((), device=device)
-        self.matching = 0.0
+        #: That factor while it is on, and the share of recent episodes that matched.
+        self.level, self.matching = 1.0, 0.0
+        #: Whether the learner is one that imitates, and whether a race has settled that.
+        self.is_on, self.is_settled = True, False
+
+    def switch(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self.weight.fill_(self.level * is_on)
+
+    def restart(self) -> None:
+        self.level, self.matching, self.is_settled = 1.0, 0.0, False
+        self.switch(True)
 
     def begin(self, returns: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, n_envs: int) -> None:
         """For each call of ``learn``, with the demonstrations' episodes."""
@@ -31,13 +46,15 @@ class Imitation:
 
     def record(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         """Take in a step of each env."""
-        for turn in self._turns.add(rewards, None, dones):
+        for turn in self._turns.add(rewards, None, dones) if self._turns else ():
             self.matching += (float(turn.sums[0] >= self._bar) - self.matching) / N_RECENT
-            self.weight.add_((-1 if self.matching >= MATCHING else 1) * turn.length / SPAN).clamp_(0, 1)
+            self.level += (-1 if self.matching >= MATCHING else 1) * turn.length / SPAN
+            self.level = min(max(self.level, 0.0), 1.0)
+            self.switch(self.is_on)
 
-    def state_dict(self) -> list[float]:
-        return [self.weight.item(), self.matching]
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("level", "matching", "is_on", "is_settled")}
 
-    def load_state_dict(self, state: Sequence[float]) -> None:
-        self.weight.fill_(state[0])
-        self.matching = state[1]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.switch(self.is_on)

@@ -1,11 +1,25 @@
 """The race of horizons: learners with different ``gamma`` and ``n_steps`` learn from the same steps."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sb3_axiom.learner.contest import Contest, Player, lead_of
 
 #: ``gamma`` and ``n_steps``.
 Horizon = tuple[float, int]
+
+
+class Entry(NamedTuple):
+    """What sets a learner apart."""
+
+    gamma: float
+    n_steps: int
+    #: Whether it imitates the demonstrations, if there are any.
+    imitates: bool = True
+
+    def __str__(self) -> str:
+        return f"gamma={self.gamma:g}, n_steps={self.n_steps}" + ", no imitation" * (not self.imitates)
+
 
 # Shares of the run: the challengers are copied from the learner; only the best of them stays in; the race ends.
 START, HEAT, FINAL = 0.1, 0.5, 0.8
@@ -13,23 +27,23 @@ START, HEAT, FINAL = 0.1, 0.5, 0.8
 WINDOW, N_REVIEWS = 0.2, 20
 #: A lead of so many standard errors, over so many turns each, is beyond doubt.
 CLEAR, ENOUGH = 3.0, 5
-#: The lead that it takes to beat a horizon that is earlier in the list.
+#: The lead that it takes to beat an entry that is earlier in the list.
 HANDICAP = 0.5
 #: The share of the leader's updates that each of the others makes, and how many of them it makes at once.
 PACE, BURST = 0.65, 40
 
 
 class Race(Contest):
-    """The first horizon, which is the longest, stays in until the final, since a long horizon learns late.
+    """The first entry has the longest horizon. It stays in until the final, since a long horizon learns late.
 
     :param start: The run's first step.
     :param end: Its last.
     """
 
-    def __init__(self, start: int, end: int, horizons: Sequence[Horizon]) -> None:
+    def __init__(self, start: int, end: int, entries: Sequence[Entry]) -> None:
         super().__init__(start, end)
         #: By rank.
-        self.horizons = list(horizons)
+        self.entries = list(entries)
         #: The updates and the moves of their targets that the others have yet to make, and the updates that they have made.
         self.owed, self.moves, self.n_updates = 0.0, 0, 0
         self.next_review, self.has_begun = START, False
@@ -37,20 +51,18 @@ class Race(Contest):
     def _longest_turn(self, n_envs: int) -> int:
         return max((self.end - self.start) // n_envs // 40, 1)
 
-    @property
-    def horizon(self) -> Horizon:
-        """The leader's."""
-        gamma, n_steps = self.horizons[self.players[0].rank]
-        return gamma, n_steps
+    def entry(self, player: Player | None = None) -> Entry:
+        """By default, the leader's."""
+        return Entry(*self.entries[(player or self.players[0]).rank])  # A checkpoint has it as a list.
 
     @property
     def is_over(self) -> bool:
         return self.has_begun and len(self.players) == 1
 
-    def advance(self, step: int, n_updates: int, train: Callable[[Horizon, int], None]) -> None:
+    def advance(self, step: int, n_updates: int, train: Callable[[Entry, int], None]) -> None:
         """After the leader has made some updates.
 
-        :param train: ``f(horizon, count)``, which updates the learner and then moves its targets ``moves`` times.
+        :param train: ``f(entry, count)``, which updates the learner and then moves its targets ``moves`` times.
         """
         self.owed += PACE * n_updates * self.has_begun
         is_due = (done := (step - self.start) / (self.end - self.start)) >= self.next_review
@@ -60,14 +72,15 @@ class Race(Contest):
         if not all(self._weights.fits(x.snapshot) for x in self.players if x.snapshot):
             self.forget_copies()
         if not self.has_begun:
-            n_players = 1 if self.mean_length == 1 else len(self.horizons)  # Episodes of one step have no horizon.
-            self._enter([Player(rank, self._weights.take() if rank else None) for rank in range(n_players)])
+            if self.mean_length == 1:  # Episodes of one step have no horizon.
+                self.entries = [x for x in self.entries if x[:2] == self.entries[0][:2]]
+            self._enter([Player(rank, self._weights.take() if rank else None) for rank in range(len(self.entries))])
             self.has_begun, self.owed, self.moves = True, 0.0, 0
         count = int(self.owed)
         for player in self.players[1:] if count else ():
             try:
                 with self._weights.learning_as(player.snapshot):  # type: ignore[arg-type]
-                    train(self.horizons[player.rank], count)
+                    train(self.entry(player), count)
             except FloatingPointError:
                 self._drop(player)
         if count:
@@ -77,7 +90,7 @@ class Race(Contest):
             self._review(step, done)
 
     def forget_copies(self) -> None:
-        self.horizons.insert(0, self.horizons.pop(self.players[0].rank))
+        self.entries.insert(0, self.entries.pop(self.players[0].rank))
         self.has_begun = False
         self._enter([Player(0)])
 
@@ -96,9 +109,12 @@ class Race(Contest):
                 winner = player if lead_of(scores[player], scores[winner]) > HANDICAP else winner
             return winner
 
-        # A short horizon that is behind a longer one will not catch up.
-        gammas = {x: self.horizons[x.rank][0] for x in self.players}
-        staying = [x for x in scores if not any(gammas[y] > gammas[x] and is_clearly_ahead(y, x) for y in scores)]
+        def is_beaten(player: Player, other: Player) -> bool:
+            """A short horizon that is behind a longer one will not catch up."""
+            own, theirs = self.entry(player), self.entry(other)
+            return own.gamma < theirs.gamma and own.imitates == theirs.imitates and is_clearly_ahead(other, player)
+
+        staying = [x for x in scores if not any(is_beaten(x, other) for other in scores)]
         if done >= FINAL:
             staying = [best(staying)]
         elif done >= HEAT and len(staying) > 2:

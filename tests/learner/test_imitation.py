@@ -6,6 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, AxiomTD3, record_demos
+from sb3_axiom.algorithms import contests
 from sb3_axiom.learner import imitation
 from sb3_axiom.learner.imitation import Imitation
 from tests.envs import Bandit, box, small
@@ -32,6 +33,19 @@ def test_the_agent_passes_a_demonstrator_who_is_not_the_best(cls, monkeypatch, t
     assert earned[False] < 0.92 < earned[True]
     model.save_checkpoint(tmp_path / "checkpoint.zip")
     assert cls.load_checkpoint(tmp_path / "checkpoint.zip")._axiom.imitation.weight == 0
+
+
+@pytest.mark.parametrize("is_misled", [False, True])
+def test_a_race_shows_whether_an_agent_that_does_not_match_them_should_imitate(is_misled, monkeypatch):
+    """The recorded rewards are out of reach, so only the race can end imitation."""
+    monkeypatch.setattr(contests, "LEAST_STEPS", 100)
+    good = 0 if is_misled else 1
+    demos = record_demos(Bandit(spaces.Discrete(2), lambda *_: 1.2), lambda _: 1, 5, seed=0)
+    env = Bandit(spaces.Discrete(2), lambda _, action, __: action == good)
+    options = {"demo_fraction": 0.1, "learning_rate": 3e-3, "batch_size": 32, "margin_weight": 10.0}
+    model = small(AxiomDQN, env, demos=demos, pretrain_steps=100, gamma=0.9, n_steps=1, **options).learn(1500)
+    assert model.predict(np.float32([0]), deterministic=True)[0] == good
+    assert model._axiom.imitation.weight == (not is_misled)
 
 
 def play(part, reward, n_episodes, length=10):

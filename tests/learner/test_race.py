@@ -60,7 +60,7 @@ def on_the_chain(cls=Myopic, env=None, **kwargs):
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
-def test_the_horizon_that_earns_most_wins_with_the_values_that_it_learned(n_envs, capsys):
+def test_the_horizon_that_earns_most_wins_with_the_values_that_it_learned(n_envs, capsys, short_races):
     model, seen = on_the_chain(env=make_vec_env(Chain, n_envs), gradient_steps=-1, verbose=1), []
     policy = model.policy
 
@@ -75,15 +75,15 @@ def test_the_horizon_that_earns_most_wins_with_the_values_that_it_learned(n_envs
     np.testing.assert_allclose(model.q_values(CELLS), Chain().q_table(0.95), atol=0.05)
     assert model._n_updates == 5000 - 16
     assert "Chose gamma=0.95, n_steps=1" in capsys.readouterr().out
-    assert horizons_tried(model, 5000) == {(0.95, 1)}  # Once is enough.
+    assert horizons_tried(model) == {(0.95, 1)}  # Once is enough.
 
 
-def test_a_target_that_reads_the_models_gamma_gets_each_horizons_own():
+def test_a_target_that_reads_the_models_gamma_gets_each_horizons_own(short_races):
     class Own(Myopic):
         def compute_target(self, batch):
             return super().compute_target(batch._replace(discounts=th.ones_like(batch.discounts) * self.gamma))
 
-    model = on_the_chain(Own).learn(5000)
+    model = on_the_chain(Own).learn(2500)
     np.testing.assert_allclose(model.q_values(CELLS), Chain().q_table(0.95), atol=0.05)
 
 
@@ -102,7 +102,7 @@ def test_a_race_goes_on_from_a_checkpoint_but_not_from_a_saved_model(tmp_path):
 def test_every_class_races_with_every_switch_and_repeats_by_seed(cls, short_races):
     options = {name: x for name, x in everything(cls).items() if name != "n_steps"}
     first, second = (small(cls, vec_env_of(cls, 3, seed=0), keep_best=True, **options) for _ in range(2))
-    assert horizons_tried(first, 900) == set(cls.horizons)
+    assert horizons_tried(first, 900) == {cls.horizons[0], cls.horizons[-1]}  # With demonstrations.
     np.testing.assert_array_equal(weights(second.learn(900)), weights(first))
     assert (first.gamma, first.n_steps) in cls.horizons
     assert (first.num_timesteps, first.active_engine, first.trial) == (900, "fused", second.trial)
