@@ -28,7 +28,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom import checks
-from sb3_axiom.algorithms import building, contests, defaults
+from sb3_axiom.algorithms import arguments, building, contests, defaults
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, optional
 from sb3_axiom.data import prepare
 from sb3_axiom.envs.normalization import Statistics, hand_over, reward_unit, statistics_of
@@ -50,7 +50,6 @@ from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.keywords import check_policy_kwargs
 from sb3_axiom.replay import Batch
-from sb3_axiom.replay.storage import MAX_CAPACITY
 from sb3_axiom.spaces import MASK_KEY, Codebook
 from sb3_axiom.spaces.description import flatten
 from sb3_axiom.stock.defaults import sb3_arguments
@@ -64,39 +63,6 @@ _FOR_SB3 = (
     *("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps", "stats_window_size"),
     *("tensorboard_log", "policy_kwargs", "seed", "device"),
 )
-
-
-def _check_train_freq(name: str, value: Any) -> None:
-    count, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
-    check_integer(name, count, 1)
-    check_option(f"the unit of {name}", getattr(unit, "value", unit), ("step", "episode"))
-
-
-def _check_buffer_size(name: str, value: Any) -> None:
-    check_integer(name, value, 1)
-    if value > MAX_CAPACITY:
-        raise MemoryError(f"{name}={value:,} needs over {value * 40 / 1e9:,.0f} GB; the limit is {MAX_CAPACITY:,}")
-
-
-def _check_memory(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_ | int | np.integer | Mapping):
-        raise ValueError(f"{name} must be True, False, a number of steps or a dict of settings, not {value!r}")
-
-
-def _check_max_change(name: str, value: Any) -> None:
-    for limit in np.ravel(np.array(value, object)):
-        check_number(name, limit, high=math.inf, above=True)
-
-
-def _take_up_n_steps(model: "AxiomAlgorithm") -> None:
-    model._axiom.progress.has_own_n_steps = True
-    building.connect_buffer(model)
-
-
-def _take_up_reward_scale(model: "AxiomAlgorithm") -> None:
-    if model.reward_scale == "auto" and model._n_updates:
-        model.policy.reward_scale.mark_as_used()
-    model.policy.measure([], model.reward_scale)
 
 
 _STEP = TrainFrequencyUnit.STEP
@@ -159,17 +125,17 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     """
 
     learning_rate = declared(checks.unless(callable, checks.size), then=lambda x: x._setup_lr_schedule())
-    buffer_size: int = _fixed(_check_buffer_size)
+    buffer_size: int = _fixed(arguments.check_buffer_size)
     learning_starts: int = declared(checks.count)
     batch_size: int = declared(checks.positive_count)
     tau: float = declared(checks.share)
     gamma: float = declared(checks.share)
-    train_freq: Any = declared(_check_train_freq, then=lambda x: x._convert_train_freq())
+    train_freq: Any = declared(arguments.check_train_freq, then=lambda x: x._convert_train_freq())
     gradient_steps: int = declared(partial(check_integer, low=-1))
     replay_buffer_class: Any = _fixed(optional(checks.subclass_of(ReplayBuffer)))
     replay_buffer_kwargs: dict[str, Any] = _fixed(checks.mapping)
     optimize_memory_usage: bool = _fixed(check_flag)
-    n_steps: int = declared(checks.positive_count, then=_take_up_n_steps)
+    n_steps: int = declared(checks.positive_count, then=arguments.take_up_n_steps)
     stats_window_size: int = declared(checks.positive_count, then=lambda x: x._resize_statistics())
     tensorboard_log: str | None = declared()
     policy_kwargs: dict[str, Any] = declared(checks.mapping, changes="never")
@@ -196,13 +162,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     constraints: Sequence[Any] | None = declared(checks.listing, then=building.replace_constraints)
     reward_terms: Sequence[Any] | None = _fixed(checks.listing)
     observation_stages: Sequence[Any] | None = _fixed(checks.listing)
-    memory: bool | int | Mapping[str, Any] = declared(_check_memory, changes="never")
+    memory: bool | int | Mapping[str, Any] = declared(arguments.check_memory, changes="never")
     max_change: float | Sequence[float] | None = declared(
-        optional(_check_max_change), then=building.replace_constraints
+        optional(arguments.check_max_change), then=building.replace_constraints
     )
     normalize_obs: bool = declared(check_flag, changes="never")
     reward_scale: float | str = declared(
-        checks.unless(checks.is_auto, checks.positive_size), then=_take_up_reward_scale
+        checks.unless(checks.is_auto, checks.positive_size), then=arguments.take_up_reward_scale
     )
     max_grad_norm: float | None = declared(_limit)
     max_grad_value: float | None = declared(_limit)
@@ -417,12 +383,12 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         :param action_space: Likewise. A log shows only the actions, and the range, that were used.
         """
         log, observation_space, action_space = prepare(log, observation_space, action_space)
-        arguments = cls._schema.arguments
+        declarations = cls._schema.arguments
         # A setting that needs a switch, as per_alpha does, leaves that switch as the class has it.
-        needed = {switch for name in kwargs.keys() & arguments.keys() for switch in arguments[name].needs}
-        usual = {name: x for name, x in defaults.FOR_LOGS.items() if name in arguments and name not in needed}
+        needed = {switch for name in kwargs.keys() & declarations for switch in declarations[name].needs}
+        usual = {name: x for name, x in defaults.FOR_LOGS.items() if name in declarations and name not in needed}
         usual["buffer_size"] = max(len(log), cls.defaults()["buffer_size"])
-        cloning = {name: kwargs.pop(name) for name in kwargs.keys() & arguments.keys() & {"bc_weight"}}
+        cloning = {name: kwargs.pop(name) for name in kwargs.keys() & declarations.keys() & {"bc_weight"}}
         model = cls.from_spaces(policy, observation_space, action_space, **usual | kwargs)
         model._axiom.progress.is_offline, model._axiom.codebook = True, log.codebook
         for name, value in cloning.items():  # Only now is there something to clone.

@@ -110,7 +110,7 @@ def _begin(model: Any, contest: Contest) -> None:
     weights = Weights(WeakCall(model, lambda x: (x.policy, x._phases())), with_statistics=contest is parts.selection)
     contest.begin(weights, model.n_envs, parts.replay.reward_terms)
     parts.has_raced |= contest is parts.race
-    model.policy.is_contested = True
+    model.policy._is_contested = True
 
 
 def is_on_trial(model: Any) -> bool:

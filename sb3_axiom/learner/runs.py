@@ -64,7 +64,7 @@ def online(model: Any, callback: Any) -> Iterator[Start]:
                 model._last_obs = None  # The env may be in the middle of a step.
                 raise
     finally:
-        parts.is_learning = parts.metrics.is_lazy = model.policy.is_contested = False
+        parts.is_learning = parts.metrics.is_lazy = model.policy._is_contested = False
         parts.metrics.hand_over(model._logger)
 
 

@@ -147,6 +147,7 @@ def load(
     data, parameters, variables = files.read_zip(
         path, device="cpu", custom_objects=replaced, print_system_info=print_system_info
     )
+    data.setdefault("fade_imitation", False)  # The file is older than it.
     if force_reset and env is not None:
         data["_last_obs"] = None
     model = restore(cls, data, header.get("state"), env, device, overrides)

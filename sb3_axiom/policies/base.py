@@ -79,7 +79,7 @@ class AxiomPolicy(Predictor):
     #: What is legal. ``choose`` and ``project`` apply them in a loss.
     constraints: Constraints = submodule()
     #: Whether other weights take the place of its own now and then, under the lock.
-    is_contested = False
+    _is_contested = False
     _anchor: th.Tensor
     _gave_vector = False
 
@@ -292,7 +292,7 @@ class AxiomPolicy(Predictor):
                 module.train(mode)
 
     def between_updates(self) -> Any:
-        return self.shared.lock if self._modules_with_modes or self.is_contested else nullcontext()
+        return self.shared.lock if self._modules_with_modes or self._is_contested else nullcontext()
 
     def outputs(self, observations: Tensors, quantiles: bool = False) -> Tensors:
         """What the policy makes of raw observations, in a form that can be traced. Its choices keep their mask.
