@@ -58,8 +58,8 @@ def _entries(model: Any) -> list[Entry]:
             method_of(model, "validate")()
             found += [] if entry in found else [entry]
     has_loss = any(getattr(model, name, 0) for name in ("margin_weight", "bc_weight"))
-    if model.imitates and model.fade_imitation and has_loss and not imitation.is_settled:
-        found = [found[0], found[0]._replace(imitates=not imitation.is_on), found[-1]._replace(imitates=False)]
+    if model.imitates and model.fade_imitation and has_loss and imitation.is_on:
+        found = [found[0], found[0]._replace(imitates=False), found[-1]._replace(imitates=False)]
     return list(dict.fromkeys(found))
 
 
@@ -90,7 +90,7 @@ def plan(model: Any, is_new_run: bool) -> int:
         parts.selection = Selection(start, end)
     end = parts.selection.training_end if parts.selection else end
     if is_new_run:
-        parts.race = None
+        parts.race, parts.imitation.is_raced = None, False
     if parts.race and parts.selection:
         parts.race.end = min(parts.race.end, end)
     if not parts.race and end > start and len(entries := _entries(model)) > 1:
@@ -109,7 +109,9 @@ def _begin(model: Any, contest: Contest) -> None:
     parts = model._axiom
     weights = Weights(WeakCall(model, lambda x: (x.policy, x._phases())), with_statistics=contest is parts.selection)
     contest.begin(weights, model.n_envs, parts.replay.reward_terms)
-    parts.has_raced |= contest is parts.race
+    if isinstance(contest, Race):
+        parts.has_raced = True
+        parts.imitation.is_raced = not all(Entry(*x).imitates for x in contest.entries)
     model.policy._is_contested = True
 
 
@@ -153,7 +155,7 @@ def advance_race(model: Any, n_updates: int) -> None:
     if (leader := race.entry()) != _current(model):
         _use(model, leader)
     if race.is_over:
-        parts.race, parts.progress.sought, parts.imitation.is_settled = None, [], model.imitates
+        parts.race, parts.progress.sought = None, []
         rivals = " and ".join(f"({Entry(*x)})" for x in race.entries if Entry(*x) != leader)
         _say(model, f"Chose {leader} at step {model.num_timesteps:,}" + f", over {rivals}" * bool(rivals))
 

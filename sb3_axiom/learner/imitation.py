@@ -1,4 +1,4 @@
-"""How much the demonstrations are imitated: fully at first, and less as the agent's own episodes match them."""
+"""How much the demonstrations are imitated: fully at first, and less once the agent no longer needs it."""
 
 import sys
 from typing import Any
@@ -12,12 +12,12 @@ from sb3_axiom.learner.turns import Turns
 SLACK = 0.05
 #: Imitation fades while at least this share of about so many recent episodes match, and otherwise comes back.
 MATCHING, N_RECENT = 0.5, 30
-#: The steps that it takes to go all the way.
-SPAN = 3000
+#: The steps that it takes to go all the way, and what is then left: enough to decide between actions that look alike.
+SPAN, FLOOR = 3000, 0.1
 
 
 class Imitation:
-    """Where the agent does not match them, a race still shows whether it does better without imitating."""
+    """A race shows best whether the agent does better without imitating. Where none is held, matching them must serve."""
 
     _turns: Turns | None = None
 
@@ -26,15 +26,15 @@ class Imitation:
         self.weight = th.ones((), device=device)
         #: That factor while it is on, and the share of recent episodes that matched.
         self.level, self.matching = 1.0, 0.0
-        #: Whether the learner is one that imitates, and whether a race has settled that.
-        self.is_on, self.is_settled = True, False
+        #: Whether the learner is one that imitates, and whether a race decides that in this run.
+        self.is_on, self.is_raced = True, False
 
     def switch(self, is_on: bool) -> None:
         self.is_on = is_on
         self.weight.fill_(self.level * is_on)
 
     def restart(self) -> None:
-        self.level, self.matching, self.is_settled = 1.0, 0.0, False
+        self.level, self.matching, self.is_raced = 1.0, 0.0, False
         self.switch(True)
 
     def begin(self, returns: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, n_envs: int) -> None:
@@ -46,14 +46,14 @@ class Imitation:
 
     def record(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         """Take in a step of each env."""
-        for turn in self._turns.add(rewards, None, dones) if self._turns else ():
+        for turn in self._turns.add(rewards, None, dones) if self._turns and not self.is_raced else ():
             self.matching += (float(turn.sums[0] >= self._bar) - self.matching) / N_RECENT
             self.level += (-1 if self.matching >= MATCHING else 1) * turn.length / SPAN
-            self.level = min(max(self.level, 0.0), 1.0)
+            self.level = min(max(self.level, FLOOR), 1.0)
             self.switch(self.is_on)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("level", "matching", "is_on", "is_settled")}
+        return {name: getattr(self, name) for name in ("level", "matching", "is_on", "is_raced")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -27,8 +27,9 @@ START, HEAT, FINAL = 0.1, 0.5, 0.8
 WINDOW, N_REVIEWS = 0.2, 20
 #: A lead of so many standard errors, over so many turns each, is beyond doubt.
 CLEAR, ENOUGH = 3.0, 5
-#: The lead that it takes to beat an entry that is earlier in the list.
-HANDICAP = 0.5
+#: The lead that it takes to beat an entry that is earlier in the list, and to do so with a shorter horizon or with no
+#: imitation. Those two give something up, and should not win by luck.
+HANDICAP, HIGH_HANDICAP = 0.5, 1.5
 #: The share of the leader's updates that each of the others makes, and how many of them it makes at once.
 PACE, BURST = 0.65, 40
 
@@ -106,7 +107,9 @@ class Race(Contest):
         def best(players: list[Player]) -> Player:
             winner, *others = sorted(players, key=lambda x: x.rank)
             for player in others:
-                winner = player if lead_of(scores[player], scores[winner]) > HANDICAP else winner
+                own, theirs = self.entry(player), self.entry(winner)
+                handicap = HIGH_HANDICAP if own.gamma < theirs.gamma or own.imitates < theirs.imitates else HANDICAP
+                winner = player if lead_of(scores[player], scores[winner]) > handicap else winner
             return winner
 
         def is_beaten(player: Player, other: Player) -> bool:
