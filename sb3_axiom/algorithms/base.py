@@ -770,7 +770,6 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         parts, metrics, end = self._axiom, self._axiom.metrics, self._n_updates + count
         updater = parts.updater or building.updater(self)
         normalizer = self._vec_normalize_env and building.collector(self).normalizer
-        parts.trial = None
         updater.begin_round(self._n_updates, self.num_timesteps)
         while self._n_updates < end:
             settings = Settings(
@@ -941,7 +940,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     @readable
     def trial(self) -> Trial | None:
         """How the policy that ``keep_best`` chose did on fresh episodes. None once the policy has changed."""
-        return self._axiom.trial
+        return self._axiom.trial_of(self.policy)
 
     @readable
     def codebook(self) -> Codebook | None:

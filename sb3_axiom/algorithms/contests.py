@@ -9,27 +9,29 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.noise import ActionNoise
 
+from sb3_axiom import checks
 from sb3_axiom.algorithms import defaults
-from sb3_axiom.checks import is_auto
 from sb3_axiom.learner.contest import Actions, Contest
 from sb3_axiom.learner.parts import WeakCall, method_of
 from sb3_axiom.learner.race import Entry, Race
 from sb3_axiom.learner.snapshots import Weights
-from sb3_axiom.learner.trial import Selection
+from sb3_axiom.learner.trial import CHANGE_THE_POLICY, Selection, fingerprint
 from sb3_axiom.replay import AxiomReplayBuffer
 
 HORIZON = ("gamma", "n_steps")
 #: A race cannot pay in a run with fewer steps, in all or for each env, or for a network with more weights.
 LEAST_STEPS, LEAST_STEPS_EACH, MOST_WEIGHTS = 5000, 500, 1_000_000
-#: The arguments that change what a trained policy does, so that its trial no longer holds.
-_CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
 
 
 def fill_in(model: Any) -> list[str]:
     """Give ``gamma`` and ``n_steps`` their usual numbers where they are "auto", and name those."""
-    automatic = {
-        name: x for name, x in zip(HORIZON, defaults.horizons(model)[0], strict=True) if is_auto(vars(model)[name])
-    }
+    horizons, name = defaults.horizons(model), f"{type(model).__name__}.horizons"
+    if not len(horizons) or any(np.shape(pair) != (2,) for pair in horizons):
+        raise ValueError(f"{name} must list pairs of gamma and n_steps, not {horizons!r}")
+    for gamma, n_steps in horizons:
+        checks.share(f"a gamma in {name}", gamma)
+        checks.positive_count(f"an n_steps in {name}", n_steps)
+    automatic = {name: x for name, x in zip(HORIZON, horizons[0], strict=True) if checks.is_auto(vars(model)[name])}
     vars(model).update(automatic)
     return list(automatic)
 
@@ -42,10 +44,10 @@ def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> N
         race, parts.race = parts.race, None
         if not model.fade_imitation:
             parts.imitation.restart()
-        if race and parts.is_learning and len(entries := _entries(model)) > 1 and not _obstacle(model, race.end - step):
+        if race and parts.is_learning and step < race.end and len(entries := _entries(model)) > 1:
             parts.race = Race(step, race.end, entries)
             _begin(model, parts.race)
-    if not _CHANGE_THE_POLICY.isdisjoint(given):
+    if not CHANGE_THE_POLICY.isdisjoint(given):
         parts.trial = None
 
 
@@ -63,8 +65,9 @@ def _entries(model: Any) -> list[Entry]:
     return list(dict.fromkeys(found))
 
 
-def _obstacle(model: Any, n_steps: int) -> str | None:
-    """Why a race over so many steps cannot be held."""
+def _obstacle(model: Any) -> str | None:
+    """Why a race cannot be held in this call of ``learn``."""
+    n_steps = model._total_timesteps - model.num_timesteps
     normalizer, train = model._vec_normalize_env, getattr(model.train, "__func__", None)
     obstacles = {
         "the run is too short": n_steps < max(LEAST_STEPS, LEAST_STEPS_EACH * model.n_envs),
@@ -88,13 +91,19 @@ def plan(model: Any, is_new_run: bool) -> int:
         parts.selection = None
     if model.keep_best and not parts.selection and end > start:
         parts.selection = Selection(start, end)
-    end = parts.selection.training_end if parts.selection else end
+    if parts.selection:
+        end, warmup_end = parts.selection.training_end, parts.progress.warmup_start + model.learning_starts
+        if model.gradient_steps and not (model._n_updates or model.imitates) and end <= warmup_end + model.n_envs:
+            raise ValueError(
+                f"keep_best ends training at step {end:,}, inside the warm-up of learning_starts={model.learning_starts}, "
+                "so nothing would be learned; learn for longer"
+            )
     if is_new_run:
         parts.race, parts.imitation.is_raced = None, False
     if parts.race and parts.selection:
         parts.race.end = min(parts.race.end, end)
     if not parts.race and end > start and len(entries := _entries(model)) > 1:
-        if not (obstacle := _obstacle(model, end - start)):
+        if not (obstacle := _obstacle(model)):
             parts.race = Race(start, end, entries)
         elif parts.progress.sought:
             _say(model, f"Keeping {entries[0]}, since {obstacle}")
@@ -207,7 +216,9 @@ def end_trial(model: Any) -> None:
             stacklevel=3,
         )
     else:
-        _say(model, f"Kept the best of {selection.n_tried} policies: {parts.trial}")
+        parts.tried, n_tried = fingerprint(model.policy), selection.n_tried
+        choice = f"the best of {n_tried} policies" if n_tried > 1 else "the last policy, with no room to try others"
+        _say(model, f"Kept {choice}: {parts.trial}")
 
 
 def _say(model: Any, message: str) -> None:

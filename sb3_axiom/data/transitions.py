@@ -141,7 +141,7 @@ class Transitions:
         :param options: For tables, those of ``from_dataframe``, and these for files: ``separator``, one character;
             ``encoding``; ``header=False``, to give columns by their positions from 0; and a workbook's ``sheet``.
         """
-        source, own = split_options(source)
+        source, own = split_options(source[:] if isinstance(source, Episodes) else source)
         options = own | options
         if isinstance(source, Transitions) and not options:
             return source

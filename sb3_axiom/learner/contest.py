@@ -21,7 +21,7 @@ class Player:
     rank: int
     #: None for the leader.
     snapshot: Snapshot | None = None
-    #: For each of its turns: the step at which that began, and its ``sums``.
+    #: For each of its turns: the step at which that began, its env, and its ``sums``.
     results: list[list[float]] = field(default_factory=list)
     #: How much of the env it has had.
     share: float = 0.0
@@ -76,7 +76,7 @@ class Contest:
         for turn in self._turns.add(rewards, amounts, dones):
             self._measure(turn)
             if player := self._playing[turn.env]:
-                player.results.append([step - turn.length * len(dones), *turn.sums.tolist()])
+                player.results.append([step - turn.length * len(dones), turn.env, *turn.sums.tolist()])
                 player.share += turn.length
             self._end_turn(step, turn)
             # Its steps and its turns both count, so that neither one who dawdles nor one who fails early crowds out the rest.
@@ -106,14 +106,14 @@ class Contest:
         self.players.remove(player)
         self._playing = [None if x is player else x for x in self._playing]
 
-    def _sums(self, player: Player, since: float = 0, until: float = math.inf) -> np.ndarray:
-        """``[turns, 1 + terms]``, for the turns that began between these steps."""
-        results = np.reshape(player.results, (-1, 2 + len(self._terms)))
-        return results[(since <= results[:, 0]) & (results[:, 0] < until), 1:]
+    def _results(self, player: Player, since: float = 0) -> np.ndarray:
+        """A row for each turn that began at that step or later."""
+        results = np.reshape(player.results, (-1, 3 + len(self._terms)))
+        return results[results[:, 0] >= since]
 
     def _scores(self, player: Player, since: float = 0) -> np.ndarray:
         """Its returns, less the reward terms at today's prices."""
-        return self._sums(player, since) @ [1, *(-float(term.price) for term in self._terms)]
+        return self._results(player, since)[:, 2:] @ [1, *(-float(term.price) for term in self._terms)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name[0] != "_"}

@@ -18,8 +18,9 @@ from sb3_axiom.learner.metrics import Metrics
 from sb3_axiom.learner.own_layers import Layers
 from sb3_axiom.learner.progress import Progress
 from sb3_axiom.learner.race import Race
-from sb3_axiom.learner.trial import Selection, Trial
+from sb3_axiom.learner.trial import Selection, Trial, fingerprint
 from sb3_axiom.learner.updater import Updater
+from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.spaces import Codebook
 
 
@@ -65,8 +66,9 @@ class Parts:
     has_raced: bool = False
     #: What the last ``learn`` chose, for the user.
     notes: list[str] = field(default_factory=list)
-    #: What the last trial showed, for as long as the policy is the one that it tried.
+    #: What the last trial showed, and the ``fingerprint`` of the policy that it chose.
     trial: Trial | None = None
+    tried: int = 0
     imitation: Imitation = field(default_factory=Imitation)
 
     #: The replay buffer or, for one of SB3's, what stands for it.
@@ -79,9 +81,11 @@ class Parts:
     def drop_engines(self) -> None:
         self.behaviour = self.updater = None
 
+    def trial_of(self, policy: AxiomPolicy) -> Trial | None:
+        return self.trial if self.trial and self.tried == fingerprint(policy) else None
+
     def forget_weights(self) -> None:
-        """The learner has been given others, so no trial holds for them, and no copy of the old may take their place."""
-        self.trial = None
+        """The learner has been given others, so no copy of the old may take their place."""
         for contest in filter(None, (self.race, self.selection)):
             contest.forget_copies()
 

@@ -24,7 +24,7 @@ from sb3_axiom.learner.parts import method_of
 from sb3_axiom.learner.progress import FallingRate, Progress
 from sb3_axiom.learner.race import Race
 from sb3_axiom.learner.summary import plain
-from sb3_axiom.learner.trial import Selection, Trial
+from sb3_axiom.learner.trial import CHANGE_THE_POLICY, Selection, Trial
 from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.replay.hindsight import HindsightBuffer
@@ -78,7 +78,7 @@ def declared_state(model: Any) -> dict[str, Any]:
         "plain": model.policy.plain,
         "env_pipeline": parts.env_pipeline,
         "statistics": model.vec_normalize_statistics(),
-        "trial": parts.trial and asdict(parts.trial),
+        "trial": (trial := parts.trial_of(model.policy)) and {"policy": parts.tried, "result": asdict(trial)},
         "codebook": parts.codebook and parts.codebook.to_dict(),
         "layer_settings": own_layers.changed_settings(model.policy, parts.layers),
         "as_built": [name for name, value in parts.as_built.items() if name in now and now[name] == value],
@@ -156,9 +156,7 @@ def load(
     parameters = _with_current_names(model, parameters)
     own_state.restore_optimizers(model, header.get("optimizers", {}), parameters)
     try:
-        trial = model.trial
         model.set_parameters(parameters, device=model.device)
-        model._axiom.trial = trial
     except RuntimeError as error:
         raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
     for name in model._get_torch_save_params()[1]:  # Loose tensors.
@@ -214,7 +212,8 @@ def restore(
         vars(model).pop(name, None)
     set_up(model)
     own_layers.restore_settings(model.policy, state.get("layer_settings", {}))
-    parts.trial = Trial.from_dict(state["trial"]) if state.get("trial") else None
+    if (trial := state.get("trial")) and CHANGE_THE_POLICY.isdisjoint(overrides):
+        parts.trial, parts.tried = Trial.from_dict(trial["result"]), trial["policy"]
     own_state.restore_attributes(model, data | overrides, {*cls.defaults(), *parts.as_built})
     return model
 

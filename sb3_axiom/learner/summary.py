@@ -40,8 +40,8 @@ def describe_model(model: Any) -> dict[str, Any]:
         "updates": model._n_updates,
         "versions": library_versions(),
     }
-    if model._axiom.trial:
-        info["trial"] = asdict(model._axiom.trial)
+    if trial := model._axiom.trial_of(policy):
+        info["trial"] = asdict(trial)
     if actions.ownership is not None:
         info["parameters_of_each_choice"] = [leaf.name for leaf in actions.leaves if leaf.kind == "box"]
     return plain(info)

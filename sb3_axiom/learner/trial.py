@@ -1,15 +1,18 @@
 """``keep_best``: a run's last steps try its recent policies, and confirm the best on fresh episodes."""
 
 import math
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
+from torch import nn
 
 from sb3_axiom.learner.contest import Contest, Player
 from sb3_axiom.learner.race import FINAL
 from sb3_axiom.learner.turns import Turn
+from sb3_axiom.policies import AxiomPolicy
 
 #: The share of the run that the trial takes, and the share of the trial that goes on choosing.
 TRIAL, CHOOSING = 0.25, 0.6
@@ -19,6 +22,8 @@ N_POLICIES, TURNS_EACH = 8, 2
 N_PIECES = 50
 #: That of an interval; that of the one-sided bound on a cost, and how far above its limit that may lie.
 CONFIDENCE, COST_CONFIDENCE, TOLERANCE = 0.95, 0.9, 0.05
+#: The arguments that change what a trained policy does, so that its trial no longer holds.
+CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
 
 
 @dataclass(frozen=True)
@@ -99,9 +104,14 @@ class Selection(Contest):
     def _open(self, n_envs: int) -> None:
         """With as many of the newest policies as there is room for, once the episodes under way are over."""
         self._turns.cut_at(longest := self._longest_turn(n_envs))
-        n_turns = CHOOSING * (self.end - self.training_end) / (self.mean_length or longest) - n_envs
+        n_turns = (self._deadline() - self.training_end) / (self.mean_length or longest) - n_envs
         self._enter(sorted(self.players, key=lambda x: x.rank)[: max(int(n_turns / TURNS_EACH), 1)])
         self.n_tried = len(self.players)
+
+    def _deadline(self) -> float:
+        """The step by which the winner is chosen. It leaves each env the time to end an episode and to play two more."""
+        usual = self.training_end + CHOOSING * (self.end - self.training_end)
+        return min(usual, self.end - 3 * self.longest_episode * len(self._playing))
 
     def _end_turn(self, step: int, turn: Turn) -> None:
         if self._playing[turn.env]:
@@ -112,7 +122,7 @@ class Selection(Contest):
             return
         if self.first_round is None and all(x.results for x in self.players):
             self.first_round = step
-        deadline = self.training_end + CHOOSING * (self.end - self.training_end)
+        deadline = self._deadline()
         # The field halves in equal times, so that each round has about as many steps (Karnin et al. 2013).
         left = (deadline - step) / (deadline - (self.first_round or step)) if step < deadline else 0
         if (n_staying := math.ceil(self.n_tried**left)) < len(self.players):
@@ -126,7 +136,7 @@ class Selection(Contest):
         """First how far its costs are over their limits, then its score, then how new it is."""
         if not player.results:
             return -math.inf, -math.inf, -player.rank
-        costs = zip(self._terms, self._sums(player)[:, 1:].mean(axis=0), strict=True)
+        costs = zip(self._terms, self._results(player)[:, 3:].mean(axis=0), strict=True)
         excess = sum(
             max(cost - term.limit, 0) / (abs(term.limit) or 1) for term, cost in costs if term.limit is not None
         )
@@ -137,12 +147,18 @@ class Selection(Contest):
 
         :param names: Of the reward terms.
         """
-        # Of the episodes that began after one that is still under way, only the short ones are over.
-        under_way = step - (self._turns.n_steps - min(self._turns.starts)) * len(self._playing)
-        if self.chosen is None or len(sums := self._sums(self.players[0], self.chosen, under_way)) < 2:
+        if self.chosen is None:
             return None
-        means, bounds = sums.mean(axis=0), self._bound(sums, 1, COST_CONFIDENCE)
-        low, high = (self._bound(sums, side, (1 + CONFIDENCE) / 2).tolist() for side in (-1, 1))
+        results = self._results(self.players[0], self.chosen)
+        starts, envs = results[:, 0], results[:, 1].astype(int)
+        # The end of the run cuts off long episodes more often than short ones. Yet one env's mean is unbiased if its first
+        # episode had the time to end (Glynn and Heidelberger 1990), so only those envs count, and each as much as another.
+        is_counted = np.isin(envs, envs[starts <= step - self.longest_episode * len(self._playing)])
+        if len(sums := results[is_counted, 2:]) < 2:
+            return None
+        weights = 1 / np.bincount(envs)[envs[is_counted]]
+        means, bounds = np.average(sums, axis=0, weights=weights), self._bound(sums, weights, 1, COST_CONFIDENCE)
+        low, high = (self._bound(sums, weights, side, (1 + CONFIDENCE) / 2).tolist() for side in (-1, 1))
         limits = [(x.limit, bound) for x, bound in zip(self._terms, bounds[1:], strict=True) if x.limit is not None]
         return Trial(
             episodes=len(sums),
@@ -153,8 +169,15 @@ class Selection(Contest):
             cut_at=self._turns.longest if self.was_cut else None,
         )
 
-    def _bound(self, sums: np.ndarray, side: int, confidence: float) -> np.ndarray:
+    def _bound(self, sums: np.ndarray, weights: np.ndarray, side: int, confidence: float) -> np.ndarray:
         """Student's, with one more episode at the trial's extreme on that side: a few episodes may all miss a rare failure."""
-        sums = np.vstack([sums, self.extremes[side > 0]])
-        error = sums.std(axis=0, ddof=1) / math.sqrt(len(sums))
-        return sums.mean(axis=0) + side * stdtrit(len(sums) - 1, confidence) * error
+        sums, weights = np.vstack([sums, self.extremes[side > 0]]), np.append(weights, weights.mean())
+        means, n = np.average(sums, axis=0, weights=weights), weights.sum() ** 2 / np.square(weights).sum()
+        errors = np.sqrt(np.average(np.square(sums - means), axis=0, weights=weights) / (n - 1))
+        return means + side * stdtrit(n - 1, confidence) * errors
+
+
+def fingerprint(policy: AxiomPolicy) -> int:
+    """Of the weights that act, by which a trial knows its policy."""
+    weights = nn.ModuleList(policy.online_modules()).parameters()
+    return zlib.crc32(b"".join(x.detach().cpu().contiguous().numpy().tobytes() for x in weights))

@@ -60,8 +60,8 @@ class GridExtractor(BaseFeaturesExtractor):
         shape = observation_space.shape or ()
         if not isinstance(observation_space, spaces.Box | spaces.MultiBinary) or len(shape) not in (2, 3):
             raise ValueError(
-                f"CnnPolicy needs an observation with two or three axes, not {observation_space}; use MlpPolicy for "
-                "vectors and MultiInputPolicy for a Dict or Tuple"
+                f"CnnPolicy needs a Box with two or three axes, not {observation_space}; use MlpPolicy for vectors "
+                "and discrete spaces, and MultiInputPolicy for a Dict or Tuple"
             )
         # An image already has its channels first.
         transposes = len(shape) == 3 and not is_image_space(observation_space) and channels_last(shape)

@@ -32,7 +32,7 @@ def test_the_agent_passes_a_demonstrator_who_is_not_the_best(cls, monkeypatch, t
         earned[fades] = reward(model.predict(np.float32([0]), deterministic=True)[0])
     assert earned[False] < 0.92 < earned[True]
     model.save_checkpoint(tmp_path / "checkpoint.zip")
-    assert cls.load_checkpoint(tmp_path / "checkpoint.zip")._axiom.imitation.weight == imitation.FLOOR
+    assert cls.load_checkpoint(tmp_path / "checkpoint.zip")._axiom.imitation.weight == 0
 
 
 @pytest.mark.parametrize("is_misled", [False, True])
@@ -54,11 +54,11 @@ def play(part, reward, n_episodes, length=10):
     return part.weight.item()
 
 
-@pytest.mark.parametrize(("demonstrated", "worse"), [(1.0, 0.5), (-1.0, -2.0)])
-def test_it_holds_until_the_agent_can_do_it_alone_and_comes_back_if_it_forgets(demonstrated, worse):
+@pytest.mark.parametrize("demonstrated", [1.0, -1.0])
+def test_it_holds_until_there_is_something_to_gain_and_comes_back_if_the_agent_forgets(demonstrated):
     part = Imitation()
     part.begin(np.array([10 * demonstrated]), np.array([10]), np.array([True]), 1)
-    assert [play(part, reward, 500) for reward in (worse, demonstrated, worse)] == pytest.approx([1, 0.1, 1])
+    assert [play(part, demonstrated + lead, 500) for lead in (-0.5, 0, 0.1, -0.5)] == [1, 1, 0, 1]
 
 
 def test_a_longer_episode_is_no_match_for_a_recording_that_was_cut_off():

@@ -147,6 +147,12 @@ def test_what_cannot_race_keeps_its_horizon(make, horizon, short_races):
     assert horizons_tried(make()) == {horizon}
 
 
+@pytest.mark.parametrize("horizons", [(), (0.9, 1), ((0.99, 3), (0.9, 0)), ((0.99, 3), (7, 1))])
+def test_a_list_of_horizons_is_checked(horizons):
+    with pytest.raises(ValueError, match=r"Own\.horizons"):
+        small(type("Own", (AxiomDQN,), {"horizons": horizons}))
+
+
 def test_a_short_run_is_the_run_of_the_first_horizon():
     automatic, fixed = small(AxiomDQN).learn(200), small(AxiomDQN, gamma=0.99, n_steps=3).learn(200)
     np.testing.assert_array_equal(weights(automatic), weights(fixed))

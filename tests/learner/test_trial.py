@@ -110,8 +110,9 @@ def test_the_trial_goes_with_the_policy_into_its_files_and_no_further(tmp_path):
     assert (stored["reward"], stored["intervals"]["reward"]) == (trial.reward, list(trial.intervals["reward"]))
     changes = [
         lambda x: x.set_parameters(small(AxiomDQN, Dial(), dueling=False).get_parameters()),
+        lambda x: x.q_net.q_net[-1].bias.data.zero_(),
         lambda x: setattr(x, "budget", {"costs": [0, 1, 2, 3], "limit": 1}),
-        lambda x: x.learn(40, stop_at(20)),
+        lambda x: (setattr(x, "learning_rate", 0.1), x.learn(40, stop_at(20))),
     ]
     for change in changes:
         change(loaded := AxiomDQN.load(tmp_path / "model", Dial()))
@@ -130,9 +131,25 @@ def test_the_interval_holds_the_truth_though_the_winner_was_lucky_and_failures_a
     assert np.mean(holds) >= 0.85
 
 
+def test_the_end_of_the_run_does_not_favour_short_episodes():
+    class Uneven(Dial):
+        def reset(self, **kwargs):
+            result = super().reset(**kwargs)
+            self.length = self.np_random.choice([1, 19])
+            return result
+
+        def step(self, action):
+            return 0, 1.0, *super().step(action)[2:]
+
+    model = small(AxiomDQN, make_vec_env(Uneven, 8, seed=0), keep_best=True, gradient_steps=0, gamma=0.9, n_steps=1)
+    assert np.mean([model.learn(2000).trial.reward for _ in range(30)]) == pytest.approx(10, abs=0.9)
+
+
 def test_where_there_can_be_no_trial_it_says_so():
     with pytest.warns(UserWarning, match="too few for two fresh episodes"):
         assert small(AxiomDQN, Dial(50), keep_best=True).learn(200).trial is None
+    with pytest.raises(ValueError, match="inside the warm-up"):
+        small(AxiomDQN, keep_best=True, learning_starts=80).learn(100)
     log = record_demos(Random(), lambda _: 0, 3, seed=0)
     with pytest.raises(ValueError, match="keep_best"):
         AxiomDQN.from_logs("MlpPolicy", log, keep_best=True).learn_offline(1)

@@ -15,7 +15,6 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_axiom import registry
-from sb3_axiom.algorithms.contests import HORIZON
 from sb3_axiom.callbacks import load_checkpoint
 from sb3_axiom.envs.normalization import restore_statistics, statistics_of
 from sb3_axiom.stock.views import view_of
@@ -81,9 +80,6 @@ def _trained_agent(experiment: Experiment, path: Path, env: VecEnv, kwargs: dict
     network = kwargs.pop("policy_kwargs", None) or {}
     # A constructor takes None for an empty mapping, and ``load`` does not.
     kwargs = {key: value for key, value in kwargs.items() if value is not None or not key.endswith("_kwargs")}
-    kwargs = {
-        key: value for key, value in kwargs.items() if not (key in HORIZON and value == "auto")
-    }  # It has found one.
     model = view_of(experiment.cls).start_from(path, saver, env, kwargs)
     if different := [key for key, value in network.items() if model.policy_kwargs.get(key) != value]:
         warnings.warn(f"{path} keeps its own network; policy_kwargs {', '.join(different)} do not apply", stacklevel=2)
