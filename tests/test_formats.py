@@ -87,7 +87,11 @@ def test_version_3_of_a_model_a_checkpoint_and_a_safetensors_file_and_version_2_
     assert exported.metadata["format_version"] == 2
     plain = load_safetensors(folder / "model.safetensors", observation_stages=[make_v3.Total()])
     for policy in (loaded, resumed, plain, exported):
-        np.testing.assert_allclose(make_v3.episode(policy), expected["episode"], rtol=1e-4, atol=1e-5)
+        # The action, and the stage's own state. What lies between those is no part of a model's file.
+        found, wanted = (np.array(x)[:, [0, 1, -3, -2, -1]] for x in (make_v3.episode(policy), expected["episode"]))
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    with pytest.raises(ValueError, match="export it again"):
+        exported.predict(make_v3.OBSERVATIONS[0], applied=(0, [5.0]))
     for model in (loaded, resumed):
         assert frozen(model) == pytest.approx(expected["frozen"], abs=1e-9)
         np.testing.assert_allclose(moments(model), expected["moments"], atol=1e-9)

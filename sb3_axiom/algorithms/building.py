@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_axiom import registry
+from sb3_axiom.algorithms import defaults
 from sb3_axiom.checks import check_names, check_option, suggestion
 from sb3_axiom.data import EncodedSteps, Transitions, prepare
 from sb3_axiom.envs.checked import CheckedEnv
@@ -95,6 +96,7 @@ def check_spaces(model: Any) -> None:
 
 def policy(model: Any) -> AxiomPolicy:
     """With its constraints, on the model's device. Where that is left to us, it is chosen here."""
+    defaults.follow_spaces(model)
     name = model._axiom.policy_name
     options = ({"features_extractor_class": EXTRACTORS[name]} if name else {}) | model.policy_kwargs
     stages = _stages(model)

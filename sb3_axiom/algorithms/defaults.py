@@ -1,11 +1,14 @@
 """The defaults that depend on other arguments. Every other default is in its class's signature."""
 
 from collections.abc import Collection, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.utils import update_learning_rate
 
+from sb3_axiom.learner.config import differs
 from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.learner.race import Horizon
 from sb3_axiom.policies.base import is_as_written
@@ -23,6 +26,10 @@ FOR_COMPONENTS = {
     "exploration_fraction": 1.0,
     "exploration_final_eps": 0.1,
 }
+#: For a control loop: memory, and one continuous action. Its few episodes are noisy, and a larger network or more updates
+#: learn that noise. More exploration keeps the action apart from the history, so that the critic can tell their effects.
+FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": -0.5}
+LOOP_NETWORK = {"net_arch": [64, 64], "optimizer_kwargs": {"weight_decay": 0.2}}
 #: What ``from_logs`` fills in. A longer window would follow the log's later actions, and so give the log's own values.
 FOR_LOGS = {"n_steps": 1, "per": False, "support": 0.1, "noisy": False}
 #: At the usual rate, a convolution over a large picture loses most of its ReLUs before it has found a small object.
@@ -60,11 +67,41 @@ def resolve(arguments: dict[str, Any], given: Collection[str], policy_name: str 
         # every such branch, on the rare actions too, and drown what little is seen of them.
         default(dueling=False)
 
+    if values["memory"] and "pessimism" in values:
+        # What stays hidden, such as a load or the next set point, makes rare large TD errors. Their squares would drown the
+        # faint effect of an action that has to wait out a dead time.
+        default(td_loss="huber")
+
     has_own_network = is_as_written(network) or network.get("features_extractor_class") is not None
     if "pessimism" in values and values["gradient_steps"] == 3 and (has_own_network or policy_name == "CnnPolicy"):
         default(gradient_steps=1)  # An actor-critic's three go with our dense network.
 
     return values
+
+
+def follow_spaces(model: Any) -> None:
+    """Take the defaults that depend on the spaces, before the policy is built."""
+    named, usual = model._axiom.named, model.defaults()
+    # A model that is being loaded got its memory from the file, and keeps the values that it was saved with.
+    if "memory" in named and _is_loop(model):
+        for name in FOR_LOOPS.keys() & usual.keys() - named:
+            if not differs(getattr(model, name), usual[name]):
+                setattr(model, name, FOR_LOOPS[name])
+        model.default_network = model.default_network | deepcopy(LOOP_NETWORK)
+        model._setup_lr_schedule()
+
+
+def _is_loop(model: Any) -> bool:
+    """Whether ``FOR_LOOPS`` applies. It goes with our actor-critics' own network."""
+    space = getattr(model, "action_space", None)
+    is_one_number = isinstance(space, spaces.Box) and space.low.size == 1
+    return bool(model.memory) and is_one_number and _is_ours(model, "default_network") and not model._follows_sb3
+
+
+def _is_ours(model: Any, name: str) -> bool:
+    """Whether a class attribute is there, and no subclass of the user's has set it."""
+    owners = [cls for cls in type(model).__mro__ if name in vars(cls)]
+    return bool(owners) and owners[0].__module__.startswith("sb3_axiom.")
 
 
 def follow_network(model: Any) -> None:
@@ -81,4 +118,7 @@ def follow_network(model: Any) -> None:
 
 def horizons(model: Any) -> Sequence[Horizon]:
     """What ``gamma="auto"`` and ``n_steps="auto"`` choose from."""
-    return type(model).horizons
+    # A short horizon ends before a long dead time does, a long window blurs the action's effect with the later ones', and
+    # a loop's few episodes are too noisy to show either.
+    is_fixed = _is_loop(model) and _is_ours(model, "horizons")
+    return type(model).horizons[: 1 if is_fixed else None]

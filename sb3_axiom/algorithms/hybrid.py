@@ -119,7 +119,7 @@ class AxiomHybrid(ActorCriticAlgorithm):
         observation_stages: Sequence[Any] | None = None,
         memory: bool | int | Mapping[str, Any] = False,
         max_change: float | Sequence[float] | None = None,
-        move_penalty: float = 0.15,
+        move_penalty: float = 0.25,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,

@@ -45,7 +45,8 @@ class MaxChange(ActionConstraint):
         self.limit = limit
 
     def setup(self, policy: Any) -> None:
-        low, high, limit = policy.action_codec.low, policy.action_codec.high, np.ravel(self.limit)
+        codec = policy.action_codec
+        low, high, limit = codec.low, codec.high, np.ravel(self.limit)
         if LAST_ACTION_KEY not in (leaf.name for leaf in policy.observation_codec.inputs):
             raise ValueError(
                 "max_change needs a policy that sees its last action, and this one was built without; give max_change to "
@@ -54,10 +55,12 @@ class MaxChange(ActionConstraint):
         if len(limit) not in (1, len(low)):
             raise ValueError(f"max_change has {len(limit)} numbers, and an action has {len(low)} continuous ones")
         margin = _ROUNDING * np.maximum(np.abs(low), np.abs(high))
-        if (limit < 2 * margin).any():
-            raise ValueError(f"max_change={self.limit!r} is too small for float32 to tell, beside the action's bounds")
-        reach = np.minimum(limit - margin, 2 * (high - low))
-        for name, values in (("middle", (high + low) / 2), ("half_span", (high - low) / 2), ("reach", reach)):
+        if (limit < (least := np.maximum(2 * margin, codec.is_whole))).any():
+            raise ValueError(
+                f"max_change={self.limit!r} would let the action never move; the least is {least.tolist()}"
+            )
+        reach = np.minimum(limit - margin, 4 * codec.half_span)
+        for name, values in (("middle", (high + low) / 2), ("half_span", codec.half_span), ("reach", reach)):
             self.register_buffer(name, th.tensor(values, dtype=th.float32), persistent=False)
 
     def project(self, observations: Tensors, parameters: th.Tensor) -> th.Tensor:

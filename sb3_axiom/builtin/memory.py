@@ -18,7 +18,7 @@ REACH = 66
 #: The most numbers that it takes in at each step. The replay buffer then needs 20 kB for a step.
 MOST_SIGNALS = 512
 #: The gain on all but the observation's newest change. As loud as the observation, they would drown it and the action.
-QUIET = 0.2
+QUIET = 0.1
 
 
 def time_constants(reach: int) -> np.ndarray:

@@ -11,7 +11,6 @@ from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.data.transitions import errors_from
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.runtime.policy import STATE_KEY, describe_leaf
-from sb3_axiom.runtime.state import override
 from sb3_axiom.spaces import MASK_KEY, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe, flatten
 
@@ -92,7 +91,7 @@ def _states(policy: OnnxPolicy, steps: Any) -> np.ndarray:
     while len(rows := rows[~steps.ends[rows]]):
         batch = _flat_mask({key: values[rows] for key, values in steps.observations.items()})
         following = policy.run(batch | {STATE_KEY: states[rows]})["next_state"]
-        states[rows + 1] = override(following, codec.decode(steps.actions[rows]), True, codec)
+        states[rows + 1] = policy.override(following, codec.decode(steps.actions[rows]))
         rows = rows + 1
     return states
 

@@ -171,7 +171,7 @@ class Contract:
         } | {name: value for name, value in optional.items() if value}
 
     def _max_changes(self) -> list[float]:
-        return np.broadcast_to(np.ravel(self.max_change), self.actions.n_parameters).astype(float).tolist()
+        return np.broadcast_to(np.array(self.max_change).ravel(), self.actions.n_parameters).astype(float).tolist()
 
     def _describe_frames(self, n: int, seen_axes: dict[str, int]) -> dict[str, Any]:
         axes = {key: (axis - 1) % 3 if key in self.transposed else axis for key, axis in seen_axes.items()}

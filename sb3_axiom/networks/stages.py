@@ -79,8 +79,10 @@ class Stages(nn.Module):
         self.size, self.action_columns = sum(self.sizes), slice(ACTION_OFFSET, ACTION_OFFSET + actions.width)
         self.watch = StateWatch("remembers its episode", needs_only_action=self.size == self.action_columns.stop)
         # From an encoded action to the env's units, and the tables that lead back.
-        self._shift = np.float32([[*actions.starts, *(actions.high + actions.low) / 2]])
-        self._spans = np.float32([[*[1] * actions.n_branches, *(actions.high - actions.low) / 2]])
+        self._shift = np.array([[*actions.starts, *(actions.high + actions.low) / 2]], np.float32)
+        self._spans = np.array([[*[1] * actions.n_branches, *actions.half_span]], np.float32)
+        self._is_scaled = bool(self._shift.any() or (self._spans != 1).any())
+        self._whole = np.flatnonzero(actions.is_whole)
         tables = {
             "_anchor": [],
             "shift": self._shift,
@@ -143,7 +145,11 @@ class Stages(nn.Module):
 
     def set_action(self, state: np.ndarray, actions: np.ndarray) -> State:
         """As ``with_action``, in place and for encoded actions. Gives what ``predict`` returns."""
-        state[:, self.action_columns] = np.asarray(actions).reshape(len(state), -1) * self._spans + self._shift
+        rows = np.asarray(actions).reshape(len(state), -1)
+        state[:, self.action_columns] = rows * self._spans + self._shift if self._is_scaled else rows
+        if self._whole.size:  # As the env got them.
+            codec, columns = self.action_codec, ACTION_OFFSET + self.action_codec.n_branches + self._whole
+            state[:, columns] = np.floor(state[:, columns] + 0.5).clip(codec.low[self._whole], codec.high[self._whole])
         return (state,)
 
     def as_function(self, observations: Tensors, state: th.Tensor) -> Tensors:

@@ -136,7 +136,7 @@ class OnnxPolicy:
             arrays, is_batch = self.check(observation, action_masks)
             self._watch.note(state, episode_start, applied)
             memory = checked_state(state, episode_start, (len(next(iter(arrays.values()))), self.state_size))
-            override(memory, applied, is_batch, self.action_codec)
+            self.override(memory, applied, is_batch)
             *results, memory = self._run([*self._wanted, "next_state"], {**arrays, STATE_KEY: memory})
             actions = self._native(*results)
             return actions if is_batch else self.action_codec.single(actions), (memory,)
@@ -152,6 +152,12 @@ class OnnxPolicy:
             arrays, is_batch = self.check(observation, action_masks)
         actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
+
+    def override(self, state: np.ndarray, applied: Any, is_batch: bool = True) -> np.ndarray:
+        """Put what was really done into the file's ``[batch, size]`` state, in place."""
+        if applied is not None and self.metadata["state"]["action_offset"] != ACTION_OFFSET:
+            raise ValueError("this file keeps its last action in another form, and takes no applied; export it again")
+        return override(state, applied, is_batch, self.action_codec)
 
     def decide(
         self, record: Mapping[str, Any], *, stream: Hashable = None, episode_start: bool = False, applied: Any = None

@@ -62,8 +62,8 @@ def override(state: np.ndarray, applied: Any, is_batch: bool, codec: ActionCodec
     """
     if applied is None:
         return state
-    actions = applied if is_batch else [applied]
-    if not np.iterable(actions) or len(actions) != len(state):
+    actions: Any = applied if is_batch else [applied]
+    if not (isinstance(actions, list | tuple) or np.ndim(actions)) or len(actions) != len(state):
         raise ValueError(f"applied must have an action, or None, for each of the {len(state)} observation(s)")
     if not (rows := [row for row, action in enumerate(actions) if action is not None]):
         return state

@@ -166,6 +166,17 @@ def test_no_move_is_above_the_limit_even_by_rounding(cls, low, high, limit, tmp_
     assert 0.8 * limit < limited <= limit < free
 
 
+def test_whole_numbers_are_remembered_and_limited_as_the_env_got_them():
+    moves, space = [], spaces.Box(-3, 40, (1,), np.int64)
+    small(AxiomSAC, Actuator(space, moves), max_change=2.5).learn(100)
+    assert np.max(moves) == 2
+    model = small(AxiomSAC, Random(None, space), memory=True)
+    file, state, own_state = file_of(model), None, None
+    for observation in np.random.default_rng(0).normal(size=(5, 3)):
+        state, own_state = file.predict(observation, state)[1], model.predict(observation, own_state, None, True)[1]
+    np.testing.assert_allclose(state, own_state, atol=1e-5)
+
+
 def test_the_limit_may_change_and_gives_way_to_the_users_constraint():
     class Interlock(ActionConstraint):
         def project(self, observations, parameters):
@@ -193,6 +204,23 @@ def test_the_move_penalty_keeps_the_actuator_still_where_the_reward_is_indiffere
         evaluate_policy(model, env, 5)
         sizes.append(np.mean(moves))
     assert sizes[1] < sizes[0] / 2
+
+
+def test_memorys_own_defaults_give_way_to_the_users_and_to_a_saved_models(tmp_path):
+    one, two = Random(None, box(1)), Random(None, box(2))
+    for env, options, expected in (
+        (one, {}, (3, None, [128, 128])),
+        (one, {"memory": True}, (1, "huber", [64, 64])),
+        (two, {"memory": True}, (3, "huber", [128, 128])),
+        (
+            one,
+            {"memory": True, "gradient_steps": 3, "td_loss": "mse", "policy_kwargs": {"net_arch": [8]}},
+            (3, "mse", [8]),
+        ),
+    ):
+        AxiomSAC("MlpPolicy", env, buffer_size=10, **options).save(tmp_path / "model")
+        model = AxiomSAC.load(tmp_path / "model")
+        assert (model.gradient_steps, model.td_loss, model.policy.net_arch) == expected
 
 
 def test_an_observation_that_a_callback_edits_is_the_one_remembered():

@@ -28,13 +28,13 @@ class PI:
     """
 
     def __init__(self, plant: Loop, tuning: tuple[Any, Any, Any] | None = None) -> None:
-        self.plant, self.integral = plant, 0.0
-        self.kp, self.ki, self.band = tuning or plant.tuning
+        self.plant, self.tuning = plant, tuning or plant.tuning
+        self.integral: Any = 0.0
 
     def act(self, measured: Any, set_point: float) -> Any:
-        error = set_point - measured
-        integral = self.integral + self.ki * np.clip(error, -self.band, self.band)
-        wanted = self.plant.holding(set_point) + self.kp * error + integral
+        (kp, ki, band), error = self.tuning, set_point - measured
+        integral = self.integral + ki * np.clip(error, -band, band)
+        wanted = self.plant.holding(set_point) + kp * error + integral
         action = np.clip(wanted, 0, 100)
         self.integral = np.where(action == wanted, integral, self.integral)
         return action
