@@ -55,7 +55,8 @@ class Task(NamedTuple):
     steps: int
     #: "PI", "no memory", or the name of RL Zoo's config for RecurrentPPO.
     rival: str | None = None
-    max_change: float | None = None
+    #: Further arguments of the model.
+    options: dict | None = None
     n_episodes: int = 200
 
 
@@ -64,7 +65,7 @@ TASKS = {
     "Oven": Task(plants.Oven, 30_000, "PI"),
     "Dryer": Task(plants.Dryer, 50_000, "PI"),
     "Blender": Task(plants.Blender, 50_000, "PI"),
-    "Oven, max_change=10": Task(plants.Oven, 50_000, "PI", 10),
+    "Oven, max_change=10": Task(plants.Oven, 50_000, "PI", {"max_change": 10}),
     "Pendulum, no velocity": Task(partial(showing, "Pendulum-v1", [0, 1]), 20_000, "PendulumNoVel-v1"),
     "CartPole, no velocities": Task(partial(showing, "CartPole-v1", [0, 2]), 60_000, "CartPoleNoVel-v1", None, 100),
     "RepeatFirstEasy": Task(partial(popgym, "RepeatFirstEasy"), 60_000),
@@ -76,13 +77,17 @@ TASKS = {
     "Tank": Task(plants.Tank, 50_000, "PI"),
     "Kiln": Task(plants.Kiln, 50_000, "PI"),
 }
+# What a long dead time needs: one change at a time.
+for key, value in {"td_loss": "mse", "gamma": 0.9, "n_steps": 10, "target_entropy": 0.5, "memory": 9}.items():
+    TASKS[f"Kiln, {key}={value}"] = TASKS["Kiln"]._replace(options={key: value})
+TASKS["Oven, move_penalty=0"] = TASKS["Oven"]._replace(options={"move_penalty": 0})
 
 
 def trained(task, seed, memory=True):
     """The exported policy, and the seconds that it took to learn."""
     env, start = task.make_env(), time.process_time()
     cls = AxiomSAC if isinstance(env.action_space, spaces.Box) else AxiomDQN
-    model = cls("MlpPolicy", env, memory=memory, max_change=task.max_change, seed=seed).learn(task.steps)
+    model = cls("MlpPolicy", env, seed=seed, **{"memory": memory} | (task.options or {})).learn(task.steps)
     seconds = time.process_time() - start
     return OnnxPolicy(to_onnx(model).SerializeToString()), seconds
 

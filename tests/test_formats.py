@@ -11,7 +11,7 @@ from sb3_axiom.learner import files
 from sb3_axiom.replay import buffer as buffer_module
 from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import ALGORITHMS, Random, actions_of
-from tests.fixtures import make_v2, make_v3
+from tests.fixtures import make_memory, make_v2, make_v3
 from tests.released.cases_v2 import frozen, moments, weights
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models_v1"
@@ -96,3 +96,11 @@ def test_version_3_of_a_model_a_checkpoint_and_a_safetensors_file_and_version_2_
         assert frozen(model) == pytest.approx(expected["frozen"], abs=1e-9)
         np.testing.assert_allclose(moments(model), expected["moments"], atol=1e-9)
     assert weights(resumed.pretrain(4).policy) == pytest.approx(expected["weights_after_4_updates"], abs=2e-5)
+
+
+def test_a_model_with_memory_and_max_change_acts_as_it_did():
+    """Its weights mean nothing without the very filter and gains that they were trained on, which no file holds."""
+    folder = make_memory.FOLDER
+    expected = json.loads((folder / "expected.json").read_text())
+    for policy in (load_safetensors(folder / "model.safetensors"), OnnxPolicy(folder / "policy.onnx")):
+        np.testing.assert_allclose(make_memory.episode(policy), expected, rtol=1e-4, atol=1e-4)

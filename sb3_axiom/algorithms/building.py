@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
@@ -116,8 +116,12 @@ def policy(model: Any) -> AxiomPolicy:
 
 def _stage_specs(model: Any) -> list[Any]:
     specs, memory = list(model.observation_stages or ()), model.memory
+    if memory == {}:
+        raise ValueError("memory={} names no setting; give memory=True or False")
     if memory:
         specs.append("memory" if isinstance(memory, bool | np.bool_) else {"memory": memory})
+    if model.max_change is not None or (memory and "move_penalty" in model._schema.arguments):
+        specs.append("last_action")
     return specs
 
 
@@ -125,8 +129,6 @@ def _stages(model: Any) -> Stages | None:
     specs, is_continuous = _stage_specs(model), ActionCodec(describe(model.action_space, "action")).n_parameters
     if model.max_change is not None and not is_continuous:
         raise ValueError(f"max_change limits a continuous action, and {model.action_space} has only choices")
-    if model.max_change is not None or (model.memory and "move_penalty" in model._schema.arguments):
-        specs.append("last_action")
     if not specs:
         return None
     if model._axiom.policy_name == "CnnPolicy":
@@ -137,6 +139,12 @@ def _stages(model: Any) -> Stages | None:
     if relabels(model.replay_buffer_class):
         raise ValueError(
             f"HerReplayBuffer cannot give a new goal to the features of {_why_stages(model)}; leave one out"
+        )
+    cls = model.replay_buffer_class
+    if is_stock_class(cls, model.replay_buffer_kwargs) and not issubclass(cls, DictReplayBuffer):
+        raise ValueError(
+            f"the features of {_why_stages(model)} are stored beside the observation, which {cls.__name__} cannot do; use "
+            "a DictReplayBuffer, or leave replay_buffer_class out"
         )
     return Stages(specs, model.observation_space, model.action_space)
 
@@ -157,6 +165,8 @@ def _constraint_specs(model: Any, current: dict[str, Any]) -> dict[str, Any]:
 
 def replace_constraints(model: Any) -> None:
     """Take up ``constraints``, ``max_change`` or ``budget`` on a live model, or leave it as it was."""
+    if model.policy.shared.stages and len(_stage_specs(model)) < len(model.policy.shared.stages.members):
+        raise ValueError("this policy was built to see its last action; to lift the limit, give max_change=math.inf")
     before = {name: spec for name, spec in model.policy.constraints.specs.items() if name != "mask"}
     model.policy.set_constraints(_constraint_specs(model, before))
     try:

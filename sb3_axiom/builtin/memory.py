@@ -40,7 +40,7 @@ class Memory(ObservationStage):
     :param keys: The parts of the observation to remember; None for all.
     """
 
-    key = "memory"
+    key = "_memory"
     rates: th.Tensor
     ownership: th.Tensor | None
 

@@ -10,6 +10,7 @@ from scipy import stats
 from sb3_axiom.data import Transitions, prepare
 from sb3_axiom.data.transitions import errors_from
 from sb3_axiom.runtime import OnnxPolicy
+from sb3_axiom.runtime.frames import FrameStack
 from sb3_axiom.runtime.policy import STATE_KEY, describe_leaf
 from sb3_axiom.spaces import MASK_KEY, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe, flatten
@@ -73,15 +74,18 @@ def logged_inputs(policy: OnnxPolicy, source: Any) -> Arrays:
     except ValueError:
         if policy.frames is None:
             raise
-    else:
-        return steps.observations | {STATE_KEY: _states(policy, steps)} if policy.state_size else steps.observations
-    # The log has one frame to a row.
-    steps, state, rows = _encoded(log, policy, policy.frames.codec), None, []
+        steps = _stacked(_encoded(log, policy, policy.frames.codec), policy.frames)
+    return steps.observations | {STATE_KEY: _states(policy, steps)} if policy.state_size else steps.observations
+
+
+def _stacked(steps: Any, frames: FrameStack) -> Any:
+    """For a log that has one frame to a row."""
+    state, rows = None, []
     for row, is_start in enumerate([True, *steps.ends[:-1]]):
         frame = {key: values[row : row + 1] for key, values in steps.observations.items()}
-        stacked, state = policy.frames.push(frame, state, is_start)
+        stacked, state = frames.push(frame, state, is_start)
         rows.append(stacked)
-    return {key: np.concatenate([stacked[key] for stacked in rows]) for key in rows[0]}
+    return steps._replace(observations={key: np.concatenate([stacked[key] for stacked in rows]) for key in rows[0]})
 
 
 def _states(policy: OnnxPolicy, steps: Any) -> np.ndarray:

@@ -61,10 +61,9 @@ class Contract:
                 raise ValueError(f"vec_normalize would normalise {key!r}, which {constraint.purpose}")
 
         self.constraints = [type(x).__name__ for x in view.constraints(model.policy)[bool(self.actions.n_branches) :]]
-        if (stages := view.stages(model.policy)) and (self.stacking or self.moments):
+        if (stages := view.stages(model.policy)) and self.moments:
             raise ValueError(
-                "a model with memory, max_change or observation_stages cannot be exported with stacked frames or normalised "
-                "inputs"
+                "this model's memory or stages take the observation in the env's units; give no vec_normalize"
             )
 
         #: Each input's type and shape, by leaf name.

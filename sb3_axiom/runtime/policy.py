@@ -132,25 +132,26 @@ class OnnxPolicy:
         if not deterministic:
             raise ValueError("an ONNX file acts deterministically; for exploration, use the model that it came from")
         observation = self.codebook.centred(observation) if self.codebook else observation
+        stacks = self.frames if self.frames is not None and not self._is_stacked(observation) else None
+        if stacks or self.state_size:
+            self._watch.note(state, episode_start, None if stacks else applied)
+        elif feed := self._ready_feed(observation, action_masks):
+            *results, valid = self._acting.run([*self._wanted, "valid"], feed)
+            if valid[0]:  # Otherwise the checks below say what is wrong.
+                return self.action_codec.single(self._native(*results)), state
+        arrays, is_batch = self._check(stacks.codec if stacks else self.observation_codec, observation, action_masks)
+        own = None
+        if self.state_size and state is not None:  # The file's own state comes after any frames.
+            state, own = (state[:-1], state[-1:]) if stacks else (None, state)
+        if stacks:
+            arrays, state = stacks.push(arrays, state, episode_start)
         if self.state_size:
-            arrays, is_batch = self.check(observation, action_masks)
-            self._watch.note(state, episode_start, applied)
-            memory = checked_state(state, episode_start, (len(next(iter(arrays.values()))), self.state_size))
-            self.override(memory, applied, is_batch)
-            *results, memory = self._run([*self._wanted, "next_state"], {**arrays, STATE_KEY: memory})
-            actions = self._native(*results)
-            return actions if is_batch else self.action_codec.single(actions), (memory,)
-        if self.frames is not None and not self._is_stacked(observation):
-            frames, is_batch = self._check(self.frames.codec, observation, action_masks)
-            self._watch.note(state, episode_start)
-            arrays, state = self.frames.push(frames, state, episode_start)
+            memory = checked_state(own, episode_start, (len(next(iter(arrays.values()))), self.state_size))
+            arrays[STATE_KEY] = self.override(memory, applied, is_batch)
+            *results, memory = self._run([*self._wanted, "next_state"], arrays)
+            actions, state = self._native(*results), (*(state or ()), memory)
         else:
-            if feed := self._ready_feed(observation, action_masks):
-                *results, valid = self._acting.run([*self._wanted, "valid"], feed)
-                if valid[0]:  # Otherwise the checks below say what is wrong.
-                    return self.action_codec.single(self._native(*results)), state
-            arrays, is_batch = self.check(observation, action_masks)
-        actions = self.act(arrays)
+            actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
 
     def override(self, state: np.ndarray, applied: Any, is_batch: bool = True) -> np.ndarray:
@@ -233,7 +234,9 @@ class OnnxPolicy:
         arrays, is_batch = self.check(observation, action_masks)
         if self.state_size:
             self._watch.note(state, None)
-            arrays[STATE_KEY] = checked_state(state, None, (len(next(iter(arrays.values()))), self.state_size))
+            arrays[STATE_KEY] = checked_state(
+                state and state[-1:], None, (len(next(iter(arrays.values()))), self.state_size)
+            )
         return {name: values if is_batch else values[0] for name, values in self.run(arrays).items()}
 
     def check(self, observation: Any, action_masks: np.ndarray | None = None) -> tuple[Arrays, bool]:

@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 #: Under this name a policy with ``memory`` or ``max_change`` sees its last parameters, and then 1 if there are none.
-LAST_ACTION_KEY = "last_parameters"
+LAST_ACTION_KEY = "_last_action"
 
 
 class ByLeaf(dict):

@@ -10,10 +10,11 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_axiom import ActionConstraint, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3, record_demos
 from sb3_axiom.builtin.memory import time_constants
@@ -22,7 +23,9 @@ from sb3_axiom.export.comparison import agreement, interface_changes
 from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import Random, actions_of, box, small
 
-MIXED = spaces.Dict(a=box(2, 2), b=spaces.Discrete(3, start=1), c=spaces.MultiBinary(2), d=spaces.MultiDiscrete([2, 3]))
+MIXED = spaces.Dict(
+    memory=box(2, 2), b=spaces.Discrete(3, start=1), c=spaces.MultiBinary(2), d=spaces.MultiDiscrete([2, 3])
+)
 LIMIT = 0.3
 
 
@@ -66,7 +69,7 @@ def test_the_stored_features_are_those_of_a_naive_filter(engine):
         for rows in np.split(np.arange(len(steps.ends)), np.flatnonzero(steps.ends)[:-1] + 1):
             x, y, stored = (
                 np.concatenate([steps.observations[key][rows], steps.next_observations[key][rows[-1:]]])
-                for key in ("x", "y", "memory")
+                for key in ("x", "y", "_memory")
             )
             choices, parameters = np.eye(3)[steps.actions[rows, 0].astype(int)], steps.actions[rows, 1:]
             actions = np.vstack([np.zeros(6), np.hstack([choices, parameters * choices[:, [0, 0, 2]]])])
@@ -166,6 +169,18 @@ def test_no_move_is_above_the_limit_even_by_rounding(cls, low, high, limit, tmp_
     assert 0.8 * limit < limited <= limit < free
 
 
+def test_the_file_keeps_its_state_beside_stacked_frames():
+    env = VecFrameStack(make_vec_env(lambda: Random(None, box(1)), 2, seed=0), 3)
+    model = small(AxiomSAC, env, memory=2, max_change=LIMIT, replay_buffer_class=DictReplayBuffer).learn(40)
+    file, stacked, starts, states = file_of(model), env.reset(), np.ones(2, bool), [None] * 3
+    for _ in range(20):
+        actions, states[0] = model.predict(stacked, states[0], starts, True)
+        for n, observations in ((1, stacked), (2, stacked[:, -3:])):
+            found, states[n] = file.predict(observations, states[n], starts)
+            np.testing.assert_allclose(found, actions, atol=1e-4)
+        stacked, _, starts, _ = env.step(actions)
+
+
 def test_whole_numbers_are_remembered_and_limited_as_the_env_got_them():
     moves, space = [], spaces.Box(-3, 40, (1,), np.int64)
     small(AxiomSAC, Actuator(space, moves), max_change=2.5).learn(100)
@@ -187,23 +202,38 @@ def test_the_limit_may_change_and_gives_way_to_the_users_constraint():
     np.testing.assert_allclose(model.predict(observation, applied=[1, -3])[0], [0.99, -2.99], atol=0.0101)
     model.constraints = [Interlock()]
     assert model.predict(observation, applied=[1, 1])[0].tolist() == [-2, -2]
+    with pytest.raises(ValueError, match="to lift the limit"):
+        model.max_change = None
     plain = small(AxiomSAC)
     with pytest.raises(ValueError, match="give max_change to the constructor"):
         plain.max_change = 1
     assert plain.max_change is None
 
 
+class Chaser(Actuator):
+    """It pays to follow an entry of the observation, which is noise."""
+
+    target = 0.0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        reward, self.target = -((action[0] - self.target) ** 2), observation[0]
+        return observation, reward, *rest
+
+
 @pytest.mark.parametrize("cls", [AxiomSAC, AxiomTD3])
-def test_the_move_penalty_keeps_the_actuator_still_where_the_reward_is_indifferent(cls):
+def test_the_move_penalty_trades_reward_for_a_still_actuator(cls):
     sizes = []
-    for penalty in (0, 5):
+    for penalty in (0, 50):
         moves = []
-        env = make_vec_env(lambda moves=moves: Actuator(box(1), moves))
-        model = small(cls, env, memory=True, move_penalty=penalty, batch_size=32, learning_rate=3e-3).learn(600)
+        env = make_vec_env(lambda moves=moves: Chaser(box(1), moves))
+        model = small(cls, env, memory=True, move_penalty=penalty, gamma=0.0, batch_size=32, learning_rate=0.01).learn(
+            600
+        )
         moves.clear()
         evaluate_policy(model, env, 5)
         sizes.append(np.mean(moves))
-    assert sizes[1] < sizes[0] / 2
+    assert sizes[1] < 0.2 < 0.4 < sizes[0]  # Two uniform draws are 0.67 apart.
 
 
 def test_memorys_own_defaults_give_way_to_the_users_and_to_a_saved_models(tmp_path):
@@ -230,7 +260,7 @@ def test_an_observation_that_a_callback_edits_is_the_one_remembered():
 
     model = small(AxiomDQN, Random(length=100), memory=1).learn(20, ConvertCallback(edit))
     steps = model.replay_buffer.experience.storage.to_steps()
-    np.testing.assert_array_equal(steps.next_observations["memory"][1:, 3:6][~steps.ends[1:]], 1)
+    np.testing.assert_array_equal(steps.next_observations["_memory"][1:, 3:6][~steps.ends[1:]], 1)
 
 
 def test_decide_keeps_each_streams_state():
@@ -290,7 +320,7 @@ def test_a_caller_who_forgets_the_state_or_garbles_applied_is_told():
 
 def test_what_does_not_fit_is_refused_with_what_to_use():
     camera = Random(spaces.Dict(image=spaces.Box(0, 255, (40, 40, 3), np.uint8), speed=box(1)))
-    assert small(AxiomDQN, camera, memory={"keys": ["speed"]}).learn(20).policy.observation_space["memory"].shape == (
+    assert small(AxiomDQN, camera, memory={"keys": ["speed"]}).learn(20).policy.observation_space["_memory"].shape == (
         39,
     )
     for cls, env, options, message in (
@@ -299,6 +329,8 @@ def test_what_does_not_fit_is_refused_with_what_to_use():
         (AxiomDQN, Random(box(40, 40)), {"memory": True, "policy": "CnnPolicy"}, "VecFrameStack"),
         (AxiomDQN, VecNormalize(make_vec_env(Random)), {"memory": True}, "norm_obs=False"),
         (AxiomDQN, None, {"memory": True, "replay_buffer_class": HerReplayBuffer}, "new goal"),
+        (AxiomDQN, None, {"memory": True, "replay_buffer_class": ReplayBuffer}, "use a DictReplayBuffer"),
+        (AxiomDQN, None, {"memory": {}}, "names no setting"),
         (AxiomDQN, None, {"memory": "lstm"}, "memory must be"),
         (AxiomDQN, None, {"memory": -3}, "reach must be"),
         (AxiomDQN, None, {"max_change": 1}, "has only choices"),
