@@ -80,7 +80,8 @@ TASKS = {
 # What a long dead time needs: one change at a time.
 for key, value in {"td_loss": "mse", "gamma": 0.9, "n_steps": 10, "target_entropy": 0.5, "memory": 9}.items():
     TASKS[f"Kiln, {key}={value}"] = TASKS["Kiln"]._replace(options={key: value})
-TASKS["Oven, move_penalty=0"] = TASKS["Oven"]._replace(options={"move_penalty": 0})
+for key, value in {"td_loss": "mse", "move_penalty": 0}.items():
+    TASKS[f"Oven, {key}={value}"] = TASKS["Oven"]._replace(options={key: value})
 
 
 def trained(task, seed, memory=True):
@@ -211,12 +212,14 @@ def cost(args):
         ours = cls("MlpPolicy", Free(4, action_space), memory=True, learning_starts=100)
         width = sum(leaf.size for leaf in ours.policy.observation_codec.inputs)
         same = {name: getattr(ours, name) for name in ("gradient_steps", "td_loss", "learning_starts")}
-        plain = cls("MlpPolicy", Free(width, action_space), policy_kwargs={"net_arch": ours.policy.net_arch}, **same)
+        network = {"net_arch": ours.policy.net_arch} if cls is AxiomSAC else {}
+        plain = cls("MlpPolicy", Free(width, action_space), policy_kwargs=network, **same)
+        assert plain.policy.n_weights() == ours.policy.n_weights()
         times = np.zeros((21, 2))
         for n, side in np.ndindex(times.shape):  # In turns, so that both meet the same neighbours.
             start = time.process_time()
-            (ours, plain)[side].learn(400, reset_num_timesteps=False)
-            times[n, side] = (time.process_time() - start) / 400 * 1e6
+            (ours, plain)[side].learn(1000, reset_num_timesteps=False)
+            times[n, side] = (time.process_time() - start) / 1000 * 1e6
         ratio, (with_memory, without) = np.median(times[1:, 0] / times[1:, 1]), np.median(times[1:], axis=0)
         print(
             f"{cls.__name__}: {with_memory:.0f} µs a step, against {without:.0f} on {width} plain numbers: {ratio:.2f}"

@@ -27,7 +27,7 @@ FOR_COMPONENTS = {
     "exploration_final_eps": 0.1,
 }
 #: For a control loop: memory, and one continuous action. Its few episodes are noisy, and a larger network or more updates
-#: learn that noise. More exploration keeps the action apart from the history, so that the critic can tell their effects.
+#: learn that noise. With less exploration some seeds end poorly.
 FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": -0.5}
 LOOP_NETWORK = {"net_arch": [64, 64], "optimizer_kwargs": {"weight_decay": 0.2}}
 #: What ``from_logs`` fills in. A longer window would follow the log's later actions, and so give the log's own values.
@@ -118,7 +118,6 @@ def follow_network(model: Any) -> None:
 
 def horizons(model: Any) -> Sequence[Horizon]:
     """What ``gamma="auto"`` and ``n_steps="auto"`` choose from."""
-    # A short horizon ends before a long dead time does, a long window blurs the action's effect with the later ones', and
-    # a loop's few episodes are too noisy to show either.
+    # A short horizon ends before a long dead time does, and a loop's few episodes are too noisy to choose by.
     is_fixed = _is_loop(model) and _is_ours(model, "horizons")
     return type(model).horizons[: 1 if is_fixed else None]

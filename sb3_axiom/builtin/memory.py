@@ -40,7 +40,6 @@ class Memory(ObservationStage):
     :param keys: The parts of the observation to remember; None for all.
     """
 
-    key = "_memory"
     rates: th.Tensor
     ownership: th.Tensor | None
 
@@ -49,6 +48,13 @@ class Memory(ObservationStage):
         checks.positive_count("memory's reach", reach)
         checks.listing("memory's keys", keys)
         self.reach, self.keys = reach, keys
+
+    @property
+    def key(self) -> str:
+        """It names settings that are not the usual ones, so that a replay buffer of other features is refused."""
+        inputs = [leaf.name for leaf in self.observation_codec.inputs]
+        parts = "" if self.keys is None else "_of_" + "_".join(str(inputs.index(x.name)) for x in self.leaves)
+        return f"_memory{'' if self.reach == REACH else f'_reach_{self.reach}'}{parts}"
 
     def setup(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.leaves, actions = self._chosen(), self.action_codec
@@ -66,6 +72,8 @@ class Memory(ObservationStage):
         self.register_buffer("rates", th.tensor(1 / lags).float().repeat_interleave(self.width), persistent=False)
         ownership = None if actions.ownership is None else th.from_numpy(actions.ownership)
         self.register_buffer("ownership", ownership, persistent=False)
+        if self.key != "_memory":  # So are weights that were trained on others.
+            self.register_buffer(self.key, th.zeros(()))
         self.choices = OneHot(_choices(actions)) if actions.n_branches else None
 
     def _chosen(self) -> list[Leaf]:

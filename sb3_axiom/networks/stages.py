@@ -47,7 +47,8 @@ class ObservationStage(nn.Module):
         """``[batch, n]`` features, and the next ``[batch, state_size]`` state.
 
         :param observations: By leaf name, in the env's units, with the features of the stages before this one.
-        :param last_action: ``[batch, width]``: the choices counted from 0, and then the parameters in [-1, 1].
+        :param last_action: ``[batch, width]``: the choices counted from 0, and then the parameters in [-1, 1], or
+            beyond if an override was out of bounds.
         :param is_first: ``[batch, 1]``: true at an episode's first step, where the other two are zeros. A stage with no
             state has all that it needs if ``predict`` is given ``applied``, so that makes it false.
         """
@@ -63,8 +64,6 @@ class Stages(nn.Module):
     _anchor: th.Tensor
     shift: th.Tensor
     scale: th.Tensor
-    low: th.Tensor
-    high: th.Tensor
 
     def __init__(self, specs: Sequence[Any], observation_space: spaces.Space, action_space: spaces.Space) -> None:
         super().__init__()
@@ -87,8 +86,6 @@ class Stages(nn.Module):
             "_anchor": [],
             "shift": self._shift,
             "scale": 1 / np.where(self._spans > 0, self._spans, np.inf),
-            "low": [0] * actions.n_branches + [-1] * actions.n_parameters,
-            "high": [*(actions.branches - 1), *[1] * actions.n_parameters],
         }
         for name, values in tables.items():
             self.register_buffer(name, th.tensor(values, dtype=th.float32), persistent=False)
@@ -123,7 +120,7 @@ class Stages(nn.Module):
     def forward(self, observations: Tensors, state: th.Tensor) -> tuple[Tensors, th.Tensor]:
         """The stages' features by key, and the next state, which still lacks the action that is about to be chosen."""
         has_begun, has_action, in_units, *own = state.split(self.sizes, dim=1)
-        last_action = th.minimum(th.maximum((in_units - self.shift) * self.scale, self.low), self.high)
+        last_action = (in_units - self.shift) * self.scale
         features: Tensors = {}
         for n, stage in enumerate(self.members):
             is_first = (has_begun if stage.state_size else has_action) == 0

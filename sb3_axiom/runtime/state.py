@@ -38,7 +38,7 @@ class StateWatch:
 
 
 def episode_starts(episode_start: Any, n_rows: int) -> np.ndarray:
-    starts = np.ravel(np.zeros(n_rows) if episode_start is None else episode_start).astype(bool)
+    starts = np.ravel(episode_start if np.ndim(episode_start) else [bool(episode_start)] * n_rows).astype(bool)
     if len(starts) != n_rows:
         raise ValueError(f"episode_start has {len(starts)} entries for {n_rows} observation(s)")
     return starts

@@ -181,6 +181,26 @@ def test_the_file_keeps_its_state_beside_stacked_frames():
         stacked, _, starts, _ = env.step(actions)
 
 
+def test_an_override_out_of_bounds_is_remembered_as_it_was():
+    model = small(AxiomSAC, Random(None, box(1, low=20.0, high=100.0)), memory=True, max_change=3)
+    for policy in (model, file_of(model)):
+        state = policy.predict(np.zeros((2, 3)), None, True, True)[1]
+        actions, (state,) = policy.predict(np.zeros((2, 3)), state, None, True, applied=[[0.0], [140.0]])
+        assert actions.tolist() == [[20], [100]]
+        np.testing.assert_allclose(state[:, 6], [-1.5, 2])
+
+
+def test_weights_and_steps_of_another_memory_are_refused(tmp_path):
+    env = Random(spaces.Dict(a=box(1), b=box(1)))
+    for one, other in ((True, 100), (100, True), (20, 100), ({"keys": ["a"]}, {"keys": ["b"]})):
+        model, target = (small(AxiomDQN, env, memory=memory) for memory in (one, other))
+        model.save_replay_buffer(tmp_path / "buffer")
+        with pytest.raises((ValueError, RuntimeError), match="_memory_"):
+            target.set_parameters(model.get_parameters())
+        with pytest.raises(ValueError, match="_memory_"):
+            target.load_replay_buffer(tmp_path / "buffer")
+
+
 def test_whole_numbers_are_remembered_and_limited_as_the_env_got_them():
     moves, space = [], spaces.Box(-3, 40, (1,), np.int64)
     small(AxiomSAC, Actuator(space, moves), max_change=2.5).learn(100)
@@ -260,7 +280,7 @@ def test_an_observation_that_a_callback_edits_is_the_one_remembered():
 
     model = small(AxiomDQN, Random(length=100), memory=1).learn(20, ConvertCallback(edit))
     steps = model.replay_buffer.experience.storage.to_steps()
-    np.testing.assert_array_equal(steps.next_observations["_memory"][1:, 3:6][~steps.ends[1:]], 1)
+    np.testing.assert_array_equal(steps.next_observations["_memory_reach_1"][1:, 3:6][~steps.ends[1:]], 1)
 
 
 def test_decide_keeps_each_streams_state():
@@ -320,9 +340,9 @@ def test_a_caller_who_forgets_the_state_or_garbles_applied_is_told():
 
 def test_what_does_not_fit_is_refused_with_what_to_use():
     camera = Random(spaces.Dict(image=spaces.Box(0, 255, (40, 40, 3), np.uint8), speed=box(1)))
-    assert small(AxiomDQN, camera, memory={"keys": ["speed"]}).learn(20).policy.observation_space["_memory"].shape == (
-        39,
-    )
+    assert small(AxiomDQN, camera, memory={"keys": ["speed"]}).learn(20).policy.observation_space[
+        "_memory_of_1"
+    ].shape == (39,)
     for cls, env, options, message in (
         (AxiomDQN, camera, {"memory": True}, "'keys'.*VecFrameStack"),
         (AxiomDQN, camera, {"memory": {"keys": ["sped"]}}, "did you mean 'speed'"),
