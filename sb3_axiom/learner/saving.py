@@ -158,7 +158,10 @@ def load(
     try:
         model.set_parameters(parameters, device=model.device)
     except RuntimeError as error:
-        raise ValueError(f"the saved weights do not fit policy_kwargs={model.policy_kwargs}: {error}") from error
+        settings = ", ".join(
+            f"{name}={x!r:.60}" for name, x in ({"policy_kwargs": model.policy_kwargs} | overrides).items()
+        )
+        raise ValueError(f"the saved weights do not fit {settings}: {error}") from error
     for name in model._get_torch_save_params()[1]:  # Loose tensors.
         if variables.get(name) is not None:
             recursive_getattr(model, name).data = variables[name].data.to(model.device)
