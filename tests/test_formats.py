@@ -63,13 +63,18 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
     resumed = AxiomDQN.load_checkpoint(make_v2.FOLDER / "checkpoint.zip", make_v2.make_env())
     loaded = AxiomDQN.load(make_v2.FOLDER / "model.zip")
     loaded.load_replay_buffer(make_v2.FOLDER / "replay_buffer.pkl")
-    progress = expected["state"]["progress"] | {"is_offline": False, "has_own_n_steps": False}  # Which it lacks.
+    progress = expected["state"]["progress"] | {
+        "is_offline": False,
+        "has_own_n_steps": False,
+        "sought": [],
+    }  # Which it lacks.
     assert make_v2.facts(resumed)["state"] == expected["state"] | {
         "codebook": None,
         "progress": progress,
         "as_built": [],
         "layer_settings": {},
         "plain": True,
+        "trial": None,
     }
     for model in (resumed, loaded, load_safetensors(make_v2.FOLDER / "model.safetensors")):
         facts = make_v2.facts(model)

@@ -54,8 +54,9 @@ def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> N
 def _entries(model: Any) -> list[Entry]:
     """Who would race, the learner first: the class's horizons, with the numbers that the user gave."""
     sought, imitation, found = model._axiom.progress.sought, model._axiom.imitation, [_current(model)]
-    for horizon in defaults.horizons(model):
-        entry = found[0]._replace(**{name: x for name, x in zip(HORIZON, horizon, strict=True) if name in sought})
+    for gamma, n_steps in defaults.horizons(model):
+        gamma, n_steps = gamma if "gamma" in sought else model.gamma, n_steps if "n_steps" in sought else model.n_steps
+        entry = Entry(gamma, n_steps, imitation.is_on)
         with suppress(ValueError), _using(model, entry):
             method_of(model, "validate")()
             found += [] if entry in found else [entry]

@@ -12,7 +12,7 @@ from sb3_axiom.learner.snapshots import Snapshot, Weights
 from sb3_axiom.learner.turns import Turn, Turns
 
 #: For each env: as it takes them, and encoded.
-Actions = tuple[np.ndarray, np.ndarray]
+Actions = tuple[Any, np.ndarray]
 
 
 @dataclass(eq=False)
@@ -64,11 +64,9 @@ class Contest:
         first = snapshots[0]
         actions = self._weights.acting_as(first, choose) if first else choose()
         for snapshot in dict.fromkeys(x for x in snapshots if x is not first) if len(snapshots) > 1 else ():
-            envs = [x is snapshot for x in snapshots]
-            for own, other in zip(
-                actions, self._weights.acting_as(snapshot, choose) if snapshot else choose(), strict=True
-            ):
-                own[envs] = other[envs]
+            others = self._weights.acting_as(snapshot, choose) if snapshot else choose()
+            for env in (env for env, x in enumerate(snapshots) if x is snapshot):
+                actions[0][env], actions[1][env] = others[0][env], others[1][env]
         return actions
 
     def record(self, step: int, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> None:

@@ -78,8 +78,6 @@ class AxiomPolicy(Predictor):
     reward_scale: RewardScale = submodule()
     #: What is legal. ``choose`` and ``project`` apply them in a loss.
     constraints: Constraints = submodule()
-    #: Whether other weights take the place of its own now and then, under the lock.
-    _is_contested = False
     _anchor: th.Tensor
     _gave_vector = False
 
@@ -122,6 +120,8 @@ class AxiomPolicy(Predictor):
         self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
         self.dueling, self.noisy, self.normalize_obs, self.plain = dueling, noisy, normalize_obs, plain
         self._first_rate = lr_schedule(1)
+        #: Whether other weights take the place of its own now and then, under the lock.
+        self._is_contested = False
         self.style = LayerStyle(activation_fn, layer_norm, dropout > 0, sigma_init if noisy else None)
 
         self.observation_codec = ObservationCodec(describe(observation_space))

@@ -51,7 +51,7 @@ def test_without_an_env(cls, options, message):
     [
         ("MLPPolicy", None, {}, "did you mean 'MlpPolicy'"),
         ("MlpPolicy", spaces.Dict(a=box(1)), {}, "needs MultiInputPolicy"),
-        ("CnnPolicy", None, {}, "CnnPolicy needs an observation with two or three axes"),
+        ("CnnPolicy", None, {}, "CnnPolicy needs a Box with two or three axes"),
         (
             "MultiInputPolicy",
             spaces.Dict(a=box(1), mission=spaces.Text(5)),

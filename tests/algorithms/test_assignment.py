@@ -34,6 +34,7 @@ LIVE = {
         "actor_pessimism": 0.6,
         "preactivation_penalty": 0.4,
     },
+    **{"fade_imitation": False, "keep_best": True, "move_penalty": 0.5, "max_change": None},
     **{"constraints": None, "support": 0.4, "sde_sample_freq": 2, "use_sde_at_warmup": True},
 }
 #: These change how it runs or what it logs. A new reward_scale keeps the values, and so changes the weights.
@@ -92,9 +93,10 @@ def test_the_number_that_the_default_schedule_starts_from_is_a_constant_rate_whe
 )
 def test_a_bad_assignment_is_refused_and_changes_nothing(name, value, message):
     model = small(AxiomDQN)
+    before = getattr(model, name)
     with pytest.raises(ValueError, match=message):
         setattr(model, name, value)
-    assert getattr(model, name) == AxiomDQN.defaults()[name]
+    assert getattr(model, name) == before
 
 
 class Declared(AxiomDQN):

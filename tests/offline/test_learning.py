@@ -77,6 +77,7 @@ def test_support_gives_the_values_of_the_best_policy_within_the_log():
     habits = HABITS.copy()
     habits[3] = [0.03, 0.87, 0.1]  # Resting at the top is best, and too rare.
     options = {"learning_rate": lambda x: 1e-2 * x, "batch_size": 64, "target_update_interval": 20, "engine": "fused"}
+    options["policy_kwargs"] = {"net_arch": [16], "plain": True}  # With no weight decay to shrink the values.
     model = AxiomDQN.from_logs("MlpPolicy", chain_log(3000, habits), gamma=0.6, support=0.2, **SMALL | options)
     model.learn_offline(1500)
     exact = REWARDS + 0.6 * MOVES @ exact_values([0, 1, 1, 1], 0.6)

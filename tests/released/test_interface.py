@@ -18,8 +18,8 @@ CONTINUOUS = {
     "gradient_steps=1": "3",
     "batch_size=256": "128",
     "tau=0.005": "0.02",
-    "n_steps=1": "2",
 }
+HORIZON = dict.fromkeys(["gamma=0.99", "n_steps=1", "n_steps=3"], "'auto'")
 MOVED = {
     "AxiomTD3": CONTINUOUS,
     "AxiomDDPG": CONTINUOUS,
@@ -36,7 +36,7 @@ MOVED = {
 
 
 def as_moved(name, parameters):
-    moved = MOVED.get(name, {})
+    moved = HORIZON | MOVED.get(name, {})
     return [f"{old.partition('=')[0]}={moved[old]}" if old in moved else old for old in parameters]
 
 
