@@ -42,7 +42,10 @@ TASKS = {
     "LunarLander-v3": Task("dqn", 100_000, 150),
     "Pendulum-v1": Task("td3", 20_000, -200),
 }
-COLUMNS = ("defaults", "zoo", "sb3", "qrdqn")
+COLUMNS = ("defaults", "zoo", "sb3", "qrdqn", "qrdqn_defaults")
+#: The tasks of the columns that do not have them all. A zoo config is kept only where it does not lose to the defaults.
+ONLY = {"zoo": ("CartPole-v1", "MountainCar-v0")}
+ONLY["qrdqn"] = ONLY["qrdqn_defaults"] = (*ONLY["zoo"], "LunarLander-v3")
 
 
 def greedy_return(model, envs):
@@ -90,6 +93,7 @@ def experiment(task, column, folder):
         "zoo": (algo, None),
         "sb3": (f"sb3_{algo}", importlib.resources.files("rl_zoo3") / "hyperparams" / f"{algo}.yml"),
         "qrdqn": ("qrdqn", None),
+        "qrdqn_defaults": ("qrdqn", untuned),
     }[column]
     overrides = {"n_timesteps": budget, "callback": [{"learning.GreedyCurve": {"task": task}}]}
     options = {"eval_freq": budget, "eval_episodes": 100, "n_eval_envs": N_EPISODES, "save_freq": -1}
@@ -129,7 +133,7 @@ def main(argv=None):
         for task in args.tasks:
             for column in args.columns:
                 seeds = [seed for seed in args.seeds if (task, column, seed) not in done]
-                if seeds and (column != "qrdqn" or TASKS[task].algo == "dqn"):
+                if seeds and task in ONLY.get(column, TASKS):
                     runs = create_runs([experiment(task, column, Path(folder))], seeds, args.log_folder or folder)
                     columns |= dict.fromkeys(runs, column)
         for run, error in finish_runs(list(columns), args.n_jobs):

@@ -21,7 +21,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 BLOCK = re.compile(r"(?<=<!-- report.py -->\n).*(?=<!-- end -->)", re.DOTALL)
 LABELS = {"defaults": "our defaults", "zoo": "our zoo config", "sb3": "SB3, tuned"}
 #: RL Zoo's published results for sb3-contrib's QR-DQN, each the greedy return of one run.
-PUBLISHED_QRDQN = {"CartPole-v1": 500, "Acrobot-v1": -69.1, "MountainCar-v0": -106.0, "LunarLander-v3": "70, on v2"}
+PUBLISHED_QRDQN = {"CartPole-v1": 500, "MountainCar-v0": -106.0, "LunarLander-v3": "70, on v2"}
 
 
 def cells():
@@ -36,7 +36,7 @@ def final_return(rows):
     """The mean over seeds, with a 95% t interval."""
     finals = [row["final"] for row in rows]
     if len(finals) < 2:
-        return f"{finals[0]:.1f} (one seed)" if finals else "not run"
+        return f"{finals[0]:.1f} (one seed)" if finals else ""
     text = f"{np.mean(finals):.1f} ± {stats.sem(finals) * stats.t.ppf(0.975, len(finals) - 1):.1f}"
     return text if len(finals) == 5 else f"{text} ({len(finals)} seeds)"
 
@@ -51,7 +51,7 @@ def seconds_to(threshold, rows):
 
 def time_to(threshold, rows, baseline):
     if not rows:
-        return "not run"
+        return ""
     times = seconds_to(threshold, rows)
     median, count = np.median(times), f"{np.isfinite(times).sum()} of {len(times)}"
     if np.isinf(median):
@@ -76,12 +76,15 @@ def tables(runs):
         [f"{name}, {task.threshold}", *(time_to(task.threshold, runs[name, x], runs[name, "sb3"]) for x in LABELS)]
         for name, task in TASKS.items()
     ]
-    quantiles = [[name, final_return(runs[name, "qrdqn"]), figure] for name, figure in PUBLISHED_QRDQN.items()]
+    quantiles = [
+        [name, *(final_return(runs[name, x]) for x in ("qrdqn_defaults", "qrdqn")), figure]
+        for name, figure in PUBLISHED_QRDQN.items()
+    ]
     return "\n".join([
         "",
         table(["final return", *LABELS.values()], finals),
         table(["seconds to the threshold", *LABELS.values()], times),
-        table(["QR-DQN's final return", LABELS["zoo"], "RL Zoo's one run"], quantiles),
+        table(["QR-DQN's final return", LABELS["defaults"], LABELS["zoo"], "RL Zoo's one run"], quantiles),
         "",
     ])  # fmt: skip
 

@@ -54,6 +54,8 @@ def test_assigning_every_argument_equals_giving_it_or_is_refused(cls):
     options |= {"support": 0.1, "dueling": True} if "support" in cls._schema.arguments else {}
     n_branches = np.size(getattr(env.action_space, "nvec", 1))
     values = LIVE | {"budget": {"costs": [[0, 1, 2], [0, 1]][:n_branches], "limit": 3}}
+    if "move_penalty" in cls._schema.arguments:
+        options, values = options | {"memory": 2}, values | {"max_change": 100.0}
     values |= {"pessimism": 1.0} if cls is AxiomDDPG else {}  # It has one critic.
     live = {
         name: values[name] for name, x in cls._schema.arguments.items() if x.changes == "live" and name not in ASIDE
