@@ -35,8 +35,8 @@ def interleaved(models, steps, rounds=10):
 
 
 def late():
-    """Steps 190,000 to 200,000 of a default run against its steps 10,000 to 20,000, which a copy takes in turns."""
-    model = AxiomDQN("MlpPolicy", "CartPole-v1", seed=0)
+    """Steps 190,000 to 200,000 of a run with no race against its steps 10,000 to 20,000, which a copy takes in turns."""
+    model = AxiomDQN("MlpPolicy", "CartPole-v1", gamma=0.99, n_steps=3, seed=0)
     model.learn(200_000, lambda variables, _: model.num_timesteps < 10_000)
     early = copy.deepcopy(model)
     model.learn(180_000, reset_num_timesteps=False)
