@@ -44,8 +44,8 @@ TASKS = {
 }
 COLUMNS = ("defaults", "zoo", "sb3", "qrdqn", "qrdqn_defaults")
 #: The tasks of the columns that do not have them all. A zoo config is kept only where it does not lose to the defaults.
-ONLY = {"zoo": ("CartPole-v1", "MountainCar-v0")}
-ONLY["qrdqn"] = ONLY["qrdqn_defaults"] = (*ONLY["zoo"], "LunarLander-v3")
+ONLY = dict.fromkeys(["zoo", "qrdqn"], ("CartPole-v1", "MountainCar-v0"))
+ONLY["qrdqn_defaults"] = (*ONLY["qrdqn"], "LunarLander-v3")
 
 
 def greedy_return(model, envs):

@@ -4,8 +4,9 @@ default: &default
   policy: MultiInputPolicy
 
 # The settings of dqn.yml, with 32 quantiles.
-LunarLander-v3: &small
+CartPole-v1: &small
   <<: *default
+  n_timesteps: !!float 5e4
   gamma: 0.99
   n_steps: 3
   learning_rate: lin_2e-3
@@ -13,10 +14,6 @@ LunarLander-v3: &small
   exploration_fraction: 0.1
   exploration_final_eps: 0.05
   policy_kwargs: "dict(net_arch=[64, 64], plain=True, layer_norm=True, n_quantiles=32)"
-
-CartPole-v1:
-  <<: *small
-  n_timesteps: !!float 5e4
 
 MountainCar-v0:
   <<: *small
