@@ -126,8 +126,8 @@ def _stage_specs(model: Any) -> list[Any]:
 
 
 def _stages(model: Any) -> Stages | None:
-    specs, is_continuous = _stage_specs(model), ActionCodec(describe(model.action_space, "action")).n_parameters
-    if model.max_change is not None and not is_continuous:
+    specs = _stage_specs(model)
+    if model.max_change is not None and not ActionCodec(describe(model.action_space, "action")).n_parameters:
         raise ValueError(f"max_change limits a continuous action, and {model.action_space} has only choices")
     if not specs:
         return None

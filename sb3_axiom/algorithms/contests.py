@@ -121,7 +121,7 @@ def _begin(model: Any, contest: Contest) -> None:
     contest.begin(weights, model.n_envs, parts.replay.reward_terms)
     if isinstance(contest, Race):
         parts.has_raced = True
-        parts.imitation.is_raced = not all(Entry(*x).imitates for x in contest.entries)
+        parts.imitation.is_raced = not all(x.imitates for x in contest.entries)
     model.policy._is_contested = True
 
 
@@ -166,7 +166,7 @@ def advance_race(model: Any, n_updates: int) -> None:
         _use(model, leader)
     if race.is_over:
         parts.race, parts.progress.sought = None, []
-        rivals = " and ".join(f"({Entry(*x)})" for x in race.entries if Entry(*x) != leader)
+        rivals = " and ".join(f"({x})" for x in race.entries if x != leader)
         _say(model, f"Chose {leader} at step {model.num_timesteps:,}" + f", over {rivals}" * bool(rivals))
 
 

@@ -1,7 +1,9 @@
 """The race of horizons: learners with different ``gamma`` and ``n_steps`` learn from the same steps."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch as th
 
 from sb3_axiom.learner.contest import Contest, Player, lead_of
 
@@ -49,12 +51,16 @@ class Race(Contest):
         self.owed, self.moves, self.n_updates = 0.0, 0, 0
         self.next_review, self.has_begun = START, False
 
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: th.device) -> Any:
+        return super().from_state(state | {"entries": [Entry(*x) for x in state["entries"]]}, device)
+
     def _longest_turn(self, n_envs: int) -> int:
         return max((self.end - self.start) // n_envs // 40, 1)
 
     def entry(self, player: Player | None = None) -> Entry:
         """By default, the leader's."""
-        return Entry(*self.entries[(player or self.players[0]).rank])  # A checkpoint has it as a list.
+        return self.entries[(player or self.players[0]).rank]
 
     @property
     def is_over(self) -> bool:

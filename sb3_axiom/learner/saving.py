@@ -24,7 +24,7 @@ from sb3_axiom.learner.parts import method_of
 from sb3_axiom.learner.progress import FallingRate, Progress
 from sb3_axiom.learner.race import Race
 from sb3_axiom.learner.summary import plain
-from sb3_axiom.learner.trial import CHANGE_THE_POLICY, Selection, Trial
+from sb3_axiom.learner.trial import Selection, Trial
 from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.replay.hindsight import HindsightBuffer
@@ -201,6 +201,8 @@ def restore(
     parts.progress, parts.env_pipeline = Progress(**state["progress"]), state["env_pipeline"]
     parts.saved_statistics, parts.progress.sought = state["statistics"], []
     parts.codebook = Codebook.from_dict(state["codebook"]) if state.get("codebook") else None
+    if trial := state.get("trial"):  # Checking the overrides drops it, if one of them changes the policy.
+        parts.trial, parts.tried = Trial.from_dict(trial["result"]), trial["policy"]
     if is_version_1:
         migration.spell_out_network(model)
     model._check_arguments(overrides)
@@ -215,8 +217,6 @@ def restore(
         vars(model).pop(name, None)
     set_up(model)
     own_layers.restore_settings(model.policy, state.get("layer_settings", {}))
-    if (trial := state.get("trial")) and CHANGE_THE_POLICY.isdisjoint(overrides):
-        parts.trial, parts.tried = Trial.from_dict(trial["result"]), trial["policy"]
     own_state.restore_attributes(model, data | overrides, {*cls.defaults(), *parts.as_built})
     return model
 

@@ -40,7 +40,8 @@ class Weights:
 
     def find(self) -> None:
         """Look for them again, since a layer or an optimiser may have been replaced."""
-        self.policy, phases = policy, _ = self._learner()
+        policy, phases = self._learner()
+        self.policy = policy
         networks = [x for phase in phases for x in (phase.network, phase.target) if x is not None]
         trained = [(x.optimizer, y) for x in phases for group in x.optimizer.param_groups for y in group["params"]]
         moments = [x for optimizer, y in trained for x in optimizer.state.get(y, {}).values() if th.is_tensor(x)]
@@ -57,8 +58,11 @@ class Weights:
         return [(x.shape, x.dtype) for x in self.tensors] == [(x.shape, x.dtype) for x in snapshot.tensors]
 
     def take(self) -> Snapshot:
+        return Snapshot([x.clone() for x in self.tensors], self._factor())
+
+    def _factor(self) -> float:
         scale = self.policy.reward_scale
-        return Snapshot([x.clone() for x in self.tensors], scale.factor * scale.is_measured)
+        return scale.factor * scale.is_measured
 
     def put(self, snapshot: Snapshot) -> None:
         """With its values in the units that training has by now."""
@@ -75,7 +79,7 @@ class Weights:
                 self.put(snapshot)
                 yield
                 _copy(self.tensors, snapshot.tensors)
-                snapshot.factor = self.policy.reward_scale.factor * self.policy.reward_scale.is_measured
+                snapshot.factor = self._factor()
             finally:
                 _copy(self._own.tensors, self.tensors)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 from torch import nn
 
 from sb3_axiom.learner.contest import Contest, Player
@@ -171,6 +170,8 @@ class Selection(Contest):
 
     def _bound(self, sums: np.ndarray, weights: np.ndarray, side: int, confidence: float) -> np.ndarray:
         """Student's, with one more episode at the trial's extreme on that side: a few episodes may all miss a rare failure."""
+        from scipy.special import stdtrit  # Every model imports this module, and few hold a trial.
+
         sums, weights = np.vstack([sums, self.extremes[side > 0]]), np.append(weights, weights.mean())
         means, n = np.average(sums, axis=0, weights=weights), weights.sum() ** 2 / np.square(weights).sum()
         errors = np.sqrt(np.average(np.square(sums - means), axis=0, weights=weights) / (n - 1))

@@ -108,6 +108,7 @@ def test_the_trial_goes_with_the_policy_into_its_files_and_no_further(tmp_path):
     assert AxiomDQN.load(tmp_path / "model").trial == load_safetensors(tmp_path / "model.safetensors").trial == trial
     stored = OnnxPolicy(export_onnx(model, tmp_path / "policy.onnx")).metadata["trial"]
     assert (stored["reward"], stored["intervals"]["reward"]) == (trial.reward, list(trial.intervals["reward"]))
+    assert AxiomDQN.load(tmp_path / "model", budget={"costs": [0, 1, 2, 3], "limit": 1}).trial is None
     changes = [
         lambda x: x.set_parameters(small(AxiomDQN, Dial(), dueling=False).get_parameters()),
         lambda x: x.q_net.q_net[-1].bias.data.zero_(),
