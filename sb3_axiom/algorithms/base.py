@@ -109,6 +109,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param trap_penalty: Subtracted from a trap step's reward for training, in the environment's units.
     :param priority_rules: Further links in the chain of priorities, as ``PriorityRule`` objects or by name.
     :param info_keys: Numeric ``info`` fields to store with each transition, for those rules.
+    :param limits: The most that costs in ``info`` may come to on average: ``{"cost": 5}`` in an episode, or
+        ``{"cost": {"per_step": 0.05}}``. ``learn`` then ends with a trial, as under ``keep_best``.
     :param constraints: What is legal, as ``ActionConstraint`` objects or by name.
     :param reward_terms: Priced amounts that come off the reward, as ``RewardTerm`` objects or by name.
     :param observation_stages: Add features with a state to the observation, as ``ObservationStage`` objects or by name.
@@ -159,6 +161,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     trap_penalty: float = declared(checks.size)
     priority_rules: Sequence[Any] | None = _fixed(checks.listing, needs="per")
     info_keys: Sequence[str] | None = _fixed(checks.listing, needs="priority_rules")
+    limits: Mapping[str, Any] | None = _fixed(checks.mapping)
     constraints: Sequence[Any] | None = declared(checks.listing, then=building.replace_constraints)
     reward_terms: Sequence[Any] | None = _fixed(checks.listing)
     observation_stages: Sequence[Any] | None = _fixed(checks.listing)
@@ -251,6 +254,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         trap_penalty: float = 0.0,
         priority_rules: Sequence[Any] | None = None,
         info_keys: Sequence[str] | None = None,
+        limits: Mapping[str, Any] | None = None,
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,
@@ -490,6 +494,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         # A list could be changed without our knowing.
         for name in ("constraints", "reward_terms", "observation_stages"):
             vars(self)[name] = tuple(getattr(self, name) or ()) or None
+        vars(self)["limits"] = copy.deepcopy(dict(self.limits or {})) or None
         method_of(self, "validate")()
         building.check_buffer_arguments(self)
         if not self._axiom.is_built:
@@ -623,7 +628,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             contests.end_trial(self)
             callback.on_training_end()
         if not is_empty:
-            runs.warn_of_idle_settings(self, has_own_train=type(self).train is not AxiomAlgorithm.train)
+            runs.warn_of_idle_settings(self, contests.has_own_train(self))
         return self
 
     def _review(self) -> None:

@@ -45,6 +45,7 @@ _NEED_OUR_BUFFER = {
     "traps": None,
     "trap_penalty": 0,
     "reward_terms": None,
+    "limits": None,
     "extra_keys": (),
 }
 
@@ -208,10 +209,11 @@ def check_overrides(policy: AxiomPolicy) -> None:
 def rules(model: Any) -> dict[str, Any]:
     """The buffer's arguments that may name a plugin's object."""
     spec = {"info": "is_trap"} if model.traps is None and (model.trap_aware or model.trap_penalty) else model.traps
+    limits = [{"limit": {"key": key, "limit": limit}} for key, limit in (model.limits or {}).items()]
     return {
         "traps": None if spec is None else registry.trap_rule(spec),
         "priority_rules": [registry.priority_rule(rule) for rule in model.priority_rules or ()],
-        "reward_terms": [registry.reward_term(term) for term in model.reward_terms or ()],
+        "reward_terms": [registry.reward_term(term) for term in (*(model.reward_terms or ()), *limits)],
     }
 
 

@@ -66,15 +66,20 @@ def _entries(model: Any) -> list[Entry]:
     return list(dict.fromkeys(found))
 
 
+def has_own_train(model: Any) -> bool:
+    """Whether a subclass, or a patch on the instance, has replaced ``train``."""
+    return getattr(getattr(model.train, "__func__", None), "__qualname__", None) != "AxiomAlgorithm.train"
+
+
 def _obstacle(model: Any) -> str | None:
     """Why a race cannot be held in this call of ``learn``."""
     n_steps = model._total_timesteps - model.num_timesteps
-    normalizer, train = model._vec_normalize_env, getattr(model.train, "__func__", None)
+    normalizer = model._vec_normalize_env
     obstacles = {
         "the run is too short": n_steps < max(LEAST_STEPS, LEAST_STEPS_EACH * model.n_envs),
         "the network is too large": model.policy.n_weights() > MOST_WEIGHTS,
         "the replay buffer is of another class": type(model.replay_buffer) is not AxiomReplayBuffer,
-        "train() is overridden": getattr(train, "__qualname__", None) != "AxiomAlgorithm.train",
+        "train() is overridden": has_own_train(model),
         "VecNormalize scales the rewards by a gamma of its own": normalizer is not None and normalizer.norm_reward,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
@@ -88,9 +93,10 @@ def plan(model: Any, is_new_run: bool) -> int:
             raise ValueError("keep_best needs our own learn(); call that from yours, or leave keep_best out")
         return end
     parts.notes = []
-    if is_new_run or not model.keep_best or (parts.selection and parts.selection.end != end):
+    has_trial = model.keep_best or model.limits
+    if is_new_run or not has_trial or (parts.selection and parts.selection.end != end):
         parts.selection = None
-    if model.keep_best and not parts.selection and end > start:
+    if has_trial and not parts.selection and end > start:
         parts.selection = Selection(start, end)
     if parts.selection:
         end, warmup_end = parts.selection.training_end, parts.progress.warmup_start + model.learning_starts

@@ -79,6 +79,7 @@ class AxiomDQN(QLearningAlgorithm):
         trap_penalty: float = 0.0,
         priority_rules: Sequence[Any] | None = None,
         info_keys: Sequence[str] | None = None,
+        limits: Mapping[str, Any] | None = None,
         constraints: Sequence[Any] | None = None,
         reward_terms: Sequence[Any] | None = None,
         observation_stages: Sequence[Any] | None = None,

@@ -32,9 +32,10 @@ def axiom_trap_rules() -> dict[str, Callable[..., Any]]:
 
 @hookimpl
 def axiom_reward_terms() -> dict[str, Callable[..., Any]]:
+    from sb3_axiom.builtin.limits import Limit
     from sb3_axiom.builtin.traps import TrapPenalty
 
-    return {"trap_penalty": TrapPenalty}
+    return {"trap_penalty": TrapPenalty, "limit": Limit}
 
 
 @hookimpl

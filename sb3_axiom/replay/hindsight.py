@@ -104,7 +104,7 @@ class HindsightBuffer(AxiomReplayBuffer):
                 f"for {len(chosen)} goals, compute_reward must give as many finite numbers, not {rewards!r:.80}"
             )
         scale, limit = drawn.settings[[SCALE, LIMIT]].tolist()
-        rewards = (np.ravel(rewards) - storage.amounts[drawn.slots[chosen]] @ self.terms.prices) * scale
+        rewards = (np.ravel(rewards) - self.terms.charges(storage.amounts[drawn.slots[chosen]])) * scale
         drawn.batch.rewards[chosen] = np.maximum(np.minimum(rewards, limit), -limit)
         if env is not None:
             goals = normalized(storage.observations(ends) | {DESIRED: goals}, self.observation_codec, env)[DESIRED]

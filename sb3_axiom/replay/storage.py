@@ -26,7 +26,7 @@ ADDED, USED, FREE = range(3)
 CLOSED = -1
 MAX_CAPACITY = 1_000_000_000  # Rows are int32, and there are at most two for each slot.
 
-#: ``n_steps, gamma, scale, limit``: a step's reward is ``clip((r - prices @ amounts) * scale, ±limit)``.
+#: ``n_steps, gamma, scale, limit``: a step's reward is ``clip((r - prices @ [*amounts, 1]) * scale, ±limit)``.
 WindowRule = tuple[int, float, float, float]
 
 
@@ -138,7 +138,7 @@ class Storage:
         count, rule = len(slots), (n_steps, 1.0, 1.0, np.inf)
         rows, numbers = np.empty((2, count), np.int64), np.empty((3, count), np.float32)
         is_trap = np.empty(count, np.bool_)
-        walk(self.links, self.rewards, self.amounts, np.zeros(0), slots, 0, count, rule, rows, numbers, is_trap)
+        walk(self.links, self.rewards, self.amounts, np.zeros(1), slots, 0, count, rule, rows, numbers, is_trap)
         return is_trap
 
     def predecessors(self, slots: np.ndarray, distance: int) -> np.ndarray:
@@ -283,8 +283,8 @@ def walk(
         slot, total, discount, traps = slots[i], 0.0, 1.0, 0
         rows[0, i] = links[slot, ROW]
         for step in range(n_steps):
-            reward = np.float64(rewards[slot])
-            for j in range(len(prices)):
+            reward = np.float64(rewards[slot]) - prices[-1]
+            for j in range(len(prices) - 1):
                 reward -= prices[j] * amounts[slot, j]
             total += discount * min(max(reward * scale, -limit), limit)
             discount *= gamma

@@ -21,6 +21,9 @@ class RewardTerm:
     price: float = 0.0
     #: The most that an episode's amounts should come to, on average. ``keep_best`` prefers a policy that keeps it.
     limit: float | None = None
+    #: If true, the limit is on a step's amount. Training then learns from ``reward - price * (amount - limit)``, so that
+    #: ending an episode early does not pass for a way to keep it.
+    per_step: bool = False
     #: What saved buffers and the logger know it by (default: the name of its class).
     name: str = ""
     #: The keys of a Dict observation that it reads. ``obs`` and ``next_obs`` are then dicts of those alone, which is
@@ -88,8 +91,9 @@ class RewardTerms:
             if missing := [key for key in term.observation_keys or () if key not in known]:
                 raise ValueError(f"{name} reads {missing[0]!r}, but the observation has the keys {known}")
             self.by_name[f"{name}_{len(self.by_name) + 1}" if name in self.by_name else name] = term
-        #: As ``read_prices`` last found them. The kernels that draw know this array by its address.
-        self.prices = np.zeros(len(self.by_name))
+        #: As ``read_prices`` last found them, and then what every step is charged. The kernels that draw know this array by
+        #: its address.
+        self.prices = np.zeros(len(self.by_name) + 1)
         #: The terms that have an ``on_step``, with their columns.
         self.listeners = [
             (n, x) for n, x in enumerate(self.by_name.values()) if type(x).on_step is not RewardTerm.on_step
@@ -98,8 +102,15 @@ class RewardTerms:
         self.totals: dict[tuple[int, int], float] = {}
 
     def read_prices(self) -> None:
+        charge = 0.0
         for column, (name, term) in enumerate(self.by_name.items()):
-            self.prices[column] = _finite(term.price, "price", name)
+            self.prices[column] = price = _finite(term.price, "price", name)
+            charge -= price * term.limit if term.per_step and term.limit else 0
+        self.prices[-1] = charge
+
+    def charges(self, amounts: np.ndarray) -> np.ndarray:
+        """What comes off the rewards of steps with these ``[steps, terms]``."""
+        return amounts @ self.prices[:-1] + self.prices[-1]
 
     def measure(
         self, steps: EncodedSteps, infos: Iterable[dict[str, Any]], amounts: np.ndarray, is_trap: np.ndarray | None
