@@ -44,7 +44,7 @@ class ExperienceReader:
         to_arrays, key = self.observation_codec.to_arrays, (len(infos), None if envs is None else len(envs))
         first, last = to_arrays(obs), to_arrays(next_obs)
         arrival = self._arrivals.get(key) or self._arrivals.setdefault(
-            key, self._blank(len(infos if envs is None else envs))
+            key, self.blank(len(infos if envs is None else envs))
         )
         if envs is not None:
             first, last, infos = _of_envs(first, envs), _of_envs(last, envs), [infos[index] for index in envs]
@@ -63,7 +63,8 @@ class ExperienceReader:
             out[:] = _field(infos, name)
         return arrival
 
-    def _blank(self, size: int) -> Arrival:
+    def blank(self, size: int) -> Arrival:
+        """Arrays for so many steps, to be filled."""
         first, last = (
             {x.name: np.zeros((size, *x.shape), x.dtype) for x in self.observation_codec.leaves} for _ in "12"
         )
@@ -98,10 +99,10 @@ class ExperienceReader:
         return arrival
 
     def checking(self, arrival: Arrival) -> Step:
-        """The step that refuses a choice outside the action space, which a kernel would take for an index."""
+        """The step that refuses an action that is not encoded. A kernel would take a bad choice for an index."""
         actions = arrival.steps.actions
-        refuse = partial(_refuse_choices, actions[:, : self.action_codec.n_branches])
-        return Call(_has_bad_choice, actions, self.action_codec.branches, on_failure=refuse)
+        refuse = partial(_refuse_actions, actions, self.action_codec)
+        return Call(_has_bad_action, actions, self.action_codec.branches, on_failure=refuse)
 
     def as_given(self, arrival: Arrival, obs: Any, next_obs: Any, reward: np.ndarray) -> EncodedSteps:
         """The steps, with those of all envs' observations and rewards that belong to them in place of their own."""
@@ -132,15 +133,20 @@ class ExperienceReader:
         )
 
 
-def _refuse_choices(choices: np.ndarray) -> None:
-    raise ValueError(f"the replay buffer takes choices counted from 0, and got {choices.tolist()}")
+def _refuse_actions(actions: np.ndarray, codec: ActionCodec) -> None:
+    forms = ["choices counted from 0"] * bool(codec.n_branches)
+    forms += ["parameters scaled to [-1, 1], as policy.scale_action gives them"] * bool(codec.n_parameters)
+    raise ValueError(f"the replay buffer takes {' and then '.join(forms)}, and got {actions.tolist()!s:.200}")
 
 
 @kernel
-def _has_bad_choice(actions: np.ndarray, branches: np.ndarray) -> bool:
+def _has_bad_action(actions: np.ndarray, branches: np.ndarray) -> bool:
     for i in range(len(actions)):
         for j in range(len(branches)):
-            if not 0 <= actions[i, j] < branches[j]:
+            if not 0 <= actions[i, j] < branches[j] or actions[i, j] != int(actions[i, j]):
+                return True
+        for j in range(len(branches), actions.shape[1]):
+            if not abs(actions[i, j]) <= 1.0001:  # Scaling rounds.
                 return True
     return False
 
