@@ -193,8 +193,3 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
     def _setup_model(self) -> None:
         self.default_network = deepcopy(self.default_network)
         super()._setup_model()
-
-    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Any:
-        if total_timesteps and self.learning_starts == "auto":
-            self.learning_starts = min(max(total_timesteps // 20, 100), 5000)
-        return super()._setup_learn(total_timesteps, *args, **kwargs)

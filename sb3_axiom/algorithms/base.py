@@ -299,6 +299,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def __setattr__(self, name: str, value: Any) -> None:
         parts, schema = self._axiom, self._schema
         if parts.is_built and name in schema.arguments:
+            if parts.learns_elsewhere:
+                parts.refuse_if_live(f"changing {name}")
             schema.assign(self, name, value)
             parts.named.add(name)
             return
@@ -574,6 +576,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
+        self._axiom.refuse_if_live("set_env()")
         env, statistics = self._wrap_env(env, self.verbose), self.vec_normalize_statistics()
         env = fitted_env(env, self.observation_space, self.action_space)
         building.check_env(env, self.policy)
@@ -618,9 +621,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
                 )
                 if not rollout.continue_training:
                     break
-                count = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-                is_warm = self.num_timesteps > self._axiom.progress.warmup_start + self.learning_starts
-                if count and is_warm and not (self._axiom.selection and contests.is_on_trial(self)):
+                count = runs.updates_due(self, rollout.episode_timesteps)
+                if count and not (self._axiom.selection and contests.is_on_trial(self)):
                     with self.policy.shared.lock:
                         self.train(batch_size=self.batch_size, gradient_steps=count)
                         if self._axiom.race:
@@ -633,6 +635,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     def _review(self) -> None:
         """Before a run, look at what may have been changed without our knowing."""
+        self._axiom.refuse_if_live("learning in another way")
         self._check_arguments(())
         building.check_overrides(self.policy)
         building.check_demos(self)
@@ -651,6 +654,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         collector = building.collector(self)
+        defaults.follow_run(self, total_timesteps)
         self._review()
         runs.plan(self, collector, total_timesteps, reset_num_timesteps)
         end = contests.plan(self, reset_num_timesteps)
@@ -682,11 +686,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         if is_watched := not (type(callback) is ConvertCallback and callback.callback is None):
             callback.on_rollout_start()
         while (num_collected_steps if in_steps else num_collected_episodes) < train_freq.frequency:
-            if (
-                self.use_sde
-                and num_collected_steps % (self.sde_sample_freq if self.sde_sample_freq > 0 else math.inf) == 0
-            ):
-                self.actor.reset_noise(n_envs)  # type: ignore[operator]
+            if self.use_sde:
+                runs.redraw_sde(self, num_collected_steps, n_envs)
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, n_envs)
             step = self.num_timesteps + n_envs
             new_obs, rewards, dones, infos = (parts.collector or building.collector(self)).step(actions, step)
@@ -716,27 +717,34 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        parts, progress = self._axiom, self._axiom.progress
-        is_warming_up = self.num_timesteps < progress.warmup_start + learning_starts
-        if is_warming_up:  # A policy that has learned something is worth following.
-            is_taught = progress.is_fine_tuning or progress.is_pretrained or self.imitates
-            is_warming_up = not (is_taught or (self.use_sde and self.use_sde_at_warmup))
+        parts, is_warming_up = self._axiom, runs.acts_at_random(self, learning_starts)
         if parts.race or parts.selection:
             return contests.act(self, is_warming_up, action_noise)
         return self._act(is_warming_up, action_noise)
 
     def _act(self, is_warming_up: bool, action_noise: Any, is_greedy: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and as they are stored."""
-        parts = self._axiom
-        behaviour, collector = parts.behaviour or building.behaviour(self), parts.collector or building.collector(self)
-        observations = collector.seen(self._last_obs)
+        collector, last = self._axiom.collector or building.collector(self), self._last_obs
+        return self._act_on(last, collector.seen(last), collector.streams, is_warming_up, action_noise, is_greedy)
+
+    def _act_on(
+        self,
+        given: Any,
+        observations: Any,
+        streams: Any,
+        is_warming_up: bool,
+        action_noise: Any,
+        is_greedy: bool = False,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As ``_act``, for a batch as a VecEnv gives it, the same by leaf name with its features, and their state."""
+        behaviour = self._axiom.behaviour or building.behaviour(self)
         predicts = getattr(self.predict, "__func__", None), getattr(self.policy.predict, "__func__", None)
         if is_warming_up or (predicts == _OUR_PREDICTS and not is_greedy):
             rows = behaviour.act(observations, self.exploration_rate, action_noise, not is_warming_up)
             actions = behaviour.decode(observations, rows)
         else:
-            state: Any = {"state": (collector.streams.state,)} if collector.streams else {}
-            chosen, _ = self.predict(self._last_obs, deterministic=is_greedy, **state)
+            state: Any = {"state": (streams.state,)} if streams else {}
+            chosen, _ = self.predict(given, deterministic=is_greedy, **state)
             rows = behaviour.adopt(observations, chosen, action_noise)
             actions = behaviour.constraints.decode(observations, rows)
         # As in SB3, a Discrete action is stored from the very array that the env gets, and that a callback may edit.
@@ -747,8 +755,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     ) -> None:
         parts, attributes = self._axiom, vars(self)
         collector = parts.collector or building.collector(self)
-        if self.reward_scale == "auto" and self.policy.shared.reward_scale.is_surprised(reward):
-            parts.progress.scaling_is_due = True
+        runs.watch_rewards(self, reward)
         last = self._last_obs if collector.env.normalizer is None else self._last_original_obs
         into = None if replay_buffer is self.replay_buffer else replay_buffer
         original = collector.store(last, buffer_action, new_obs, reward, dones, infos, into)
@@ -817,12 +824,12 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def add_transitions(self, data: Any) -> None:
         """Put logged steps into the replay buffer as ordinary experience: learned from, not imitated, not protected.
 
+        If the last call's steps broke off inside an episode, and these begin where they led, that episode goes on.
+
         :param data: Whatever ``Transitions.load`` takes.
         """
-        steps = building.encoded(self, data, "add_transitions")
-        with self.policy.shared.lock:
-            self._axiom.replay.own("add_transitions").add_steps(steps)
-        self._axiom.progress.scaling_is_due = True
+        self._axiom.refuse_if_live("add_transitions()")
+        building.add_log(self, data)
 
     def pretrain(self: Self, n_updates: int) -> Self:
         """Update from what the replay buffer holds, with no step in the env. The target's interval counts updates."""

@@ -27,7 +27,7 @@ from sb3_axiom.networks.stages import Stages
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.base import EXTRACTORS
 from sb3_axiom.replay import AxiomReplayBuffer
-from sb3_axiom.spaces import MASK_KEY, ActionCodec, ObservationCodec
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import describe
 from sb3_axiom.stock.buffers import StockReplay, is_stock_class, own_class, relabels
 from sb3_axiom.stock.defaults import policy_name
@@ -285,6 +285,28 @@ def encoded(model: Any, source: Any, name: str) -> EncodedSteps:
 
     :param name: The argument or the call that gave them.
     """
+    (_, steps), stages = _read(model, source, name), model.policy.shared.stages
+    return stages.on_log(steps) if stages else steps
+
+
+def add_log(model: Any, source: Any) -> None:
+    """A log that begins where the last one broke off goes on with that episode: its n-step windows, and its memory."""
+    parts, stages, (logs, steps) = model._axiom, model.policy.shared.stages, _read(model, source, "add_transitions")
+    buffer, is_open = parts.replay.own("add_transitions"), not (logs.terminations[-1] or logs.truncations[-1])
+
+    def place(observations: Arrays, row: int) -> Any:
+        return buffer.experience.storage.n_added, [observations[key][row].tobytes() for key in sorted(observations)]
+
+    with model.policy.shared.lock:
+        goes_on = parts.open_log is not None and parts.open_log[0] == place(steps.observations, 0)
+        state = parts.open_log[1].copy() if goes_on else np.zeros(stages.size if stages else 0, np.float32)
+        seen = stages.on_log(steps, state) if stages else steps
+        buffer.add_steps(seen._replace(ends=np.append(steps.ends[:-1], not is_open)), goes_on)
+        parts.open_log = (place(steps.next_observations, -1), state) if is_open else None
+    parts.progress.scaling_is_due = True
+
+
+def _read(model: Any, source: Any, name: str) -> tuple[Transitions, EncodedSteps]:
     if model._vec_normalize_env is not None and collector(model).env.normalizer is None:
         raise ValueError(f"{name} needs VecNormalize to be outside every wrapper that changes the observation")
     spaces, codebook = (model.observation_space, model.action_space), model._axiom.codebook
@@ -298,8 +320,7 @@ def encoded(model: Any, source: Any, name: str) -> EncodedSteps:
         )
     if name == "demos" and (missing := [key for key in model.extra_keys if key not in logs.infos]):
         warnings.warn(f"demos lack the info field {missing[0]!r} of extra_keys, which reads as 0 there", stacklevel=3)
-    steps, stages = logs.encode(codec, model.policy.action_codec, name), model.policy.shared.stages
-    return stages.on_log(steps) if stages else steps
+    return logs, logs.encode(codec, model.policy.action_codec, name)
 
 
 def check_demos(model: Any) -> None:
@@ -343,8 +364,8 @@ def collector(model: Any) -> Collector:
     if parts.collector is None:
         if model.env is None:
             raise ValueError(
-                "the model has no env: give one to load() or set_env(). Or add steps with add_transitions(), and learn from "
-                "them with pretrain() or, to keep close to the policy that took them, with learn_offline()"
+                "the model has no env: give one to load() or set_env(). To learn inside a loop of your own, use live(). To "
+                "learn from a log of another policy's steps, and keep close to that policy, use learn_offline()"
             )
         stages = model.policy.shared.stages
         streams = stages and Streams(stages, model.env.num_envs, model.engine, model.verbose)

@@ -116,6 +116,12 @@ def follow_network(model: Any) -> None:
                 update_learning_rate(value, model.lr_schedule(1))
 
 
+def follow_run(model: Any, n_steps: int) -> None:
+    """Take the defaults that depend on the length of the first run."""
+    if n_steps and model.learning_starts == "auto":
+        model.learning_starts = min(max(n_steps // 20, 100), 5000)
+
+
 def horizons(model: Any) -> Sequence[Horizon]:
     """What ``gamma="auto"`` and ``n_steps="auto"`` choose from."""
     # A short horizon ends before a long dead time does, and a loop's few episodes are too noisy to choose by.

@@ -21,6 +21,8 @@ class Imitation:
     """A race shows best whether the agent does better without imitating. Where none is held, its own returns must serve."""
 
     _turns: Turns | None = None
+    #: An episode is matched against the demonstrator's in pieces of so many steps.
+    longest = sys.maxsize
 
     def __init__(self, device: th.device | str = "cpu") -> None:
         #: The factor on the losses of imitation. The recorded update knows it by its address.
@@ -43,17 +45,22 @@ class Imitation:
         """For each call of ``learn``, with the demonstrations' episodes."""
         self._median = float(np.median(returns))
         # Recordings that were all cut off are matched over as many steps.
-        self._turns = Turns(n_envs, 0, sys.maxsize if terminated.any() else int(np.median(lengths)))
+        self.longest = sys.maxsize if terminated.any() else int(np.median(lengths))
+        self._turns = Turns(n_envs, 0, self.longest)
 
     def record(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         """Take in a step of each env."""
         for turn in self._turns.add(rewards, None, dones) if self._turns and not self.is_raced else ():
-            lead = (turn.sums.item(0) - self._median) / (abs(self._median) or 1)
-            self.matching += ((lead >= -SLACK) - self.matching) / N_RECENT
-            self.beating += ((lead > 1e-5) - self.beating) / N_RECENT
-            fades = self.matching >= MATCHING and self.beating >= BEATING
-            self.level = min(max(self.level + (-1 if fades else 1) * turn.length / SPAN, 0.0), 1.0)
-            self.switch(self.is_on)
+            self.match(turn.sums.item(0), turn.length)
+
+    def match(self, total: float, length: int) -> None:
+        """Take in the return of an episode, or of a piece of one."""
+        lead = (total - self._median) / (abs(self._median) or 1)
+        self.matching += ((lead >= -SLACK) - self.matching) / N_RECENT
+        self.beating += ((lead > 1e-5) - self.beating) / N_RECENT
+        fades = self.matching >= MATCHING and self.beating >= BEATING
+        self.level = min(max(self.level + (-1 if fades else 1) * length / SPAN, 0.0), 1.0)
+        self.switch(self.is_on)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("level", "matching", "beating", "is_on", "is_raced")}

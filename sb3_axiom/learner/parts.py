@@ -32,6 +32,9 @@ class Parts:
     named: set[str] = field(default_factory=set)
     is_built: bool = False
     is_learning: bool = False
+    #: Whether an agent of ``live`` has the model, and whether a copy in another process makes its updates.
+    is_live: bool = False
+    learns_elsewhere: bool = False
     #: Whether the device is left to us.
     picks_device: bool = False
     progress: Progress = field(default_factory=Progress)
@@ -52,6 +55,8 @@ class Parts:
     as_built: dict[str, Any] = field(default_factory=dict)
     #: The policy's layers as they were built.
     layers: Layers = field(default_factory=dict)
+    #: Where the last log that was added broke off inside an episode, and the stages' state there.
+    open_log: Any = None
     #: Whether the next reset is the one after a checkpoint.
     resumes: bool = False
     #: What the logger was made from, and the step at which an episode last ended or the logger last wrote.
@@ -81,6 +86,12 @@ class Parts:
     def drop_engines(self) -> None:
         self.behaviour = self.updater = None
 
+    def refuse_if_live(self, action: str) -> None:
+        if self.is_live:
+            raise ValueError(
+                f"{action} has to wait while the model is live; leave the block of live(), or close() its agent"
+            )
+
     def trial_of(self, policy: AxiomPolicy) -> Trial | None:
         return self.trial if self.trial and self.tried == fingerprint(policy) else None
 
@@ -90,7 +101,8 @@ class Parts:
             contest.forget_copies()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["behaviour", "collector", "updater"])  # An engine holds addresses.
+        engines = dict.fromkeys(["behaviour", "collector", "updater"])  # They hold addresses.
+        return vars(self) | engines | {"is_live": False, "learns_elsewhere": False}
 
 
 class WeakCall:

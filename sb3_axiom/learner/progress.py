@@ -50,6 +50,8 @@ class Progress:
     is_pretrained: bool = False
     #: Whether it learns from a log: from ``from_logs`` or ``learn_offline`` on, until the next ``learn``.
     is_offline: bool = False
+    #: Whether the run is one of ``live``, which the next call of that goes on with.
+    is_live: bool = False
     had_demos: bool = False
     #: Whether ``n_steps`` is the user's own choice.
     has_own_n_steps: bool = False
@@ -60,7 +62,7 @@ class Progress:
     def reset(self) -> None:
         """A new run begins, at step 0."""
         self.rate_end = self.beta_end = self.warmup_start = 0
-        self.exploration_end = None
+        self.exploration_end, self.is_live = None, False
 
     def plan(self, step: int, end: int, has_default_rate: bool) -> None:
         """Fit the schedules to a call of ``learn``. One that goes on with a run shortens none, and stretches only the rate's.

@@ -1,5 +1,6 @@
 """Around the loops of ``learn`` and ``learn_offline``: how a run begins and ends, and what it tells the user."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from sb3_axiom.learner.offline import absent_env
 #: After so many steps in which no episode has ended, the logger writes all the same.
 LONGEST_SILENCE = 5000
 #: With many envs it waits for longer: until each has taken so many.
-_LONG_EPISODE = 1000
+LONG_EPISODE = 1000
 
 #: ``f(callback, locals, globals)``, which tells the callback that training starts.
 Start = Callable[[BaseCallback, dict[str, Any], dict[str, Any]], None]
@@ -54,6 +55,7 @@ def _report_error(callback: Any) -> None:
 def online(model: Any, callback: Any) -> Iterator[Start]:
     """For the length of ``learn``."""
     parts = model._axiom
+    parts.refuse_if_live("learn()")
     parts.is_learning = True
     parts.metrics.is_lazy = callback is None and not model._custom_logger  # Nobody else holds the logger then.
     try:
@@ -72,6 +74,7 @@ def online(model: Any, callback: Any) -> Iterator[Start]:
 def from_log(model: Any, callback: Any, n_updates: int, reset_num_timesteps: bool) -> Iterator[Start]:
     """For the length of ``learn_offline``."""
     parts, progress = model._axiom, model._axiom.progress
+    parts.refuse_if_live("learn_offline()")
     if parts.replay.own("learn_offline").is_empty:
         raise ValueError(
             "this model holds no log, which save() leaves out; make it with from_logs(), call add_transitions(), or load a "
@@ -143,6 +146,34 @@ def _reset_action_noise(model: Any) -> None:
         model.action_noise = noise
 
 
+def acts_at_random(model: Any, learning_starts: int) -> bool:
+    """In the warm-up, unless the policy has learned something, and so is worth following."""
+    progress = model._axiom.progress
+    if model.num_timesteps >= progress.warmup_start + learning_starts:
+        return False
+    is_taught = progress.is_fine_tuning or progress.is_pretrained or model.imitates
+    return not (is_taught or (model.use_sde and model.use_sde_at_warmup))
+
+
+def redraw_sde(model: Any, n_collected: int, n_envs: int) -> None:
+    """gSDE's noise, if that is due after so many steps of a rollout."""
+    if n_collected % (model.sde_sample_freq if model.sde_sample_freq > 0 else math.inf) == 0:
+        model.actor.reset_noise(n_envs)
+
+
+def watch_rewards(model: Any, rewards: np.ndarray) -> None:
+    """Have the scaling look at rewards that it is not ready for, before an update does."""
+    if model.reward_scale == "auto" and model.policy.shared.reward_scale.is_surprised(rewards):
+        model._axiom.progress.scaling_is_due = True
+
+
+def updates_due(model: Any, n_collected: int) -> int:
+    """After a rollout of so many steps."""
+    if model.num_timesteps <= model._axiom.progress.warmup_start + model.learning_starts:
+        return 0
+    return model.gradient_steps if model.gradient_steps >= 0 else n_collected
+
+
 def end_episodes(model: Any, dones: np.ndarray, action_noise: Any, log_interval: int | None) -> int:
     """Count them, reset their noise, and write the log where that is due. Gives their number."""
     parts, ended = model._axiom, np.flatnonzero(dones).tolist()
@@ -159,9 +190,13 @@ def end_episodes(model: Any, dones: np.ndarray, action_noise: Any, log_interval:
 
 def log_endless(model: Any) -> None:
     """For a plant whose episodes do not end: it has no return to show, but a reward for each step."""
+    if model.num_timesteps - model._axiom.last_logged > LONG_EPISODE * model.n_envs:
+        log_steps(model)
+
+
+def log_steps(model: Any) -> None:
+    """Write the log, with the mean reward of the steps since an episode last ended or this was last called."""
     parts, n_steps = model._axiom, model.num_timesteps - model._axiom.last_logged
-    if n_steps <= _LONG_EPISODE * model.n_envs:
-        return
     parts.last_logged = model.num_timesteps
     if (reward := parts.replay.recent_reward(n_steps)) is not None:
         model.logger.record("rollout/step_rew_mean", reward)

@@ -252,6 +252,7 @@ def _with_current_names(model: Any, parameters: dict[str, Any]) -> dict[str, Any
 def set_parameters(model: Any, source: Any, exact_match: bool) -> None:
     """:param source: State dicts by name, or a zip."""
     parameters: dict[Any, Any]
+    model._axiom.refuse_if_live("set_parameters()")
     if isinstance(source, dict):
         parameters = {migration.OPTIMIZERS.get(name, name): state for name, state in source.items()}
     elif files.read_header(source) is None:
@@ -304,6 +305,26 @@ def load_checkpoint(cls: Any, path: PathLike, env: Any, device: th.device | str)
     return model
 
 
+def load_into(model: Any, path: Any, with_buffer: bool = True) -> None:
+    """Let a model go on from a checkpoint of one that was built alike. Its arguments and the global generators stay."""
+    parts, checkpoint, header = model._axiom, files.read_checkpoint(path), _header_for(type(model), path)
+    kept = {*model.defaults(), *header["state"]["as_built"], "policy_class", "exploration_schedule", "default_network"}
+    data, parameters, _ = files.read_zip(path, device="cpu", custom_objects=dict.fromkeys(kept))
+    parameters = _with_current_names(model, parameters)
+    own, saved = model.policy.state_dict(), parameters["policy"]
+    for key in sorted((own.keys() | saved.keys()) - set(model.policy.OWN_KEYS)):
+        if len(set(shapes := [tuple(x[key].shape) if key in x else "absent" for x in (saved, own)])) > 1:
+            raise ValueError(f"it has another network: {key} is {shapes[0]} there, and {shapes[1]} in this model")
+    if with_buffer:
+        parts.replay.load_state_dict(checkpoint["buffer"])
+    set_parameters(model, parameters, exact_match=True)
+    own_state.restore_attributes(model, data, kept)
+    model._resize_statistics()
+    vars(parts.progress).update(header["state"]["progress"])
+    parts.imitation.load_state_dict(checkpoint["imitation"])
+    parts.rng.bit_generator.state = checkpoint["generators"]["model"][0]
+
+
 def save_replay_buffer(model: Any, path: Any) -> None:
     with model.policy.shared.lock, files.writing(path, "pkl") as file:
         save_to_pkl(file, model.replay_buffer)
@@ -311,6 +332,7 @@ def save_replay_buffer(model: Any, path: Any) -> None:
 
 def load_replay_buffer(model: Any, path: Any, truncate_last_traj: bool) -> None:
     buffer, progress = model.replay_buffer, model._axiom.progress
+    model._axiom.refuse_if_live("load_replay_buffer()")
     try:
         if not isinstance(buffer, AxiomReplayBuffer):
             OffPolicyAlgorithm.load_replay_buffer(model, path, truncate_last_traj)
@@ -322,5 +344,6 @@ def load_replay_buffer(model: Any, path: Any, truncate_last_traj: bool) -> None:
             model.add_transitions(saved)
     except (pickle.UnpicklingError, EOFError, ImportError, AttributeError, UnicodeError) as error:
         raise ValueError(f"{path} is damaged or is not a saved replay buffer: {error}") from error
+    model._axiom.open_log = None
     progress.had_demos |= model.imitates
     progress.scaling_is_due = True

@@ -171,14 +171,21 @@ class Stages(nn.Module):
         values = checked_state(state, episode_start, (len(next(iter(observations.values()))), self.size))
         return self.on_arrays(observations, override(values, applied, is_batch, self.action_codec))
 
-    def on_log(self, steps: Any) -> Any:
-        """``EncodedSteps``, with the features in both observations. The episodes are run side by side."""
+    def on_log(self, steps: Any, carried: np.ndarray | None = None) -> Any:
+        """``EncodedSteps``, with the features in both observations. The episodes are run side by side.
+
+        :param carried: The state before the first observation. The one before the last next observation is left in it.
+        """
         rows = np.flatnonzero(np.append(True, steps.ends[:-1]))
-        seen, state = self.on_arrays(_rows_of(steps.observations, rows), np.zeros((len(rows), self.size), np.float32))
+        state = np.zeros((len(rows), self.size), np.float32)
+        state[0] = 0 if carried is None else carried
+        seen, state = self.on_arrays(_rows_of(steps.observations, rows), state)
         first = {x.key: np.zeros((len(steps.ends), seen[x.key].shape[1]), np.float32) for x in self.members}
         last = {key: values.copy() for key, values in first.items()}
         while len(rows):
             self.set_action(state, steps.actions[rows])
+            if carried is not None and rows[-1] == len(steps.ends) - 1:
+                carried[...] = state[-1]
             following, state = self.on_arrays(_rows_of(steps.next_observations, rows), state)
             for key in first:
                 first[key][rows], last[key][rows] = seen[key], following[key]

@@ -34,6 +34,8 @@ from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe
 
 FORMAT_VERSION = 3
+#: Demonstrations that come one by one get room for so many at once. Memory that is not yet written costs nothing.
+_ROOM_FOR_DEMOS = 50_000
 _SETTINGS = struct.Struct("7d")  # It fills an array several times as quickly as NumPy does.
 
 
@@ -193,21 +195,37 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         :param envs: Add the steps of these envs only.
         :param as_given: For the reward terms: ``obs``, ``next_obs`` and ``reward`` in the environment's units.
         """
-        reader, sampler, terms = self.reader, self.experience, self.terms
+        reader = self.reader
         arrival = reader.read(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination, envs)
-        sampler.storage.make_room(len(infos), 2 * len(infos))
-        if terms.by_name:
+        if self.terms.by_name:
             steps = arrival.steps if as_given is None else reader.as_given(arrival, *as_given)
             reader.measure(arrival, steps, infos if envs is None else [infos[index] for index in envs])
             self._newest = arrival
-        layout, chain = self._chains.get(id(arrival), (None, None))
+        self.put(arrival, len(infos))
+
+    def put(self, arrival: Arrival, n_lanes: int, is_demo: bool = False) -> None:
+        """Add steps that have been read and measured, one for each of some of the ``n_lanes`` episodes under way."""
+        sampler, terms = self.reserve_demos(len(arrival.slots)) if is_demo else self.experience, self.terms
+        sampler.storage.make_room(n_lanes, 2 * len(arrival.slots))
+        layout, chain = self._chains.get(key := (id(arrival), is_demo), (None, None))
         if layout != (now := (sampler, sampler.storage.version)):
-            self._chains[id(arrival)] = _, chain = now, Chain([reader.checking(arrival), *sampler.adding(arrival)])
+            self._chains[key] = _, chain = now, Chain([self.reader.checking(arrival), *sampler.adding(arrival)])
         chain()
         if self.rules.own or self.rules.cap.active:
-            self.rules.admit(sampler, arrival.slots, arrival.is_trap, False, self.n_steps)
+            self.rules.admit(sampler, arrival.slots, arrival.is_trap, is_demo, self.n_steps)
         if terms.listeners:
             terms.announce(arrival.amounts, arrival.lanes, arrival.steps.ends)
+
+    def reserve_demos(self, count: int) -> Sampler:
+        """The demonstrations, with room for so many more."""
+        old, needed = self.demos, self.n_demo + count
+        if old and needed <= old.storage.capacity:
+            return old
+        capacity = max(2 * needed, _ROOM_FOR_DEMOS)
+        self.demos = self._make_sampler(capacity)
+        if old:
+            self.demos.load_state_dict(saved.resized(old.state_dict(), capacity))
+        return self.demos
 
     def newest_amounts(self, n_envs: int) -> np.ndarray:
         """``[envs, terms]``: the reward terms' amounts in the last ``add``."""
@@ -217,25 +235,30 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
 
     def cut(self) -> None:
         """End the episodes under way, because their envs are about to be reset."""
-        self.experience.storage.cut()
+        for sampler in filter(None, (self.demos, self.experience)):
+            sampler.storage.cut()
         self.terms.totals.clear()
 
-    def add_steps(self, steps: EncodedSteps) -> None:
-        """Add logged episodes as ordinary experience."""
+    def add_steps(self, steps: EncodedSteps, goes_on: bool = False) -> None:
+        """Add logged episodes as ordinary experience. The last stays under way if ``steps.ends`` does not end it.
+
+        :param goes_on: Whether the first goes on with the one that the call before has left under way.
+        """
         count, capacity = len(steps.rewards), self.experience.storage.capacity
         if count > capacity:
             raise ValueError(f"{count:,} transitions do not fit in buffer_size={capacity:,}; raise buffer_size")
-        self._add_episodes(self.experience, self.reader.read_log(steps, is_demo=False))
+        self._add_episodes(self.experience, self.reader.read_log(steps, is_demo=False), goes_on)
 
     def set_demos(self, steps: EncodedSteps) -> None:
         """Hold these demonstrations, beside ``buffer_size`` other transitions."""
         arrival, self.demos = self.reader.read_log(steps, is_demo=True), self._make_sampler(len(steps.rewards))
         self._add_episodes(self.demos, arrival)
 
-    def _add_episodes(self, sampler: Sampler, arrival: Arrival) -> None:
-        sampler.storage.cut()
+    def _add_episodes(self, sampler: Sampler, arrival: Arrival, goes_on: bool = False) -> None:
+        if not goes_on:
+            sampler.storage.cut()
         sampler.storage.make_room(1, len(arrival.slots) + int(arrival.steps.ends.sum()) + 1)
-        Chain(sampler.adding(arrival))()
+        Chain(sampler.adding(arrival, is_log=True))()
         self.rules.admit(sampler, arrival.slots, arrival.is_trap, sampler is self.demos, self.n_steps)
 
     def draw(

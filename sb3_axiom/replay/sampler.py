@@ -41,9 +41,9 @@ class Sampler:
         """The sum of the priorities, each being 1 where draws are uniform."""
         return self.tree.total if self.tree else self.storage.size
 
-    def adding(self, arrival: Arrival) -> list[Step]:
+    def adding(self, arrival: Arrival, is_log: bool = False) -> list[Step]:
         """New transitions get the largest priority that there is."""
-        steps, slots = self.storage.adding(arrival), arrival.slots
+        steps, slots = self.storage.adding(arrival, is_log), arrival.slots
         return [*steps, Call(_give_maximum, self.tree.nodes, slots, np.empty(len(slots)))] if self.tree else steps
 
     def drawing(self, drawn: Drawn, span: np.ndarray, rng: np.random.Generator, prices: np.ndarray) -> Step:

@@ -102,16 +102,20 @@ class Storage:
             free, self.free = self.free[: self.counts[FREE]], np.zeros(self._n_rows, np.int32)
             self.free[: len(free)] = free
 
-    def adding(self, arrival: Arrival) -> list[Step]:
-        """The steps that add whatever ``arrival`` holds by then, once ``make_room`` has been called for it."""
+    def adding(self, arrival: Arrival, is_log: bool = False) -> list[Step]:
+        """The steps that add whatever ``arrival`` holds by then, once ``make_room`` has been called for it.
+
+        :param is_log: Whether they all lie in one lane, and go on with any episode that is under way there.
+        """
         steps, infos, amounts, is_trap, lanes, slots = arrival
         # A step goes on with its env's episode only if it starts from the very values that are stored for it.
         differs, columns = np.zeros(len(slots), np.bool_), self.columns.items()
         # Observations go to unused rows first, and one kernel then links them, so Ctrl-C leaves no half-written slot.
         rows = np.empty((2, len(slots)), np.int64)
         ends = zip(rows, (steps.observations, steps.next_observations), strict=True)
+        comparing = [column.comparing(self.lanes, lanes, steps.observations[key], differs) for key, column in columns]
         return [
-            *[column.comparing(self.lanes, lanes, steps.observations[key], differs) for key, column in columns],
+            *([] if is_log else comparing),
             Call(_cut, self.links, self.free, self.counts, self.lanes, lanes, differs, INTERRUPTED),
             Call(_reserve, self.free, self.counts, self.lanes, lanes, steps.ends, rows),
             *[column.writing(own, values[key]) for own, values in ends for key, column in columns],
@@ -121,10 +125,11 @@ class Storage:
             ),
         ]  # fmt: skip
 
-    def cut(self) -> None:
-        """End the episodes under way. They keep their last observation to bootstrap from."""
-        if count := len(self.lanes):
-            _cut(self.links, self.free, self.counts, self.lanes, np.arange(count), np.ones(count, np.bool_), 1)
+    def cut(self, lane: int | None = None) -> None:
+        """End the episodes under way, or that in one lane. They keep their last observation to bootstrap from."""
+        lanes = np.arange(len(self.lanes)) if lane is None else np.arange(lane, min(lane + 1, len(self.lanes)))
+        if len(lanes):
+            _cut(self.links, self.free, self.counts, self.lanes, lanes, np.ones(len(lanes), np.bool_), 1)
 
     def newest(self, count: int) -> np.ndarray:
         """The slots of the last ``count`` transitions, or of all if there are fewer, the oldest first."""

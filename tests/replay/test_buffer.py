@@ -1,4 +1,5 @@
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from sb3_axiom import PriorityRule, Transitions
+from sb3_axiom import AxiomDQN, PriorityRule, Transitions
 from sb3_axiom.builtin.traps import InfoTrap
 from sb3_axiom.replay import AxiomReplayBuffer, Rows
 from sb3_axiom.replay.storage import USED
@@ -275,3 +276,37 @@ def test_an_allocation_that_fails_gives_no_advice_above_the_size(monkeypatch):
     monkeypatch.setattr("sb3_axiom.replay.pools.Pool.grow", refuse)
     with pytest.raises(MemoryError, match=r"buffer_size=1,000 needs .* the system refused that much; lower it, or"):
         buffer.check_memory()
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_a_log_that_is_added_in_pieces_is_stored_as_a_whole_one(memory):
+    rng = np.random.default_rng(0)
+    seen, actions, rewards = rng.normal(size=(13, 1)), rng.integers(2, size=12), rng.normal(size=12)
+    log = Transitions.from_arrays(
+        seen[:-1], actions, rewards, next_observations=seen[1:], truncations=np.arange(12) == 7
+    )
+    stored = []
+    for cuts in ([0, 12], [0, 1, 2, 5, 8, 11, 12]):
+        model = AxiomDQN.from_spaces("MlpPolicy", spaces.Box(-9, 9, (1,)), spaces.Discrete(2), memory=memory)
+        for start, end in pairwise(cuts):
+            piece = {"next_observations": seen[start + 1 : end + 1], "truncations": log.truncations[start:end]}
+            model.add_transitions(
+                Transitions.from_arrays(seen[start:end], actions[start:end], rewards[start:end], **piece)
+            )
+        model.replay_buffer.load_state_dict(model.replay_buffer.state_dict())
+        stored.append(model.replay_buffer.experience.storage.to_steps())
+    whole, in_pieces = stored
+    assert np.flatnonzero(in_pieces.ends).tolist() == [7, 11]
+    for key, values in whole.next_observations.items():
+        np.testing.assert_allclose(in_pieces.next_observations[key], values, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [(spaces.Box(0, 100, (1,)), 75.0), (spaces.Box(0, 100, (1,)), np.nan), (spaces.Discrete(2), 0.5)],
+)
+def test_an_action_that_is_not_encoded_is_refused(space, action):
+    buffer, seen = AxiomReplayBuffer(4, spaces.Box(-1, 1, (1,)), space), np.zeros((1, 1))
+    with pytest.raises(ValueError, match="the replay buffer takes"):
+        buffer.add(seen, seen, np.array([[action]]), np.zeros(1), np.zeros(1, bool), [{}])
+    assert buffer.n_transitions == 0
