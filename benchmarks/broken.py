@@ -117,7 +117,10 @@ TUNING = {
     "cartpole: a sensor reads 0": Setup("constant_input", lambda: seeing(cartpole(), lambda x: x * [1, 1, 1, 0]), 3000),
     "pendulum: 1000 a step": Setup("reward_offset", lambda: TransformReward(pendulum(), lambda r: r + 1000), 3000),
     "cartpole: diverges": Setup(
-        "values", cartpole, 8000, lambda: {"gamma": 1.0, "n_steps": 1, "target_update_interval": 1, "learning_rate": 0.02}
+        "values",
+        cartpole,
+        8000,
+        lambda: {"gamma": 1.0, "n_steps": 1, "target_update_interval": 1, "learning_rate": 0.02},
     ),
 }
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import tempfile
 from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ FAILED = 3
 UNCLEAR = 4
 #: Each part's flags, with their defaults.
 _ACTION_FLAGS = {"min_agreement": 0.0, "tolerance": 0.01}
-_RETURN_FLAGS = {"seed": 0, "max_drop": 0.0}
-_ENV_FLAGS = {"episodes": 50, "env_kwargs": [], "wrappers": None}
+_RETURN_FLAGS = {"seed": options.FRESH_SEED, "max_drop": 0.0}
+_ENV_FLAGS = {"episodes": 50, "env_kwargs": [], "wrappers": None, "best_on": None, "max_objective_drop": 0.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("returns, on paired seeds or from a LOG").add_argument
     options.add_env_flags(add)
     add("--episodes", type=options.integer, metavar="N", help="for each policy; 0 for none (default: 50)")
-    add("--seed", type=options.integer, help="of the first episode, and for the estimators (default: 0)")
+    add("--seed", type=options.integer, help=f"of the first episode (default: {options.FRESH_SEED}), and a LOG's (0)")
     add("--max-drop", type=float, metavar="RETURN", help="fail if NEW is surely worse by more than this (default: 0)")
+    add("--best-on", metavar="INFO_KEY", help="the true objective, which NEW must not lose (default: the runs')")
+    add("--max-objective-drop", type=float, metavar="X", help="as --max-drop, for that and for success (default: 0)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -121,6 +124,7 @@ def _fill_flags(args: argparse.Namespace, env_id: str | None, observed: str | No
     check_number("--min-agreement", args.min_agreement, high=1)
     check_number("--tolerance", args.tolerance, high=1)
     check_number("--max-drop", args.max_drop)
+    check_number("--max-objective-drop", args.max_objective_drop)
     check_integer("--seed", args.seed, 0)
     if args.episodes:
         check_integer("--episodes", args.episodes, 2)
@@ -133,7 +137,7 @@ def _as_onnx(source: Path, scratch: Path) -> Path:
 
 
 def _returns(sources: list[Path], files: list[Path], env_id: str, args: argparse.Namespace) -> dict[str, Any]:
-    from sb3_axiom.export.comparison import paired_difference
+    from sb3_axiom.zoo.runs import measures
     from sb3_axiom.zoo.runs.players import load_player, onnx_player
 
     choice = dataclasses.replace(options.env_choice(args), env_id=env_id)
@@ -146,10 +150,25 @@ def _returns(sources: list[Path], files: list[Path], env_id: str, args: argparse
         settings = [x.experiment.config.get("env_kwargs", {}) | x.experiment.eval_env_kwargs for x in players]
         if settings[0] != settings[1]:
             raise ValueError(f"the two would play with {settings[0]} and {settings[1]}; settle that with --env-kwargs")
-        # Each episode has its own seed, so that a longer one does not shift those after it.
-        seeds = range(args.seed, args.seed + args.episodes)
-        old, new = ([next(player.play(seed, True)).reward for seed in seeds] for player in players)
-    return {"env": env_id, **paired_difference(old, new)}
+        named = [args.best_on] if args.best_on else [x.experiment.best_on for x in players]
+        keys = [*named, *(key for x in players for key in x.experiment.info_keys if key != x.experiment.best_on)]
+        played = (x.play(args.seed, True, list(dict.fromkeys(filter(None, keys)))) for x in players)
+        found = measures.differences(*(measures.columns_of(list(islice(x, args.episodes))) for x in played))
+    returns = found.pop(measures.RETURN)
+    return {"env": env_id, **returns, "others": found, "objectives": measures.objectives(found, named)}
+
+
+def _objectives(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The difference in each thing that says what the task really is, by its label."""
+    from sb3_axiom.zoo.runs.measures import label
+
+    returns = result["returns"]
+    return {label(name): returns["others"][name] for name in returns["objectives"]} if returns else {}
+
+
+def _gains_objective(result: dict[str, Any]) -> bool:
+    """Then the return may fall, as it does when a policy gives up a loophole."""
+    return any(found["low"] > 0 for found in _objectives(result).values())
 
 
 def _estimates(old: Any, new: Any, resolved: dict[str, Any], max_drop: float) -> dict[str, Any]:
@@ -169,7 +188,10 @@ def _failures(result: dict[str, Any], args: argparse.Namespace) -> list[str]:
         failures.append("the interface has changed")
     if result["agreement"] and result["agreement"]["share"] < args.min_agreement:
         failures.append(f"the actions agree on less than {100 * args.min_agreement:g}%")
-    if result["returns"] and not result["returns"]["high"] >= -args.max_drop:
+    for name, found in _objectives(result).items():
+        if found["high"] < -args.max_objective_drop:
+            failures.append(f"{name}, the true objective, has dropped by more than {args.max_objective_drop:g}")
+    if result["returns"] and not result["returns"]["high"] >= -args.max_drop and not _gains_objective(result):
         failures.append(f"the return has dropped by more than {args.max_drop:g}")
     if (found := result["estimates"]) and not found["doubt"] and found["high"] < -args.max_drop:
         failures.append(f"by the log, the return has dropped by more than {args.max_drop:g}")
@@ -180,6 +202,12 @@ def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str
     """Only what was shown passes: a return that holds up or, with none to go by, the agreement that was asked for."""
     if result["failures"]:
         return "fail", "; ".join(result["failures"])
+    for name, found in _objectives(result).items():
+        if found["low"] < -args.max_objective_drop:
+            advice = "play more episodes, or say with --max-objective-drop how much is acceptable"
+            return "unclear", f"the interval leaves room for a drop in {name}; {advice}"
+    if _gains_objective(result):
+        return "pass", ""
     returns, estimates = result["returns"], result["estimates"]
     if any(found and not found.get("doubt") and found["low"] >= -args.max_drop for found in (returns, estimates)):
         return "pass", ""
@@ -197,6 +225,8 @@ def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str
 
 
 def _describe(result: dict[str, Any], remark: str) -> str:
+    from sb3_axiom.zoo.runs.measures import RETURN, describe_difference, label, number
+
     lines = [f"interface: {change}" for change in result["interface_changes"] or ["the same"]]
     actions = returns = "not compared"
     if found := result["agreement"]:
@@ -204,11 +234,12 @@ def _describe(result: dict[str, Any], remark: str) -> str:
         if "largest_gap" in found:
             actions += f"; the largest gap is {found['largest_gap']:.2%} of a range"
     if found := result["returns"]:
-        returns = (
-            "{old:.2f} -> {new:.2f} on {episodes} paired episodes of {env}; "
-            "the difference is {difference:+.2f} (95% interval {low:+.2f} to {high:+.2f})"
-        ).format(**found)
+        returns = "{old:.2f} -> {new:.2f} on {episodes} paired episodes of {env}; the difference is ".format(**found)
+        returns += describe_difference(RETURN, found)
     lines += [f"actions: {actions}", *([f"returns: {returns}"] if result["returns"] or not result["estimates"] else [])]
+    for name, found in result["returns"]["others"].items() if result["returns"] else ():
+        change = f"{number(name, found['old'])} -> {number(name, found['new'])}"
+        lines.append(f"{label(name)}: {change}; the difference is {describe_difference(name, found)}")
     if found := result["estimates"]:
         for name in ("old", "new"):
             lines.append(

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 _FIELDS = (
     *("seed", "defaults", "device", "num_threads", "vec_env", "gym_packages", "eval_freq", "eval_episodes"),
     *("n_eval_envs", "best_on", "save_freq", "save_replay_buffer", "trained_agent", "tensorboard_log"),
-    *("log_interval", "verbose"),
+    *("log_interval", "verbose", "baseline"),
 )
+#: The first seed of ``evaluate`` and ``compare``. Training and demonstrations tend to have small ones.
+FRESH_SEED = 1_000_000_000
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY:VALUE"}
 
 
@@ -92,6 +94,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that say what a run writes."""
     add = parser.add_argument
     add("-i", "--trained-agent", metavar="ZIP", help="start from this model")
+    add("--baseline", metavar="MODULE:NAME", help="your own rule, which plays each evaluation's episodes too")
     add("-tb", "--tensorboard-log", metavar="FOLDER", help="write TensorBoard logs")
     add("--eval-freq", type=integer, metavar="N", help="steps between evaluations; -1 for none (default: 25000)")
     add("--save-freq", type=integer, metavar="N", help="steps between checkpoints; -1 for none (default: budget / 10)")
@@ -159,7 +162,7 @@ def env_choice(args: argparse.Namespace, **env_kwargs: Any) -> "EnvChoice":
     return EnvChoice(args.env, parse_pairs("--env-kwargs", args.env_kwargs or []) | env_kwargs, wrappers)
 
 
-def add_policy_flags(parser: argparse.ArgumentParser, source: str) -> None:
+def add_policy_flags(parser: argparse.ArgumentParser, source: str, seed: int = 0) -> None:
     """The flags that say which trained policy plays, and where."""
     add = parser.add_argument
     add("source", nargs="?", metavar="PATH", help=f"{source}; or find the run with --algo, --env and -f")
@@ -168,7 +171,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, source: str) -> None:
     add("--exp-id", type=integer, metavar="N", help="the run's number (default: the latest)")
     add("--load-best", action="store_true", help="take best_model.zip, not the final model")
     add_env_flags(add)
-    add("--seed", type=integer, default=0, help="for the episodes (default: 0)")
+    add("--seed", type=integer, default=seed, help=f"of the first episode (default: {seed})")
     add("--device", default="cpu", help="a torch device (default: cpu)")
 
 

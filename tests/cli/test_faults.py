@@ -49,7 +49,7 @@ def wrapped(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["policy.onnx", "model.zip"])
 def test_a_policy_plays_behind_its_wrappers_or_not_at_all(succeed, refuse, wrapped, name):
-    words = ["evaluate", wrapped[0] / name, "--env", "Pendulum-v1", "--episodes", "1", "--json"]
+    words = ["evaluate", wrapped[0] / name, "--env", "Pendulum-v1", "--episodes", "1", "--seed", "0", "--json"]
     assert "behind RescaleAction, which this env lacks" in refuse(*words)
     assert json.loads(succeed(*words, "--wrappers", RESCALE))["rewards"] == pytest.approx([wrapped[1]], rel=1e-4)
     assert json.loads(succeed(*words, "--wrappers"))["rewards"] != pytest.approx([wrapped[1]], rel=1e-4)

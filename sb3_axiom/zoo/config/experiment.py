@@ -40,6 +40,7 @@ class Experiment:
     tensorboard_log: str | None = None
     log_interval: int | None = None
     verbose: int = 1
+    baseline: str | None = None
 
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0)
@@ -54,12 +55,19 @@ class Experiment:
             th.device("cpu" if self.device == "auto" else self.device)
         except (RuntimeError, TypeError):
             raise ValueError(f"device must be auto, cpu, cuda or another of torch's, not {self.device!r}") from None
-        if self.eval_freq <= 0 and (self.best_on or self.eval_env_kwargs):
-            raise ValueError("--best-on and --eval-env-kwargs need evaluations; give an --eval-freq above 0")
+        if self.eval_freq <= 0 and (self.best_on or self.eval_env_kwargs or self.baseline):
+            raise ValueError(
+                "--baseline, --best-on and --eval-env-kwargs need evaluations; give an --eval-freq above 0"
+            )
 
     @property
     def cls(self) -> Any:
         return registry.algorithm(self.algo)
+
+    @property
+    def info_keys(self) -> list[str]:
+        """The ``info`` keys whose sums over an episode are shown wherever its return is."""
+        return [self.best_on] if self.best_on else []
 
     @property
     def env_name(self) -> str:

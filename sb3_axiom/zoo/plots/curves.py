@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,26 @@ def _flat(config: Config, prefix: str = "") -> Config:
     return flat
 
 
+def _baselines(runs: list[Run], metrics: dict[str, str], x: str) -> list[pd.DataFrame]:
+    """A group for each rule that some runs were given as ``--baseline``, where the metric is one that it has too."""
+    curves = defaultdict(list)
+    for run in runs:
+        env, rule = run.experiment.env, run.experiment.baseline
+        name = "mean_reward" if metrics[env] == "return" else metrics[env].partition("/")[2]
+        with suppress(LookupError):
+            curves[env, rule] += [curve(run, f"baseline/{name}", x)] if rule else []
+    tables = {key: aggregate(_overlap(members)) for key, members in curves.items() if members}
+    return [
+        table.assign(env=env, group=f"baseline {rule}", metric=metrics[env]) for (env, rule), table in tables.items()
+    ]
+
+
+def _overlap(curves: list[pd.Series]) -> list[pd.Series]:
+    """Those that do not end before another begins."""
+    first = max(each.index[0] for each in curves)
+    return [each for each in curves if each.index[-1] >= first]
+
+
 def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window: int | None = None) -> pd.DataFrame:
     """A tidy table: one row for each env, group of runs and point on the x axis.
 
@@ -132,5 +153,5 @@ def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window:
             warnings.warn(f"a run is left out: {run.folder} ends before another of its group begins", stacklevel=2)
         table = aggregate([curves[run] for run in members if run not in short])
         tables.append(table.assign(env=env, group=label, metric=metrics[env]))
-    table = pd.concat(tables, ignore_index=True).rename(columns={"x": x})
+    table = pd.concat([*tables, *_baselines(list(curves), metrics, x)], ignore_index=True).rename(columns={"x": x})
     return table[["env", "group", "metric", x, "iqm", "low", "high", "runs"]]

@@ -10,8 +10,12 @@ from matplotlib.figure import Figure
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.zoo.plots.curves import curve
 from sb3_axiom.zoo.plots.labels import AS_WRITTEN, add_legend
+from sb3_axiom.zoo.runs import measures
 from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.history import STEP_REWARD
+
+_GROUPS = {"training": "rollout", "evaluation": "eval", "baseline": "baseline"}
+_STYLES = {"training": "C0-", "evaluation": "C1o-", "baseline": "ks--"}
 
 
 def draw(table: pd.DataFrame) -> Figure:
@@ -47,22 +51,33 @@ def save_figure(figure: Figure, path: PathLike) -> None:
 
 
 def save_run_curve(run: Run) -> None:
-    """Write ``curve.png``: the return in training and in evaluation or, where no episode ended, a step's reward."""
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    panel = figure.subplots()
-    try:
-        panel.plot(curve(run), label="training, mean of 20")
-        unit = "return"
-    except LookupError:
-        unit = "reward per step"
-        with suppress(LookupError):
-            panel.plot(curve(run, STEP_REWARD), label="training")
-    with suppress(LookupError):
-        lengths = 1 if unit == "return" else curve(run, "eval/mean_ep_length")
-        panel.plot(curve(run, "eval/mean_reward") / lengths, "o-", label="evaluation")
-    if panel.lines:
-        panel.legend()
-    panel.set_title(f"{run.experiment.algo} on {run.experiment.env}", **AS_WRITTEN)
-    panel.set(xlabel="steps", ylabel=unit)
-    panel.grid(alpha=0.3)
+    """Write ``curve.png``: a panel for each column of the evaluations, with training and the baseline beside them."""
+    panels = {}
+    for name in (measures.RETURN, measures.SUCCESS, *map(measures.name_of, run.experiment.info_keys)):
+        metrics = {label: f"{group}/{measures.logged_name(name)}" for label, group in _GROUPS.items()}
+        panels[measures.label(name)] = _curves(run, metrics | ({"training": name} if name == measures.RETURN else {}))
+    if "training" not in panels["return"]:  # No episode has ended.
+        lengths = _curves(run, {"evaluation": "eval/mean_ep_length"})
+        lines = {label: values / lengths["evaluation"] for label, values in panels.pop("return").items()}
+        panels = {"reward per step": _curves(run, {"training": STEP_REWARD}) | lines, **panels}
+    shown = [(unit, lines) for index, (unit, lines) in enumerate(panels.items()) if lines or not index]
+    figure = Figure(figsize=(7, 1.5 + 2.5 * len(shown)), layout="constrained")
+    for panel, (unit, lines) in zip(figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0], shown, strict=True):
+        for label, values in lines.items():
+            panel.plot(values, _STYLES[label], label=label)
+        if lines:
+            panel.legend()
+        panel.set_ylabel(unit, **AS_WRITTEN)
+        panel.grid(alpha=0.3)
+    figure.axes[0].set_title(f"{run.experiment.algo} on {run.experiment.env}", **AS_WRITTEN)
+    figure.axes[-1].set_xlabel("steps")
     save_figure(figure, run.curve)
+
+
+def _curves(run: Run, metrics: dict[str, str]) -> dict[str, pd.Series]:
+    """Those that the run has logged, by label."""
+    found = {}
+    for label, metric in metrics.items():
+        with suppress(LookupError):
+            found[label] = curve(run, metric)
+    return found

@@ -16,18 +16,14 @@ class GifRecorder:
     def __init__(self, env: VecEnv) -> None:
         self.env = env
         self.frames: list[Image.Image] = []
-        self.stopped = False
 
     def add_frame(self) -> None:
-        if self.stopped or len(self.frames) == MAX_FRAMES:
+        if len(self.frames) == MAX_FRAMES:
             return
         frame = self.env.get_images()[0]
         if frame is None:
             raise ValueError("--gif needs an environment that renders to rgb_array, and this one gave no picture")
         self.frames.append(Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE))
-
-    def stop(self) -> None:
-        self.stopped = True
 
     def save(self, path: PathLike) -> None:
         # Browsers slow down a frame that is shorter than 20 ms.

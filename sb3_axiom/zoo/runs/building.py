@@ -22,6 +22,7 @@ from sb3_axiom.stock.zips import algorithm_of
 from sb3_axiom.zoo.config import hyperparameters
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.runs.envs import make_vec_env, was_stacked_last
+from sb3_axiom.zoo.runs.players import Player, rule_player
 from sb3_axiom.zoo.runs.trained import find_model, run_of, saved_normalizer
 
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
@@ -29,11 +30,12 @@ _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
 @dataclass(frozen=True)
 class Setup:
-    """A model with its env, the env to evaluate it in, if any, and the config's own callbacks."""
+    """A model with its env, the env to evaluate it in, if any, the config's own callbacks, and the user's rule."""
 
     model: BaseAlgorithm
     eval_env: VecEnv | None
     callbacks: list[BaseCallback]
+    baseline: Player | None = None
 
 
 @contextmanager
@@ -51,12 +53,14 @@ def build(experiment: Experiment, checkpoint: Path | None = None) -> Iterator[Se
         if experiment.eval_freq > 0:
             eval_env = make_vec_env(experiment, experiment.n_eval_envs, experiment.eval_env_kwargs)
             cleanup.callback(_close, eval_env)
+        if baseline := rule_player(experiment.baseline, experiment) if experiment.baseline else None:
+            cleanup.callback(_close, baseline.env)
         if checkpoint:
             model = load_checkpoint(experiment.cls, checkpoint, env, experiment.device)
         else:
             model = _new_model(experiment, env)
         callbacks = [cls(**kwargs) for cls, kwargs in hyperparameters.class_list(experiment.config, "callback")]
-        yield Setup(model, eval_env, callbacks)
+        yield Setup(model, eval_env, callbacks, baseline)
 
 
 def _close(env: VecEnv) -> None:

@@ -150,8 +150,11 @@ class History(KVWriter):
         self._files[env_index].flush()
 
     def add_evaluation(self, step: int, columns: dict[str, list[Any]]) -> None:
-        for key, value in {"timesteps": step, **columns}.items():
-            self.evaluations.setdefault(key, []).append(value)
+        """An array that this evaluation or the earlier ones lack gets zeros there, as where no episode was a success."""
+        count, row = len(self.evaluations.get("timesteps", ())), {"timesteps": step, **columns}
+        for key, rows in (dict.fromkeys(row, ()) | self.evaluations).items():
+            zeros = np.zeros_like(rows[0] if rows else row[key]).tolist()
+            self.evaluations[key] = [*(rows or [zeros] * count), row.get(key, zeros)]
         self._save_evaluations()
 
     def _save_evaluations(self) -> None:

@@ -1,8 +1,8 @@
 """A saved policy, from a zip or an ONNX file, together with an environment to play in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.stock.views import view_of
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.registration import is_atari
+from sb3_axiom.zoo.runs.baseline import RulePolicy
 from sb3_axiom.zoo.runs.envs import make_raw_vec_env, was_stacked_last
 from sb3_axiom.zoo.runs.evaluation import Episode, play
 from sb3_axiom.zoo.runs.trained import EnvChoice, SavedModel, load_trained, run_of
@@ -34,16 +35,15 @@ class Player:
         self,
         seed: int,
         deterministic: bool | None = None,
-        info_key: str | None = None,
+        info_keys: Sequence[str] = (),
         before_step: Callable[[], object] | None = None,
     ) -> Iterator[Episode]:
         """Yield episodes for ever. Unless told otherwise it acts greedily, except a model in an Atari game."""
         if deterministic is None:
             deterministic = not (isinstance(self.policy, BaseAlgorithm) and is_atari(self.experiment.env))
         set_random_seed(seed)
-        self.env.seed(seed)
         masks = view_of(self.experiment.cls).asks_env_for_masks
-        return play(self.policy, self.env, deterministic, info_key, masks, before_step)
+        return play(self.policy, self.env, deterministic, info_keys, masks, before_step, seed)
 
 
 def load_player(
@@ -68,6 +68,13 @@ def onnx_player(file: Path, path: Path, choice: EnvChoice) -> Player:
     env = make_raw_vec_env(experiment, 1, experiment.eval_env_kwargs)
     choice.check_wrappers(path, run, policy.metadata["wrappers"], env)
     return Player(path, policy, env, experiment)
+
+
+def rule_player(name: str, experiment: Experiment) -> Player:
+    """The rule ``module:name`` in an experiment's evaluation env, with no normalisation and no frame stacking."""
+    experiment = replace(experiment, algo="dqn", vec_env="dummy")  # Our classes take any nested observation.
+    env = make_raw_vec_env(experiment, 1, experiment.eval_env_kwargs)
+    return Player(Path(name), RulePolicy(name, env), env, experiment)
 
 
 def record(trained: SavedModel, n_episodes: int, seed: int, choice: EnvChoice) -> Transitions:

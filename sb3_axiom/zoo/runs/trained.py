@@ -31,18 +31,25 @@ from sb3_axiom.zoo.config.registration import register_env
 from sb3_axiom.zoo.runs.envs import make_vec_env, use_statistics, was_stacked_last
 from sb3_axiom.zoo.runs.folder import Run, is_run
 
-_SCORE = "score.json"
+_SCORE, _MEANS = "score.json", "means.json"
 # Wrappers that a model's own record of them is enough to replace.
 _REBUILT = ("VecNormalize", "VecFrameStack", "VecTransposeImage")
 
 
-def save_model(model: BaseAlgorithm, path: Path, score: float | None = None) -> None:
-    """Write a model's zip atomically, with its evaluation score and its env's statistics of this moment inside."""
+def save_model(
+    model: BaseAlgorithm, path: Path, score: float | None = None, means: dict[str, float] | None = None
+) -> None:
+    """Write a model's zip atomically, with its env's statistics of this moment inside.
+
+    :param score: In its evaluation, the mean of ``best_on`` or else of the return.
+    :param means: Those of all the evaluation's columns.
+    """
     with atomic_write(path) as file:
         view_of(model).save(file)
         if score is not None:
             with zipfile.ZipFile(file, "a") as archive:
                 archive.writestr(_SCORE, json.dumps(score))
+                archive.writestr(_MEANS, json.dumps(means))
 
 
 def is_whole(path: Path) -> bool:
@@ -53,13 +60,21 @@ def is_whole(path: Path) -> bool:
 
 
 def best_score(run: Run) -> float:
-    """The score that a model must beat to become the run's best."""
+    """The score of the run's best model."""
     if is_whole(run.best_model):
         with suppress(KeyError), open_archive(run.best_model) as archive:
             return json.loads(archive.read(_SCORE))
     if run.best_model.exists():
         warnings.warn(f"{run.best_model} is damaged, so the run's best model so far is lost", stacklevel=2)
     return -math.inf
+
+
+def best_means(run: Run) -> dict[str, float] | None:
+    """The means in the evaluation of the run's best model. A zip of an earlier release has only its score."""
+    if is_whole(run.best_model):
+        with suppress(KeyError), open_archive(run.best_model) as archive:
+            return json.loads(archive.read(_MEANS))
+    return None
 
 
 @dataclass(frozen=True)

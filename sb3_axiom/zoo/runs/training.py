@@ -145,7 +145,8 @@ def _train(run: Run, setup: Setup, progress: bool, on_checkpoint: Callable[[], N
         print(f"Training {experiment.algo} on {experiment.env} {where} in {run.folder}", flush=True)
     with _hint_on_stop(run), closing(History(run, start)) as history, _logger(run, history) as logger:
         model.set_logger(logger)
-        record = RunRecorder(history, experiment.verbose, _logging(experiment) != {"log_interval": None})
+        logs_steps = _logging(experiment) != {"log_interval": None}
+        record = RunRecorder(history, experiment.verbose, logs_steps, setup.baseline)
         evaluate = None
         if setup.eval_env is not None:
             last_step = history.evaluations.get("timesteps", [0])[-1]
@@ -153,7 +154,8 @@ def _train(run: Run, setup: Setup, progress: bool, on_checkpoint: Callable[[], N
         with ExitStack() as stack:
             callbacks = [*setup.callbacks, record, *filter(None, [evaluate])]
             if progress:
-                callbacks.append(ProgressBar(stack.enter_context(tqdm(initial=start, total=budget, unit=" steps"))))
+                bar = stack.enter_context(tqdm(initial=start, total=budget, unit=" steps"))
+                callbacks.append(ProgressBar(bar, record))
             callbacks.append(checkpoint := stack.enter_context(RunCheckpoint(history, on_checkpoint)))
             model.learn(max(budget - start, 0), callbacks, reset_num_timesteps=not resumed, **_logging(experiment))
         seconds = history.seconds

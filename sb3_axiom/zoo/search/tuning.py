@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_axiom.files import check_format_version
 from sb3_axiom.zoo.config.blocks import Config, override, tidy
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.yaml_files import to_yaml, write_yaml
+from sb3_axiom.zoo.runs import measures
 from sb3_axiom.zoo.runs.building import build
 from sb3_axiom.zoo.runs.callbacks import Evaluate
 from sb3_axiom.zoo.runs.evaluation import Episode
@@ -170,7 +170,7 @@ class Study:
         trial, scores = study.ask(), []
 
         def report(step: int, episodes: list[Episode]) -> None:
-            scores.append(float(np.mean([episode.score for episode in episodes])))
+            scores.append(measures.rank(measures.means_of(measures.columns_of(episodes)), experiment.best_on)[-1])
             trial.report(scores[-1], len(scores))
             if step < budget and trial.should_prune():
                 raise optuna.TrialPruned
