@@ -1,5 +1,6 @@
 """How ``learn`` drives the race of horizons, the trial of ``keep_best`` and the fading of imitation."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from stable_baselines3.common.noise import ActionNoise
 
 from sb3_axiom import checks
 from sb3_axiom.algorithms import defaults
-from sb3_axiom.learner.contest import Actions, Contest
+from sb3_axiom.learner.contest import Actions, Contest, take_over
 from sb3_axiom.learner.parts import WeakCall, method_of
 from sb3_axiom.learner.race import Entry, Race
 from sb3_axiom.learner.snapshots import Weights
@@ -21,6 +22,10 @@ from sb3_axiom.replay import AxiomReplayBuffer
 HORIZON = ("gamma", "n_steps")
 #: A race cannot pay in a run with fewer steps, in all or for each env, or for a network with more weights.
 LEAST_STEPS, LEAST_STEPS_EACH, MOST_WEIGHTS = 5000, 500, 1_000_000
+#: The updates of a calibration's copy as a share of the run's, and those of all its copies together.
+COPY_UPDATES, ALL_COPIES_UPDATES = 0.05, 0.2
+#: A copy goes once more through this last share of the learning rate's schedule, in so many stages.
+COPY_SCHEDULE, N_STAGES = 0.2, 10
 
 
 def fill_in(model: Any) -> list[str]:
@@ -85,15 +90,20 @@ def _obstacle(model: Any) -> str | None:
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
+def _why_trial(model: Any) -> str | None:
+    """The argument that asks for one."""
+    return "limits" if model.limits else "keep_best" if model.keep_best else None
+
+
 def plan(model: Any, is_new_run: bool) -> int:
     """Set up what this call of ``learn`` holds, or go on with it. Returns the step at which training ends."""
     parts, start, end = model._axiom, model.num_timesteps, model._total_timesteps
     if not parts.is_learning:  # A loop of the user's own.
-        if model.keep_best:
-            raise ValueError("keep_best needs our own learn(); call that from yours, or leave keep_best out")
+        if name := _why_trial(model):
+            raise ValueError(f"{name} needs our own learn(); call that from yours, or leave {name} out")
         return end
     parts.notes = []
-    has_trial = model.keep_best or model.limits
+    has_trial = _why_trial(model)
     if is_new_run or not has_trial or (parts.selection and parts.selection.end != end):
         parts.selection = None
     if has_trial and not parts.selection and end > start:
@@ -102,8 +112,8 @@ def plan(model: Any, is_new_run: bool) -> int:
         end, warmup_end = parts.selection.training_end, parts.progress.warmup_start + model.learning_starts
         if model.gradient_steps and not (model._n_updates or model.imitates) and end <= warmup_end + model.n_envs:
             raise ValueError(
-                f"keep_best ends training at step {end:,}, inside the warm-up of learning_starts={model.learning_starts}, "
-                "so nothing would be learned; learn for longer"
+                f"the trial of {has_trial} ends training at step {end:,}, inside the warm-up of learning_starts="
+                f"{model.learning_starts}, so nothing would be learned; learn for longer"
             )
     if is_new_run:
         parts.race, parts.imitation.is_raced = None, False
@@ -124,8 +134,13 @@ def plan(model: Any, is_new_run: bool) -> int:
 def _begin(model: Any, contest: Contest) -> None:
     parts = model._axiom
     weights = Weights(WeakCall(model, lambda x: (x.policy, x._phases())), with_statistics=contest is parts.selection)
-    contest.begin(weights, model.n_envs, parts.replay.reward_terms)
-    if isinstance(contest, Race):
+    if isinstance(contest, Selection):
+        can_branch = model.gradient_steps and not has_own_train(model)
+        contest.begin(
+            weights, model.n_envs, parts.replay.reward_terms, WeakCall(model, _train_copy) if can_branch else None
+        )
+    elif isinstance(contest, Race):
+        contest.begin(weights, model.n_envs, parts.replay.reward_terms)
         parts.has_raced = True
         parts.imitation.is_raced = not all(x.imitates for x in contest.entries)
     model.policy._is_contested = True
@@ -139,9 +154,22 @@ def is_on_trial(model: Any) -> bool:
 
 def act(model: Any, is_warming_up: bool, action_noise: Any) -> Actions:
     """``model._act``, by whoever's turn it is in each env."""
-    parts = model._axiom
+    parts, act_greedily = model._axiom, partial(model._act, False, None, True)
+    greedy = parts.selection.greedy if parts.selection and parts.is_learning else None
+    if greedy:  # The trial leaves the prices as they are.
+        parts.replay.terms.greedy_envs = () if is_on_trial(model) else greedy.envs
     if is_on_trial(model):
-        return parts.selection.act(partial(model._act, False, None, True))
+        return parts.selection.act(act_greedily)
+    if greedy and len(greedy.envs) == model.n_envs:
+        return act_greedily()
+    actions = _explore(model, is_warming_up, action_noise)
+    if greedy and greedy.envs:
+        take_over(actions, act_greedily(), greedy.envs)
+    return actions
+
+
+def _explore(model: Any, is_warming_up: bool, action_noise: Any) -> Actions:
+    parts = model._axiom
     if not (parts.race and parts.is_learning):
         return model._act(is_warming_up, action_noise)
     if model.n_envs > 1 and isinstance(action_noise, ActionNoise):  # It moves on once a step, however many play.
@@ -160,6 +188,10 @@ def record(model: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
         contest.record(model.num_timesteps, rewards, amounts, dones)
     if parts.race and is_on_trial(model):
         parts.race = None
+    if parts.selection and (greedy := parts.selection.greedy):
+        greedy.record(dones, model._n_updates > 0)
+        if parts.race:
+            parts.race.leave_out(greedy.envs)
     if model.fade_imitation and model.imitates:
         parts.imitation.record(rewards, dones)
 
@@ -177,15 +209,38 @@ def advance_race(model: Any, n_updates: int) -> None:
 
 
 def _train_challenger(model: Any, entry: Entry, count: int) -> None:
-    parts, attributes, n_updates = model._axiom, vars(model), model._n_updates
-    with _using(model, entry), parts.metrics.set_aside():
-        try:
-            attributes["_n_updates"] = parts.race.n_updates
-            model._update(count, model.batch_size, is_challenger=True)
-        finally:
-            attributes["_n_updates"] = n_updates
+    parts = model._axiom
+    with _using(model, entry), _set_aside(model):
+        vars(model)["_n_updates"] = parts.race.n_updates
+        model._update(count, model.batch_size, is_challenger=True)
     if parts.race.moves:
         parts.updater.move_targets(1 - (1 - model.tau) ** parts.race.moves)
+
+
+def _train_copy(model: Any, n_copies: int) -> None:
+    """For a calibration: with no step in the env, at the prices that are set now."""
+    selection, attributes, remaining = model._axiom.selection, vars(model), model._current_progress_remaining
+    progress, n_offline = model._axiom.progress, model._axiom.progress.offline_updates
+    n_updates = (model._n_updates - n_offline) * (selection.training_end - selection.start) / progress.lifetime_steps
+    count = math.ceil(n_updates * min(COPY_UPDATES, ALL_COPIES_UPDATES / n_copies) / N_STAGES)
+    with _set_aside(model):
+        try:
+            for stage in range(N_STAGES, 0, -1):
+                attributes["_current_progress_remaining"] = min(remaining + COPY_SCHEDULE * (stage - 0.5) / N_STAGES, 1)
+                model._update(count, model.batch_size, model._on_offline_update, is_challenger=True)
+        finally:
+            attributes["_current_progress_remaining"], progress.offline_updates = remaining, n_offline
+
+
+@contextmanager
+def _set_aside(model: Any) -> Iterator[None]:
+    """The block's updates are a copy's, and do not count as the learner's."""
+    n_updates = model._n_updates
+    try:
+        with model._axiom.metrics.set_aside():
+            yield
+    finally:
+        vars(model)["_n_updates"] = n_updates
 
 
 def _current(model: Any) -> Entry:
@@ -217,15 +272,21 @@ def end_trial(model: Any) -> None:
     terms = getattr(parts.replay, "terms", None)
     parts.selection, parts.trial = None, selection.result(model.num_timesteps, list(terms.by_name) if terms else [])
     if parts.trial is None:
+        advice = "learn for longer, or with fewer envs"
+        if selection.needs_episodes and not selection.longest_episode:
+            advice = 'no episode has ended, so give a limit for each step, as in {"cost": {"per_step": 0.05}}'
+        outcome = "model.trial is None" + " and the limits may be broken" * bool(model.limits)
         warnings.warn(
-            f"keep_best's trial had {selection.end - selection.training_end:,} steps, too few for two fresh episodes of "
-            "the policy that it chose, so model.trial is None; learn for longer, or with fewer envs",
+            f"the trial of {_why_trial(model)} had {selection.end - selection.training_end:,} steps, too few for two fresh "
+            f"episodes of the policy that it chose, so {outcome}; {advice}",
             stacklevel=3,
         )
-    else:
-        parts.tried, n_tried = fingerprint(model.policy), selection.n_tried
-        choice = f"the best of {n_tried} policies" if n_tried > 1 else "the last policy, with no room to try others"
-        _say(model, f"Kept {choice}: {parts.trial}")
+        return
+    parts.tried, n_tried = fingerprint(model.policy), selection.n_tried
+    choice = f"the best of {n_tried} policies" if n_tried > 1 else "the last policy, with no room to try others"
+    _say(model, f"Kept {'a policy calibrated to the limits' if selection.calibration else choice}: {parts.trial}")
+    if doubt := parts.trial.doubt():
+        warnings.warn(doubt, stacklevel=3)
 
 
 def _say(model: Any, message: str) -> None:

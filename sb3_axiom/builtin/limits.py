@@ -14,6 +14,8 @@ GAIN, FIRST_EPISODES, FIRST_STEPS, MOST_STEPS = 4.0, 10, 1000, 30_000
 #: In rewards for each unit of cost, as their spreads give it: the price below which it moves by sums, and so can reach 0,
 #: and the highest, at which a limit that cannot be met leaves it.
 SMALL_PRICE, HIGHEST_PRICE = 0.2, 50.0
+#: A cost within this share of its limit may need a price, though it has none.
+NEAR = 0.2
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class Limit(RewardTerm):
     :param limit: The most that an episode should cost on average, or ``{"per_step": x}``.
     """
 
-    observation_keys = ()
+    observation_keys, hears_exploration = (), False
     limit: float
 
     def __init__(self, key: str, limit: Any) -> None:
@@ -99,26 +101,28 @@ class Limit(RewardTerm):
         length = state.n_steps / state.n_episodes
         n = min(state.n_steps, MOST_STEPS) / length + max(FIRST_EPISODES, FIRST_STEPS / length)
         state.recent += (cost - state.recent) * max(GAIN / n, 1 / state.n_episodes)
-        excess = (cost - self.limit) / (max(abs(self.limit), abs(state.recent)) or 1)
-        state.level = min(max(state.level + GAIN / n * excess, 0.0), math.log1p(HIGHEST_PRICE / SMALL_PRICE))
-        self._set_price()
+        excess = (cost - self.limit) / (max(abs(self.limit), abs(state.recent) / 2) or 1)
+        state.level = _bounded(state.level + GAIN / n * excess)
+        self.price = self._price(state.level)
 
-    def _set_price(self) -> None:
+    def price_at(self, doublings: float) -> float | None:
+        is_slack = not self.state.level and self.state.recent < self.limit - NEAR * abs(self.limit)
+        return None if is_slack else self._price(_bounded(self.state.level + doublings * math.log(2)))
+
+    def _price(self, level: float) -> float:
         state = self.state
         reward, cost = (
-            math.sqrt(squares / max(state.n_measured, 1) + (0.1 * mean) ** 2)
+            math.sqrt(squares / max(state.n_measured, 1) + (0.1 * mean) ** 2)  # What never varies has a size too.
             for mean, squares in ((state.reward_mean, state.reward_squares), (state.cost_mean, state.cost_squares))
         )
-        self.price = SMALL_PRICE * (reward or 1) / cost * math.expm1(state.level) if cost else 0.0
-
-    def logged(self) -> dict[str, float]:
-        return ({"mean": self.state.recent} if self.state.n_episodes else {}) | {
-            "limit": self.limit,
-            "price": self.price,
-        }
+        return SMALL_PRICE * (reward or 1) / cost * math.expm1(level) if cost else 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.state) | {"price": self.price}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state, self.price = _State(**{name: state[name] for name in _State.__slots__}), state["price"]
+
+
+def _bounded(level: float) -> float:
+    return min(max(level, 0.0), math.log1p(HIGHEST_PRICE / SMALL_PRICE))

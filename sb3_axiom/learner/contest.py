@@ -1,7 +1,7 @@
 """A contest: copies of a learner take episodes in turn, and the worst drop out. The learner itself holds the leader."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ class Player:
     rank: int
     #: None for the leader.
     snapshot: Snapshot | None = None
-    #: For each of its turns: the step at which that began, its env, and its ``sums``.
+    #: For each of its turns: the step at which that began, its env, its length, and its ``sums``.
     results: list[list[float]] = field(default_factory=list)
     #: How much of the env it has had.
     share: float = 0.0
@@ -65,8 +65,7 @@ class Contest:
         actions = self._weights.acting_as(first, choose) if first else choose()
         for snapshot in dict.fromkeys(x for x in snapshots if x is not first) if len(snapshots) > 1 else ():
             others = self._weights.acting_as(snapshot, choose) if snapshot else choose()
-            for env in (env for env, x in enumerate(snapshots) if x is snapshot):
-                actions[0][env], actions[1][env] = others[0][env], others[1][env]
+            take_over(actions, others, (env for env, x in enumerate(snapshots) if x is snapshot))
         return actions
 
     def record(self, step: int, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> None:
@@ -74,12 +73,17 @@ class Contest:
         for turn in self._turns.add(rewards, amounts, dones):
             self._measure(turn)
             if player := self._playing[turn.env]:
-                player.results.append([step - turn.length * len(dones), turn.env, *turn.sums.tolist()])
+                player.results.append([step - turn.length * len(dones), turn.env, turn.length, *turn.sums.tolist()])
                 player.share += turn.length
             self._end_turn(step, turn)
             # Its steps and its turns both count, so that neither one who dawdles nor one who fails early crowds out the rest.
             self._playing[turn.env] = player = min(self.players, key=lambda x: (x.share, x.rank))
             player.share += self.mean_length
+
+    def leave_out(self, envs: Iterable[int]) -> None:
+        """The leader plays the turns under way in these envs, and they do not count."""
+        for env in envs:
+            self._playing[env] = None
 
     def _measure(self, turn: Turn) -> None:
         self.mean_length += (turn.length - self.mean_length) * (0.1 if self.mean_length else 1)
@@ -106,12 +110,13 @@ class Contest:
 
     def _results(self, player: Player, since: float = 0) -> np.ndarray:
         """A row for each turn that began at that step or later."""
-        results = np.reshape(player.results, (-1, 3 + len(self._terms)))
+        results = np.reshape(player.results, (-1, 4 + len(self._terms)))
         return results[results[:, 0] >= since]
 
     def _scores(self, player: Player, since: float = 0) -> np.ndarray:
         """Its returns, less the reward terms at today's prices."""
-        return self._results(player, since)[:, 2:] @ [1, *(-float(term.price) for term in self._terms)]
+        allowed = sum(term.price * term.limit for term in self._terms if term.per_step and term.limit)
+        return self._results(player, since)[:, 2:] @ [allowed, 1, *(-float(term.price) for term in self._terms)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name[0] != "_"}
@@ -127,6 +132,11 @@ class Contest:
         for player in contest.players[1:]:
             player.snapshot = Snapshot.from_state(player.snapshot, device)  # type: ignore[arg-type]
         return contest
+
+
+def take_over(actions: Actions, others: Actions, envs: Iterable[int]) -> None:
+    for env in envs:
+        actions[0][env], actions[1][env] = others[0][env], others[1][env]
 
 
 def lead_of(scores: np.ndarray, other: np.ndarray) -> float:

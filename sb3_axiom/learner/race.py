@@ -27,6 +27,8 @@ class Entry(NamedTuple):
 START, HEAT, FINAL = 0.1, 0.5, 0.8
 #: The scores that count are those of the last so much of the run. They are looked at so many times in it.
 WINDOW, N_REVIEWS = 0.2, 20
+#: Each env has at least so many turns.
+N_TURNS = 40
 #: A lead of so many standard errors, over so many turns each, is beyond doubt.
 CLEAR, ENOUGH = 3.0, 5
 #: The lead that it takes to beat an entry that is earlier in the list, and to do so with a shorter horizon or with no
@@ -56,7 +58,7 @@ class Race(Contest):
         return super().from_state(state | {"entries": [Entry(*x) for x in state["entries"]]}, device)
 
     def _longest_turn(self, n_envs: int) -> int:
-        return max((self.end - self.start) // n_envs // 40, 1)
+        return max((self.end - self.start) // n_envs // N_TURNS, 1)
 
     def entry(self, player: Player | None = None) -> Entry:
         """By default, the leader's."""

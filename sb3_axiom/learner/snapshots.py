@@ -46,9 +46,11 @@ class Weights:
         trained = [(x.optimizer, y) for x in phases for group in x.optimizer.param_groups for y in group["params"]]
         moments = [x for optimizer, y in trained for x in optimizer.state.get(y, {}).values() if th.is_tensor(x)]
         shared = set() if self._with_statistics else set(policy.preprocessor.buffers())
-        rest = [*_tensors([policy, *networks]), *(x for _, x in trained), *moments]
+        rest = [*_tensors([policy, *networks]), *(x for _, x in trained)]
         acting = [x for x in dict.fromkeys(_tensors(policy.online_modules())) if x not in shared]
         self.tensors = [x.detach() for x in dict.fromkeys(acting + rest) if x not in shared]
+        self._n_blended = len(self.tensors)
+        self.tensors += [x.detach() for x in dict.fromkeys(moments)]
         #: Acting reads only these, which come first.
         self._acting = self.tensors[: len(acting)]
         if not self.fits(self._own):
@@ -69,6 +71,16 @@ class Weights:
         _copy(snapshot.tensors, self.tensors)
         if snapshot.factor not in (0, factor := self.policy.reward_scale.factor):
             self.policy.rescale_values(factor / snapshot.factor)
+
+    def blend(self, snapshots: Sequence[Snapshot], shares: Sequence[float]) -> None:
+        """Make the networks the first snapshot's, plus these shares of the way from it to each of the others."""
+        with self.policy.shared.lock:
+            for own, first, *others in zip(
+                self.tensors[: self._n_blended], *(x.tensors for x in snapshots), strict=False
+            ):
+                own.copy_(first)
+                for other, share in zip(others, shares, strict=True) if own.is_floating_point() else ():
+                    own.add_((other - first).nan_to_num_(), alpha=share)  # A bound may be infinite in both.
 
     @contextmanager
     def learning_as(self, snapshot: Snapshot) -> Iterator[None]:

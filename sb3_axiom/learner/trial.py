@@ -2,25 +2,31 @@
 
 import math
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch as th
 from torch import nn
 
+from sb3_axiom.learner.bounds import bounds, per_step, tolerated
+from sb3_axiom.learner.calibration import Calibration
 from sb3_axiom.learner.contest import Contest, Player
-from sb3_axiom.learner.race import FINAL
+from sb3_axiom.learner.greedy_turns import GreedyTurns
+from sb3_axiom.learner.race import FINAL, N_TURNS
+from sb3_axiom.learner.snapshots import Weights
 from sb3_axiom.learner.turns import Turn
 from sb3_axiom.policies import AxiomPolicy
 
-#: The share of the run that the trial takes, and the share of the trial that goes on choosing.
-TRIAL, CHOOSING = 0.25, 0.6
+#: The share of the run that the trial takes, and the share of the trial that goes on choosing or on calibrating.
+TRIAL, CHOOSING, CALIBRATING = 0.25, 0.6, 0.5
+#: A calibration takes its turns together in at most so many samples.
+N_SAMPLES = 100
 #: The most policies to try, and the turns that choosing must have room for, for each.
 N_POLICIES, TURNS_EACH = 8, 2
 #: A plant that never ends is tried in so many turns.
 N_PIECES = 50
-#: That of an interval; that of the one-sided bound on a cost, and how far above its limit that may lie.
-CONFIDENCE, COST_CONFIDENCE, TOLERANCE = 0.95, 0.9, 0.05
 #: The arguments that change what a trained policy does, so that its trial no longer holds.
 CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
 
@@ -31,10 +37,11 @@ class Trial:
 
     :param episodes: How many those were.
     :param reward: Their mean return, in the env's units.
-    :param costs: The mean of each reward term's amount in an episode, by the term's name.
+    :param costs: The mean of each reward term's amount in an episode, or in a step if its limit is for one, by its name.
     :param intervals: A 95% interval of each of those means, under "reward" and the names of the costs.
     :param keeps_limits: Whether, for each term with a ``limit``, the cost's one-sided 90% bound is within 5% of it.
     :param cut_at: Where episodes went on for too long: the number of steps that counted as one.
+    :param unkept: Those limits that it does not keep so, by the cost's name.
     """
 
     episodes: int
@@ -43,6 +50,7 @@ class Trial:
     intervals: dict[str, tuple[float, float]]
     keeps_limits: bool
     cut_at: int | None = None
+    unkept: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         means = {"reward": self.reward, **self.costs}
@@ -50,6 +58,17 @@ class Trial:
         return f"{figures} over {self.episodes} fresh episodes" + (
             f", cut at {self.cut_at} steps" if self.cut_at else ""
         )
+
+    def doubt(self) -> str | None:
+        """What is wrong with the limits that it does not keep."""
+        faults, advice = [], "That is too close to tell; learn for longer, or evaluate it on more episodes"
+        for name, limit in self.unkept.items():
+            cost, (low, high) = self.costs[name], self.intervals[name]
+            verb = "breaks" if low > limit else "may break"
+            faults.append(f"{verb} its limit of {limit:g} on {name!r}, at {cost:.3g} [{low:.3g}, {high:.3g}]")
+            if low > limit:
+                advice = "No policy was found that keeps the limits: they cannot be met, or need a longer run"
+        return f"over {self.episodes} fresh episodes the policy {' and '.join(faults)}. {advice}" if faults else None
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Trial":
@@ -71,6 +90,27 @@ class Selection(Contest):
         #: The least and the largest sums of any turn in the trial.
         self.extremes: list[list[float]] = []
         self.n_tried, self.longest_episode, self.was_cut = 1, 0, False
+        #: Where a limit binds, it takes the place of the choice among policies.
+        self.calibration: Calibration | None = None
+
+    def begin(
+        self, weights: Weights, n_envs: int, terms: Sequence[Any], train: Callable[[int], None] | None = None
+    ) -> None:
+        """:param train: For ``Calibration.branch``, if the learner can be trained so."""
+        super().begin(weights, n_envs, terms)
+        self._train, self._sample = train, list[Turn]()
+        piece = self.end if self.needs_episodes else max((self.training_end - self.start) // n_envs // N_TURNS, 1)
+        self._greedy = None if all(term.hears_exploration for term in terms) else GreedyTurns(n_envs, piece)
+
+    @property
+    def needs_episodes(self) -> bool:
+        """A piece of an episode says nothing of a limit on the whole."""
+        return any(term.limit is not None and not term.per_step for term in self._terms)
+
+    @property
+    def greedy(self) -> GreedyTurns | None:
+        """Those of the training, if a reward term asks for them."""
+        return self._greedy
 
     @property
     def is_on(self) -> bool:
@@ -78,7 +118,7 @@ class Selection(Contest):
 
     def _longest_turn(self, n_envs: int) -> int:
         piece = (self.end - self.training_end) // max(N_PIECES, 5 * n_envs)
-        return max(piece, 2 * self.longest_episode, 1) if self.is_on else self.end
+        return max(piece, 2 * self.longest_episode, 1) if self.is_on and not self.needs_episodes else self.end
 
     def record(self, step: int, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> None:
         if self.is_on:
@@ -98,26 +138,35 @@ class Selection(Contest):
 
     def forget_copies(self) -> None:
         self._enter([Player(0)])
-        self.chosen = None
+        self.chosen = self.calibration = None
 
     def _open(self, n_envs: int) -> None:
         """With as many of the newest policies as there is room for, once the episodes under way are over."""
         self._turns.cut_at(longest := self._longest_turn(n_envs))
+        if self._train and (calibration := Calibration.of(self._terms)):
+            self._enter([Player(0)])
+            calibration.branch(self._weights, self._terms, self._train)
+            self._weights.blend(calibration.copies, calibration.position)
+            self.calibration = calibration
+            return
         n_turns = (self._deadline() - self.training_end) / (self.mean_length or longest) - n_envs
         self._enter(sorted(self.players, key=lambda x: x.rank)[: max(int(n_turns / TURNS_EACH), 1)])
         self.n_tried = len(self.players)
 
     def _deadline(self) -> float:
         """The step by which the winner is chosen. It leaves each env the time to end an episode and to play two more."""
-        usual = self.training_end + CHOOSING * (self.end - self.training_end)
+        usual = self.training_end + (CALIBRATING if self.calibration else CHOOSING) * (self.end - self.training_end)
         return min(usual, self.end - 3 * self.longest_episode * len(self._playing))
 
     def _end_turn(self, step: int, turn: Turn) -> None:
         if self._playing[turn.env]:
-            sums = np.array([turn.sums, *self.extremes])
+            sums = np.array([turn.sums / np.where(self._is_per_step, turn.length, 1), *self.extremes])
             self.extremes = [sums.min(axis=0).tolist(), sums.max(axis=0).tolist()]
             self.was_cut |= turn.length == self._turns.longest
         if self.chosen is not None:
+            return
+        if self.calibration:
+            self._calibrate(self.calibration, step, turn)
             return
         if self.first_round is None and all(x.results for x in self.players):
             self.first_round = step
@@ -131,14 +180,41 @@ class Selection(Contest):
                 self._drop(player)
         self.chosen = step if len(self.players) == 1 else None
 
+    def _calibrate(self, calibration: Calibration, step: int, turn: Turn) -> None:
+        """A sample has a turn for each env, or more where turns are short."""
+        n_envs, deadline = len(self._playing), self._deadline()
+        self._sample += [turn] if self._playing[turn.env] else []
+        lengths, sums = np.array([x.length for x in self._sample]), np.array([x.sums for x in self._sample])
+        is_full = len(lengths) >= n_envs and lengths.sum() >= (deadline - self.training_end) / N_SAMPLES
+        if is_full:
+            costs = self._figures(lengths, sums)[:, 1:].mean(axis=0)
+            calibration.move(costs[calibration.columns], (self.end - deadline) / float(lengths.sum()))
+            self._sample = []
+        if step >= deadline:
+            calibration.settle()
+            self.chosen, calibration.copies, copies = step, [], calibration.copies
+            self._weights.blend(copies, calibration.position)
+        elif is_full:
+            has_time = step < deadline - (deadline - self.training_end) / 3
+            if has_time and self._train and calibration.widen(self._terms):
+                calibration.branch(self._weights, self._terms, self._train)
+            self._weights.blend(calibration.copies, calibration.position)
+
+    @property
+    def _is_per_step(self) -> list[bool]:
+        return [False, *(term.per_step for term in self._terms)]
+
+    def _figures(self, lengths: np.ndarray, sums: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+        """The turns' sums, with each amount in the units of its limit."""
+        return np.where(self._is_per_step, per_step(sums, lengths, weights), sums)
+
     def _merit(self, player: Player) -> tuple[float, float, int]:
         """First how far its costs are over their limits, then its score, then how new it is."""
-        if not player.results:
+        if not len(results := self._results(player)):
             return -math.inf, -math.inf, -player.rank
-        costs = zip(self._terms, self._results(player)[:, 3:].mean(axis=0), strict=True)
-        excess = sum(
-            max(cost - term.limit, 0) / (abs(term.limit) or 1) for term, cost in costs if term.limit is not None
-        )
+        costs = self._figures(results[:, 2], results[:, 3:]).mean(axis=0)[1:]
+        limits = [(x.limit, cost) for x, cost in zip(self._terms, costs, strict=True) if x.limit is not None]
+        excess = sum(max(cost - limit, 0) / (abs(limit) or 1) for limit, cost in limits)
         return -excess, self._scores(player).mean(), -player.rank
 
     def result(self, step: int, names: list[str]) -> Trial | None:
@@ -153,29 +229,34 @@ class Selection(Contest):
         # The end of the run cuts off long episodes more often than short ones. Yet one env's mean is unbiased if its first
         # episode had the time to end (Glynn and Heidelberger 1990), so only those envs count, and each as much as another.
         is_counted = np.isin(envs, envs[starts <= step - self.longest_episode * len(self._playing)])
-        if len(sums := results[is_counted, 2:]) < 2:
+        if is_counted.sum() < 2:
             return None
         weights = 1 / np.bincount(envs)[envs[is_counted]]
-        means, bounds = np.average(sums, axis=0, weights=weights), self._bound(sums, weights, 1, COST_CONFIDENCE)
-        low, high = (self._bound(sums, weights, side, (1 + CONFIDENCE) / 2).tolist() for side in (-1, 1))
-        limits = [(x.limit, bound) for x, bound in zip(self._terms, bounds[1:], strict=True) if x.limit is not None]
+        sums = self._figures(results[is_counted, 2], results[is_counted, 3:], weights)
+        means = np.average(sums, axis=0, weights=weights)
+        low, high, most = (x.tolist() for x in bounds(sums, weights, np.array(self.extremes)))
+        unkept = {
+            name: float(term.limit)
+            for name, term, bound in zip(names, self._terms, most[1:], strict=True)
+            if term.limit is not None and bound > tolerated(term.limit)
+        }
         return Trial(
             episodes=len(sums),
             reward=float(means[0]),
             costs=dict(zip(names, means[1:].tolist(), strict=True)),
             intervals=dict(zip(["reward", *names], zip(low, high, strict=True), strict=True)),
-            keeps_limits=all(bound <= limit + TOLERANCE * abs(limit) for limit, bound in limits),
+            keeps_limits=not unkept,
             cut_at=self._turns.longest if self.was_cut else None,
+            unkept=unkept,
         )
 
-    def _bound(self, sums: np.ndarray, weights: np.ndarray, side: int, confidence: float) -> np.ndarray:
-        """Student's, with one more episode at the trial's extreme on that side: a few episodes may all miss a rare failure."""
-        from scipy.special import stdtrit  # Every model imports this module, and few hold a trial.
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"calibration": self.calibration and self.calibration.state_dict()}
 
-        sums, weights = np.vstack([sums, self.extremes[side > 0]]), np.append(weights, weights.mean())
-        means, n = np.average(sums, axis=0, weights=weights), weights.sum() ** 2 / np.square(weights).sum()
-        errors = np.sqrt(np.average(np.square(sums - means), axis=0, weights=weights) / (n - 1))
-        return means + side * stdtrit(n - 1, confidence) * errors
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: th.device) -> Any:
+        calibration = state.get("calibration") and Calibration.from_state(state["calibration"], device)
+        return super().from_state(state | {"calibration": calibration}, device)
 
 
 def fingerprint(policy: AxiomPolicy) -> int:

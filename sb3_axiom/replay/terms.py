@@ -1,13 +1,16 @@
 """Reward terms: numbers that are stored with each step, and priced when a batch is drawn."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sb3_axiom.data import EncodedSteps
 from sb3_axiom.spaces import ActionCodec, ObservationCodec
+
+#: The logged mean of a limited amount is over about so many episodes, or steps.
+RECENT_EPISODES, RECENT_STEPS = 20, 2000
 
 
 class RewardTerm:
@@ -24,6 +27,8 @@ class RewardTerm:
     #: If true, the limit is on a step's amount. Training then learns from ``reward - price * (amount - limit)``, so that
     #: ending an episode early does not pass for a way to keep it.
     per_step: bool = False
+    #: If false, ``learn`` plays a third of its steps greedily, and ``on_step`` hears only of those.
+    hears_exploration: bool = True
     #: What saved buffers and the logger know it by (default: the name of its class).
     name: str = ""
     #: The keys of a Dict observation that it reads. ``obs`` and ``next_obs`` are then dicts of those alone, which is
@@ -44,6 +49,13 @@ class RewardTerm:
         :param total: The sum of the amounts in that env's episode so far.
         :param done: Whether the episode has ended.
         """
+
+    def price_at(self, doublings: float) -> float | None:
+        """The price about so many doublings above today's, or None to leave it alone, as where the limit does not bind.
+
+        The trial then ends on a blend of policies that were trained at such prices, chosen to keep the ``limit``.
+        """
+        return None
 
     def logged(self) -> dict[str, float]:
         """Figures for the logger, which shows each as ``replay/<name>_<key>``."""
@@ -94,10 +106,16 @@ class RewardTerms:
         #: As ``read_prices`` last found them, and then what every step is charged. The kernels that draw know this array by
         #: its address.
         self.prices = np.zeros(len(self.by_name) + 1)
-        #: The terms that have an ``on_step``, with their columns.
+        #: The terms that have an ``on_step`` or a limit, with their columns.
         self.listeners = [
-            (n, x) for n, x in enumerate(self.by_name.values()) if type(x).on_step is not RewardTerm.on_step
+            (n, x)
+            for n, x in enumerate(self.by_name.values())
+            if type(x).on_step is not RewardTerm.on_step or x.limit is not None
         ]
+        #: For the next step: the envs that are told of to the terms that hear of no exploration; None for all.
+        self.greedy_envs: Collection[int] | None = None
+        #: For a limit, by column: the mean amount of recent episodes or steps, and how many there have been.
+        self.means: dict[int, tuple[float, int]] = {}
         #: The sum of the amounts in the episode under way, by column and env.
         self.totals: dict[tuple[int, int], float] = {}
 
@@ -142,14 +160,25 @@ class RewardTerms:
 
     def announce(self, amounts: np.ndarray, envs: np.ndarray, dones: np.ndarray) -> None:
         """Call ``on_step`` for a step of each of these envs."""
+        greedy_envs, self.greedy_envs = self.greedy_envs, None
         for env, row, done in zip(envs.tolist(), amounts.tolist(), dones.tolist(), strict=True):
             for column, term in self.listeners:
                 total = self.totals.get((column, env), 0.0) + row[column]
                 self.totals[column, env] = 0.0 if done else total
-                term.on_step(row[column], total, done)
+                if term.hears_exploration or greedy_envs is None or env in greedy_envs:
+                    term.on_step(row[column], total, done)
+                if term.limit is not None and (done or term.per_step):
+                    mean, count = self.means.get(column, (0.0, 0))
+                    amount, window = (row[column], RECENT_STEPS) if term.per_step else (total, RECENT_EPISODES)
+                    self.means[column] = mean + (amount - mean) / min(count + 1, window), count + 1
 
     def logged(self) -> dict[str, float]:
-        return {f"{name}_{key}": value for name, term in self.by_name.items() for key, value in term.logged().items()}
+        figures = {}
+        for column, (name, term) in enumerate(self.by_name.items()):
+            own = {} if term.limit is None else {"limit": term.limit, "price": term.price}
+            own |= {"mean": self.means[column][0]} if column in self.means else {}
+            figures |= {f"{name}_{key}": value for key, value in (own | term.logged()).items()}
+        return figures
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """By name, the other arguments of a ``SavedTerm``."""

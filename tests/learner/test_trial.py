@@ -80,7 +80,8 @@ def test_prices_and_limits_decide_too():
     dear = Wear()
     dear.price, dear.limit = 1.0, -1.0
     model, callback = scripted(Dial(), reward_terms=[dear])
-    assert action_of(model.learn(2000, callback)) == 0
+    with pytest.warns(UserWarning, match="breaks its limit of -1 on 'Wear'"):
+        assert action_of(model.learn(2000, callback)) == 0
     assert not model.trial.keeps_limits
 
 

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from axiom_plants.desk import Desk, desk_optimum
 from axiom_plants.dispatch import Dispatch, wspt
 from axiom_plants.loops import Blender, Dryer, Kiln, Loop, Oven, Room, Tank
+from axiom_plants.mill import Mill
 from axiom_plants.pi import PI, OvenPI, tune
 from axiom_plants.press import Press, thermostat
 from axiom_plants.rig import Rig, rig_p
@@ -13,8 +15,8 @@ from axiom_plants.scoring import as_rule, play, returns
 from sb3_axiom import hookimpl
 
 __all__ = [
-    "LOOPS", "PI", "Blender", "Dispatch", "Dryer", "Kiln", "Loop", "Oven", "OvenPI", "Press", "Rig", "Room", "Tank",
-    "as_rule", "play", "returns", "rig_p", "thermostat", "tune", "wspt",
+    "LOOPS", "PI", "Blender", "Desk", "Dispatch", "Dryer", "Kiln", "Loop", "Mill", "Oven", "OvenPI", "Press", "Rig",
+    "Room", "Tank", "as_rule", "desk_optimum", "play", "returns", "rig_p", "thermostat", "tune", "wspt",
 ]  # fmt: skip
 
 #: By their dead time.
@@ -23,7 +25,7 @@ LOOPS = (Room, Tank, Oven, Blender, Dryer, Kiln)
 
 @hookimpl
 def axiom_register_envs() -> None:
-    for plant in (*LOOPS, Dispatch, Press):
+    for plant in (*LOOPS, Dispatch, Press, Desk, Mill):
         if (env_id := f"{plant.__name__}-v0") not in gym.registry:
             gym.register(env_id, f"axiom_plants:{plant.__name__}")
 

@@ -21,6 +21,14 @@ def test_the_rules_earn_their_known_returns():
     assert np.mean(errors) == pytest.approx(0.766, abs=0.001)
 
 
+def test_a_rule_of_thresholds_comes_close_to_the_desks_optimum():
+    def make_rule():
+        return lambda observation: int(observation[1] > 0.38 + 0.12 * observation[0])
+
+    fees, waiting = (plants.returns(plants.Desk(), make_rule, 30, key).mean() for key in ("rewards", "waiting"))
+    assert 0.96 < fees / plants.desk_optimum(waiting / 1000) < 1.01
+
+
 @pytest.mark.filterwarnings("ignore:.*normalized space")
 @pytest.mark.parametrize("cls", plants.LOOPS)
 def test_a_loop_rests_until_an_action_has_waited_out_its_dead_time(cls):
