@@ -30,7 +30,7 @@ class Choosing(th.nn.Module):
         self.costs, sizes = costs, list(map(len, costs))
         codecs = ObservationCodec(describe(spaces.Dict(cap=box(1)))), ActionCodec(describe(spaces.MultiDiscrete(sizes)))
         policy = SimpleNamespace(observation_codec=codecs[0], action_codec=codecs[1], device="cpu")
-        self.constraints = Constraints(codecs[1])
+        self.constraints = Constraints(codecs[1], codecs[0])
         self.constraints.replace({"mask": "mask", "budget": {"budget": {"costs": costs, "limit": "cap"}}}, policy)
 
     def forward(self, values, cap, mask):

@@ -28,6 +28,11 @@ def check_memory(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True, False, a number of steps or a dict of settings, not {value!r}")
 
 
+def check_key(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be the key of an observation, or 'obs' for a plain one, not {value!r}")
+
+
 def check_max_change(name: str, value: Any) -> None:
     for limit in np.ravel(np.array(value, object)):
         check_number(name, limit, high=math.inf, above=True)

@@ -33,7 +33,7 @@ from sb3_axiom.checks import check_flag, check_integer, check_number, check_opti
 from sb3_axiom.data import prepare
 from sb3_axiom.envs.normalization import Statistics, hand_over, reward_unit, statistics_of
 from sb3_axiom.envs.pipeline import describe_pipeline
-from sb3_axiom.envs.vec import as_vec_env, fitted_env
+from sb3_axiom.envs.vec import as_vec_env, fitted_env, with_rows
 from sb3_axiom.files import PathLike
 from sb3_axiom.learner import offline, runs, saving, summary
 from sb3_axiom.learner.config import Schema, declared, differs, documentation, passed_on, takes_declared
@@ -51,7 +51,7 @@ from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.keywords import check_policy_kwargs
 from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import MASK_KEY, Codebook
-from sb3_axiom.spaces.description import flatten
+from sb3_axiom.spaces.description import flatten, row_counts
 from sb3_axiom.stock.defaults import sb3_arguments
 from sb3_axiom.stock.from_sb3 import from_stock
 from sb3_axiom.stock.to_sb3 import to_stock
@@ -117,6 +117,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     :param memory: The policy also sees a summary of its past observations and actions, for an env with hidden state. A
         number says how many steps back that must reach, and ``{"keys": [...]}`` which parts of a Dict it holds.
     :param max_change: The most that a continuous action moves in a step, in the env's units: a number, or one for each entry.
+    :param max_rows: The most rows that a ``Sequence`` observation has in training. ``predict`` takes any number.
     :param normalize_obs: Standardise Box observations inside the model.
     :param reward_scale: The factor on rewards for training, or "auto" to bring them to a size of about 1.
     :param max_grad_norm: Clip the gradient to this norm.
@@ -169,6 +170,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     max_change: float | Sequence[float] | None = declared(
         optional(arguments.check_max_change), then=building.replace_constraints
     )
+    max_rows: int | None = declared(optional(checks.positive_count), changes="never")
     normalize_obs: bool = declared(check_flag, changes="never")
     reward_scale: float | str = declared(
         checks.unless(checks.is_auto, checks.positive_size), then=arguments.take_up_reward_scale
@@ -192,6 +194,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     extra_keys: Sequence[str] = ()
     #: The chance of a random action.
     exploration_rate = 0.0
+    #: An argument of the Q-learners alone.
+    choose_from: str | None = None
     policy: AxiomPolicy
 
     _axiom: Parts
@@ -260,6 +264,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         observation_stages: Sequence[Any] | None = None,
         memory: bool | int | Mapping[str, Any] = False,
         max_change: float | Sequence[float] | None = None,
+        max_rows: int | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,
@@ -288,7 +293,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         self.stats_window_size, self._logger, parts.picks_device = stats_window_size, Logger(None, []), device == "auto"
         self._check_arguments(given)
         if env is not None:
-            env = self._wrap_env(env, self.verbose)
+            env = self._vec_env(env)
             self.observation_space, self.action_space = env.observation_space, env.action_space
             self._attach(env)
         if _init_setup_model:
@@ -366,7 +371,9 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     ) -> Self:
         """A model with no env, to learn from logs. For masks, give the observation space a key ``action_mask``."""
         model = cls(policy, None, _init_setup_model=False, **kwargs)
-        model.observation_space, model.action_space, model.n_envs = flatten(observation_space), action_space, 1
+        n_rows = row_counts(observation_space, action_space, model.choose_from, model.max_rows)
+        model.observation_space, model.action_space = flatten(observation_space, n_rows=n_rows), action_space
+        model.n_envs = 1
         saving.set_up(model)
         return model
 
@@ -388,6 +395,10 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         :param observation_space: Takes the place of the one that the log shows.
         :param action_space: Likewise. A log shows only the actions, and the range, that were used.
         """
+        if (kwargs.get("choose_from") or kwargs.get("max_rows")) and None in (observation_space, action_space):
+            raise ValueError(
+                "a log does not show which rows of a set are padding; give from_logs both of the env's spaces"
+            )
         log, observation_space, action_space = prepare(log, observation_space, action_space)
         declarations = cls._schema.arguments
         # A setting that needs a switch, as per_alpha does, leaves that switch as the class has it.
@@ -464,7 +475,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         if not constraints.narrowing or getattr(self.compute_target, "keeps_constraints", False):
             return constraints.masked(observations)
         mask = constraints.candidates(observations, self._next_scores(constraints.masked(observations)))
-        return observations if mask is None else {**observations, MASK_KEY: mask}
+        return observations if mask is None else {**constraints.masked(observations), MASK_KEY: mask}
 
     def _next_scores(self, observations: Tensors) -> th.Tensor:
         """``[batch, actions]``: what a target's choice maximises."""
@@ -512,6 +523,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         parts = self._axiom
         parts.is_built = False
+        building.take_up_sets(self)
         building.check_spaces(self)
         self._setup_lr_schedule()
         self._convert_train_freq()
@@ -570,6 +582,9 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, verbose, monitor_wrapper)
 
+    def _vec_env(self, env: GymEnv | str) -> VecEnv:
+        return self._wrap_env(with_rows(env, self.choose_from, self.max_rows), self.verbose)
+
     def _attach(self, env: VecEnv) -> None:
         self.env, self.n_envs = env, env.num_envs
         self._vec_normalize_env, self._axiom.env_pipeline = unwrap_vec_normalize(env), describe_pipeline(env)
@@ -577,7 +592,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. The number of envs may change, and a new ``VecNormalize`` gets the statistics of the last one."""
         self._axiom.refuse_if_live("set_env()")
-        env, statistics = self._wrap_env(env, self.verbose), self.vec_normalize_statistics()
+        env, statistics = self._vec_env(env), self.vec_normalize_statistics()
         env = fitted_env(env, self.observation_space, self.action_space)
         building.check_env(env, self.policy)
         self._axiom.replay.follow(env)

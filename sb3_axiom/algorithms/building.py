@@ -28,7 +28,7 @@ from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.base import EXTRACTORS
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, ObservationCodec
-from sb3_axiom.spaces.description import describe
+from sb3_axiom.spaces.description import choosing_from, describe, refuse_unsized
 from sb3_axiom.stock.buffers import StockReplay, is_stock_class, own_class, relabels
 from sb3_axiom.stock.defaults import policy_name
 
@@ -70,6 +70,28 @@ def policy_class(policy: Any, family: type[AxiomPolicy]) -> tuple[str | None, ty
     if policy not in EXTRACTORS:
         raise ValueError(f"no policy is named {policy!r}; {suggestion(policy, EXTRACTORS)}")
     return policy, family
+
+
+def take_up_sets(model: Any) -> None:
+    """Write ``choose_from`` into the model's spaces, which is where every part learns of it."""
+    name, space = model.choose_from, model.observation_space
+    if name is not None:
+        if (model._axiom.env_pipeline or {}).get("frame_stack"):
+            raise ValueError("VecFrameStack would join the rows of different sets; under choose_from, use memory=True")
+        model.observation_space, model.action_space = choosing_from(name, space, model.action_space)
+    observed = [leaf for leaf in ObservationCodec(describe(space)).sets if leaf.name != name]
+    if model.max_rows is not None and not observed:
+        raise ValueError(
+            "max_rows is for a Sequence that is only observed, and there is none; leave it out. Under choose_from, the size "
+            "of the action space is the most rows"
+        )
+    for leaf in (leaf for leaf in observed if leaf.shape[0] != model.max_rows):
+        if model.max_rows is None:
+            refuse_unsized(leaf.name)
+        raise ValueError(
+            f"wrap_env has padded {leaf.name!r} to {leaf.shape[0]} rows; give it max_rows={model.max_rows} too, as in "
+            f"make_vec_env(env_id, wrapper_class=wrap_env, wrapper_kwargs=dict(max_rows={model.max_rows}))"
+        )
 
 
 def check_spaces(model: Any) -> None:

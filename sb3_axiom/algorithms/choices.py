@@ -51,7 +51,7 @@ def with_margin(model: Any, loss: Loss, batch: Batch, scores: th.Tensor) -> Loss
     legal = branches.legal(scores, constraints.masked(batch.observations).get(MASK_KEY))
     if constraints.repairing:  # The branches cannot choose their rivals alone.
         handicapped = scores.detach() - model.margin * branches.one_hot(batch.choices)
-        rivals = constraints.choose(batch.observations, handicapped, binding_only=True)
-    margin = batch.mean_over_demos(losses.margin_loss(legal, batch.choices, model.margin, rivals))
+        rivals = branches.places(constraints.choose(batch.observations, handicapped, binding_only=True))
+    margin = batch.mean_over_demos(losses.margin_loss(legal, branches.places(batch.choices), model.margin, rivals))
     weight = model.margin_weight * model._axiom.imitation.weight
     return Loss(loss.total + weight * margin, {**loss.metrics, "margin_loss": margin}, loss.td_errors)

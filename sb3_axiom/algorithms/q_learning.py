@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import get_parameters_by_name
 
 from sb3_axiom import checks
-from sb3_axiom.algorithms import building, choices
+from sb3_axiom.algorithms import arguments, building, choices
 from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.learner.config import declared
 from sb3_axiom.learner.parts import alias, readable
@@ -44,6 +44,9 @@ class QLearningAlgorithm(AxiomAlgorithm, is_abstract=True):
         or from an exported file. ``costs`` has a number for each action, in one list for all branches or in a list for
         each. ``limit`` is a number, or the key of the observation that holds one. It may be replaced on a trained model.
         It turns ``dueling`` off, unless that is given.
+    :param choose_from: The key of an observation whose rows are the actions, such as waiting jobs: a ``Sequence(Box)``, or a
+        padded Box with a mask. A plain observation's is "obs". The action is -1 where no row is legal. The size of the
+        Discrete action space is the most rows in training; ``predict`` and an exported file take any number.
     """
 
     target_update_interval: int = declared(checks.positive_count)
@@ -57,6 +60,7 @@ class QLearningAlgorithm(AxiomAlgorithm, is_abstract=True):
     margin_weight: float = declared(checks.size, needs="demos")
     support: float | None = declared(checks.optional(checks.share), then=choices.take_up_support)
     budget: dict[str, Any] | None = declared(then=building.replace_constraints)
+    choose_from: str | None = declared(checks.optional(arguments.check_key), changes="never")
 
     horizons = ((0.99, 3), (0.99, 1), (0.9, 1))
     loss_name = "loss"
@@ -123,6 +127,11 @@ class QLearningAlgorithm(AxiomAlgorithm, is_abstract=True):
 
     def _check_arguments(self, given: Collection[str]) -> None:
         super()._check_arguments(given)
+        if self.budget is not None and self.choose_from is not None:
+            raise ValueError(
+                "a budget's costs go by an action's number, which under choose_from is only a row's place; leave budget out, "
+                "and mask the rows that cost too much"
+            )
         if self.budget is not None and not isinstance(self.budget, Terms):
             vars(self)["budget"] = Terms(self.budget)
 

@@ -107,6 +107,8 @@ class AxiomQRDQN(QLearningAlgorithm):
         observation_stages: Sequence[Any] | None = None,
         memory: bool | int | Mapping[str, Any] = False,
         max_change: float | Sequence[float] | None = None,
+        choose_from: str | None = None,
+        max_rows: int | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_value: float | None = None,

@@ -73,6 +73,7 @@ class AxiomTD3(ActorCriticAlgorithm):
         memory: bool | int | Mapping[str, Any] = False,
         max_change: float | Sequence[float] | None = None,
         move_penalty: float = 0.25,
+        max_rows: int | None = None,
         normalize_obs: bool = True,
         reward_scale: float | str = "auto",
         max_grad_norm: float | None = None,

@@ -59,8 +59,16 @@ class Memory(ObservationStage):
     def setup(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.leaves, actions = self._chosen(), self.action_codec
         self.encoders = nn.ModuleList(OneHot(x) if x.kind == "discrete" else nn.Identity() for x in self.leaves)
-        n_observed, n_acted = sum(map(_width, self.leaves)), actions.n_actions + actions.n_parameters
+        # The place that a chosen row had says nothing, since the rows have no order.
+        n_observed, n_acted = (
+            sum(map(_width, self.leaves)),
+            0 if actions.by_row else actions.n_actions + actions.n_parameters,
+        )
         self.width, lags = n_observed + n_acted, time_constants(self.reach)
+        if not self.width:
+            raise ValueError(
+                "memory keeps the observation's other entries and not a set's rows, and there are none; leave it out"
+            )
         if self.width > MOST_SIGNALS:
             raise ValueError(
                 f"memory keeps up to {MOST_SIGNALS} numbers a step, and the observation has {n_observed:,} and the action "
@@ -78,6 +86,12 @@ class Memory(ObservationStage):
 
     def _chosen(self) -> list[Leaf]:
         leaves = {leaf.name: leaf for leaf in self.observation_codec.inputs if leaf.size}
+        for name in (leaf.name for leaf in self.observation_codec.sets):
+            if name in (self.keys or ()):
+                raise ValueError(
+                    f"memory's keys: {name!r} is a set, whose rows have no order to follow over time; leave it out"
+                )
+            del leaves[name]
         for key in set(self.keys or ()) - leaves.keys():
             raise ValueError(f"memory's keys: {key!r} is no part of the observation; {checks.suggestion(key, leaves)}")
         return [leaf for name, leaf in leaves.items() if self.keys is None or name in self.keys]
@@ -96,8 +110,8 @@ class Memory(ObservationStage):
         return th.cat([action, new[:, :-width] - new[:, width:]], dim=1), new
 
     def _encoded(self, action: th.Tensor, is_first: th.Tensor) -> th.Tensor:
-        if self.choices is None:
-            return action
+        if self.choices is None or self.action_codec.by_row:
+            return action[:, self.action_codec.n_branches :]
         n_branches = self.action_codec.n_branches
         choices, parameters = self.choices(action[:, :n_branches]) * (~is_first).float(), action[:, n_branches:]
         if self.ownership is not None:  # The env reads only the chosen action's parameters.

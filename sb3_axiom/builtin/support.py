@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch as th
+from torch import nn
 
 from sb3_axiom import ActionConstraint, Batch, Loss, Phase, checks
-from sb3_axiom.networks import Branches, Head, LayerStyle, Tensors
+from sb3_axiom.networks import Head, LayerStyle, RowQNetwork, Tensors, branches_of
 from sb3_axiom.spaces import MASK_KEY
 
 
@@ -18,6 +19,8 @@ class Support(ActionConstraint):
     """
 
     keys = ()
+    encoder: nn.Module
+    head: nn.Module
 
     def __init__(self, threshold: float = 0.1) -> None:
         super().__init__()
@@ -25,14 +28,20 @@ class Support(ActionConstraint):
         self.threshold, self.is_online, self.has_demos = threshold, False, False
 
     def setup(self, policy: Any) -> None:
+        self.branches = branches_of(policy.action_codec)
+        if policy.action_codec.by_row:
+            self.encoder, self.head = nn.Identity(), policy.make_row_net(RowQNetwork, policy.row_style)
+        else:
+            self._build_dense(policy)
+        self.optimizer = policy.make_optimizer(self.parameters())
+
+    def _build_dense(self, policy: Any) -> None:
         arch = [64, 64] if policy.net_arch is None else policy.net_arch
         widths = arch["pi"] if isinstance(arch, dict) else arch
         self.encoder, style = policy.make_encoder(), LayerStyle(policy.activation_fn, policy.style.layer_norm)
         self.head = Head(
             self.encoder.features_dim, [*widths, *(policy.head_arch or ())], policy.action_codec.n_actions, style
         )
-        self.branches = Branches(policy.action_codec.branches)
-        self.optimizer = policy.make_optimizer(self.parameters())
 
     def logits(self, observations: Tensors) -> th.Tensor:
         """``[batch, actions]``."""
@@ -43,7 +52,7 @@ class Support(ActionConstraint):
             return candidates
         logits = self.logits(observations)
         least = self.branches.legal(logits, candidates).amax(dim=2) + math.log(self.threshold)
-        is_usual = logits >= least.index_select(1, self.branches.owners)
+        is_usual = logits >= self.branches.spread(least)
         return is_usual if candidates is None else is_usual & candidates
 
     def phases(self) -> Sequence[Phase]:
@@ -62,5 +71,6 @@ class Support(ActionConstraint):
         if self.is_online and not self.has_demos:
             return Loss(batch.rewards.new_zeros(()))  # Even with a gradient of 0, decay would wear the weights away.
         legal = self.branches.legal(self.logits(batch.observations), batch.observations.get(MASK_KEY))
-        surprise = -batch.weights * legal.log_softmax(dim=2).gather(2, batch.choices[..., None]).mean(dim=(1, 2))
+        places = self.branches.places(batch.choices)[..., None]
+        surprise = -batch.weights * legal.log_softmax(dim=2).gather(2, places).mean(dim=(1, 2))
         return Loss(batch.mean_over_demos(surprise) if self.is_online else surprise.mean())

@@ -34,10 +34,14 @@ def encode(log: Any, observation_codec: ObservationCodec, action_codec: ActionCo
     observations = _observations("observations", log.observations, observation_codec, origin)
     next_observations = _observations("next_observations", log.next_observations, observation_codec, origin)
     actions = _actions(log.actions, action_codec, origin)
+    if (chosen := observation_codec.chosen) is not None:
+        _check_rows(
+            observation_codec.present(chosen, observations) & (observations.get(MASK_KEY, 1) != 0), actions, origin
+        )
     _refuse(~(np.abs(log.rewards) <= np.finfo(np.float32).max), "rewards", "is not a finite float32", origin)
     for key, values in log.infos.items():
         _refuse(np.isnan(values), f"infos/{key}", "is NaN or blank", origin)
-    if observation_codec.mask is not None:
+    if observation_codec.mask is not None and chosen is None:
         _check_choices(observations[MASK_KEY], actions, action_codec, origin)
         legal = np.logical_or.reduceat(_rows(next_observations[MASK_KEY]) != 0, action_codec.offsets[:-1], axis=1)
         reason = "leaves no legal action, although the step does not terminate"
@@ -133,9 +137,10 @@ def _check(label: str, values: np.ndarray, leaf: Leaf, origin: Origin, *, bounde
 
 def _observations(name: str, field: Field, codec: ObservationCodec, origin: Origin) -> Arrays:
     found, arrays = _by_leaf(field, codec.leaves), {}
+    for leaf in (leaf for leaf in codec.leaves if leaf.name not in found):
+        raise _missing(name, field, leaf)
+    found = codec.for_training(found)
     for leaf in codec.leaves:
-        if leaf.name not in found:
-            raise _missing(name, field, leaf)
         label = _label(name, leaf)
         values = _shaped(label, found[leaf.name], leaf)
         _check(label, values, leaf, origin)
@@ -174,9 +179,16 @@ def _actions(field: Field, codec: ActionCodec, origin: Origin) -> np.ndarray:
     return codec.encode(parts)
 
 
+def _check_rows(legal: np.ndarray, actions: np.ndarray, origin: Origin) -> None:
+    """Under ``choose_from``. Where no row was legal, whatever was logged becomes the choice of none."""
+    has_choice, choices = legal.any(axis=1), actions[:, 0].astype(np.int64)
+    actions[~has_choice] = -1
+    is_legal = (choices >= 0) & legal[np.arange(len(legal)), choices]
+    _refuse(has_choice & ~is_legal, "actions", "is not one of the legal rows of that step's observation", origin)
+
+
 def _check_choices(mask: np.ndarray, actions: np.ndarray, codec: ActionCodec, origin: Origin) -> None:
-    choices = actions[:, : codec.n_branches].astype(np.int64)
-    forbidden = np.take_along_axis(_rows(mask), choices + codec.offsets[:-1], axis=1) == 0
+    choices, forbidden = actions[:, : codec.n_branches].astype(np.int64), codec.is_forbidden(_rows(mask), actions)
     if forbidden.any():
         row, branch = np.argwhere(forbidden)[0]
         where = f" in branch {branch}" if codec.n_branches > 1 else ""

@@ -16,8 +16,9 @@ from sb3_axiom.checks import check_integer
 from sb3_axiom.data.fields import Field
 from sb3_axiom.data.transitions import Transitions
 from sb3_axiom.envs.values import one_each, reshaped, warn_of_lost_ends
-from sb3_axiom.envs.wrapper import has_mask_key, wrap_env
-from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec, by_name
+from sb3_axiom.envs.wrapper import has_mask_key, padded_env
+from sb3_axiom.runtime.spaces.sets import stacked
+from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, ActionCodec, ObservationCodec, by_name
 from sb3_axiom.spaces.description import describe
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def record_demos(
             registry.register_envs()
             env = cleanup.enter_context(gym.make(env))
         if isinstance(env, gym.Env):
-            steps = list(_run_env(env, policy, n_episodes, seed))
+            steps = _padded(list(_run_env(env, policy, n_episodes, seed)), _sequences(env))
         else:
             env = _vec_env(env)
             steps = _run_vec_env(env, policy, n_episodes, seed, cleanup)
@@ -63,7 +64,7 @@ def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> It
         raw.append(observation)
         return observation
 
-    flat = wrap_env(gym.wrappers.TransformObservation(env, remembered, None))
+    flat = padded_env(gym.wrappers.TransformObservation(env, remembered, None), dict.fromkeys(_sequences(env), 0))
     predict = predictor(policy) if hasattr(policy, "predict") else None
     if seed is not None:
         env.action_space.seed(seed)
@@ -80,6 +81,19 @@ def _run_env(env: gym.Env, policy: Any, n_episodes: int, seed: int | None) -> It
             reward = float(one_each("reward", reward, 1)[0])
             yield observation, logged, reward, following, bool(terminated), bool(truncated), _numbers(info)
             observation, done, is_first = following, terminated or truncated, False
+
+
+def _sequences(env: gym.Env) -> list[str]:
+    return [leaf.name for leaf in ObservationCodec(describe(env.observation_space)).sets]
+
+
+def _padded(steps: list[_Step], names: list[str]) -> list[_Step]:
+    """With each of these sets padded to the most rows that it ever had."""
+    observations = [step[side] for side in (0, 3) for step in steps]
+    for name in names:
+        tables = stacked([by_name(x)[name] for x in observations], 1)
+        observations = [x | {name: y} if isinstance(x, dict) else y for x, y in zip(observations, tables, strict=True)]
+    return [(observations[n], *step[1:3], observations[len(steps) + n], *step[4:]) for n, step in enumerate(steps)]
 
 
 def _kept(observation: Any, space: gym.Space) -> Any:

@@ -13,7 +13,7 @@ from sb3_axiom.envs.probes import layers
 from sb3_axiom.envs.raw_stack import RawStack
 from sb3_axiom.envs.values import BadValue, fitted, one_each, part, warn_of_lost_ends
 from sb3_axiom.native.jit import kernel
-from sb3_axiom.spaces import MASK_KEY, Leaf, ObservationCodec
+from sb3_axiom.spaces import Leaf, ObservationCodec
 
 _LARGEST = float(np.finfo(np.float32).max)
 #: After so many time limits whose last observation looks lost, and none whose does not, the user is told.
@@ -28,9 +28,14 @@ class CheckedEnv:
     def __init__(self, env: VecEnv, codec: ObservationCodec) -> None:
         self.env, self.codec = env, codec
         self.vec_normalize = unwrap_vec_normalize(env)
-        if self.vec_normalize is not None and MASK_KEY in observation_moments(self.vec_normalize):
-            keys = [leaf.name for leaf in codec.inputs if leaf.kind == "box"]
-            raise ValueError(f"VecNormalize would normalise {MASK_KEY!r}; give it norm_obs_keys={keys}")
+        normalized = () if self.vec_normalize is None else observation_moments(self.vec_normalize)
+        for leaf in (x for x in codec.leaves if x.name in normalized and (x is codec.mask or x.has_rows)):
+            keys = [x.name for x in codec.inputs if x.kind == "box" and not x.has_rows]
+            what = (
+                repr(leaf.name) if leaf is codec.mask else f"each row of {leaf.name!r} differently, and its padding too"
+            )
+            fix = f"norm_obs_keys={keys}" if keys else "norm_obs=False"
+            raise ValueError(f"VecNormalize would normalise {what}; give it {fix}")
         #: The VecNormalize whose work is redone when sampling. Under a wrapper that changes the observation, such as
         #: VecFrameStack, that cannot be done, and observations are stored as the model sees them.
         self.normalizer = self.vec_normalize

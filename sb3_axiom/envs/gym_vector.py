@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_axiom.envs.values import fitted, missing_part, one_each
+from sb3_axiom.envs.values import fitted, missing_part, one_each, padded_rows
+from sb3_axiom.envs.wrapper import rows_for
 from sb3_axiom.spaces import Arrays, ObservationCodec
 from sb3_axiom.spaces.description import describe, flatten
 
@@ -29,13 +31,14 @@ class GymVectorEnv(VecEnv):
     marked ``RESET_STEP``.
     """
 
-    def __init__(self, env: VectorEnv) -> None:
+    def __init__(self, env: VectorEnv, choose_from: str | None = None, max_rows: int | None = None) -> None:
         self.vector_env = env
         # SuperSuit's have the spaces of one env, a list of infos and SB3's way of resetting.
         is_supersuit = not hasattr(env, "single_observation_space")
         prefix = "" if is_supersuit else "single_"
         space, action_space = (getattr(env, f"{prefix}{role}_space") for role in ("observation", "action"))
-        super().__init__(env.num_envs, flatten(space), action_space)
+        n_rows = rows_for(space, action_space, choose_from, max_rows)
+        super().__init__(env.num_envs, flatten(space, n_rows=n_rows), action_space)
         self._codec = ObservationCodec(describe(self.observation_space))
         self._is_flat = self.observation_space is space
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
@@ -105,6 +108,9 @@ class GymVectorEnv(VecEnv):
                 value = self._codec.to_arrays(observation)[leaf.name] if self._is_flat else leaf.pick(observation)
             except LookupError:
                 raise missing_part(leaf.name) from None
+            if leaf.row is not None:
+                pad = partial(padded_rows, leaf, action_space=self.action_space)
+                value = pad(value) if n_envs is None else list(map(pad, value))
             arrays[leaf.name] = fitted(leaf.name, value, leaf.shape, leaf.dtype, n_envs)
         return arrays
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3_axiom.runtime.spaces.sets import check_count, with_flags
+from sb3_axiom.spaces import Leaf
+
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _OLD_API = (
     "the env follows Gym's old API, in which {}. In Gymnasium's, reset(self, *, seed=None, options=None) returns "
@@ -66,6 +69,17 @@ def fitted(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype, n_env
             stacklevel=1,
         )
     return cast
+
+
+def padded_rows(leaf: Leaf, rows: Any, action_space: Any) -> np.ndarray:
+    """The rows of one of the env's Sequences, in the leaf's shape."""
+    try:
+        table = with_flags(leaf, rows, leaf.shape[0])
+        if leaf.shape[0]:  # A recording has no limit.
+            check_count(leaf, len(table), getattr(action_space, "n", None) == leaf.shape[0])
+    except ValueError as error:
+        raise BadValue(f"the env's {error}") from None
+    return table
 
 
 def part(observation: Any, name: Any) -> Any:

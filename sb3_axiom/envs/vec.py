@@ -27,9 +27,7 @@ _HOW = "make_vec_env(env_id, wrapper_class=wrap_env)"
 
 def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     """A VecEnv that gives flat observations, masks included, with images in the environment's own channel order."""
-    if isinstance(env, str):
-        registry.register_envs()
-        env = maybe_make_env(env, verbose)
+    env = _made(env, verbose)
     if not isinstance(env, VecEnv | gym.vector.VectorEnv):
         single = wrap_env(_single_env(env))
         if not adopt_monitors(single) and monitor_wrapper:
@@ -44,6 +42,21 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
         return env
     # SB3's EvalCallback finds its env's VecNormalize by counting the wrappers around the training env's.
     return VecTransposeImage(env.venv, skip=True) if unwrap_vec_normalize(env) else env.venv
+
+
+def _made(env: Any, verbose: int = 0) -> Any:
+    if isinstance(env, str):
+        registry.register_envs()
+    return maybe_make_env(env, verbose)
+
+
+def with_rows(env: Any, choose_from: str | None, max_rows: int | None) -> Any:
+    """``env`` with each Sequence padded as a model with these arguments needs. A VecEnv's are padded already."""
+    if (choose_from is None and max_rows is None) or isinstance(env := _made(env), VecEnv):
+        return env
+    if isinstance(env, gym.vector.VectorEnv):
+        return GymVectorEnv(env, choose_from, max_rows)
+    return wrap_env(_single_env(env), choose_from, max_rows)
 
 
 def fitted_env(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> VecEnv:

@@ -17,6 +17,7 @@ from sb3_axiom.envs.normalization import Statistics, statistics_of
 from sb3_axiom.envs.pipeline import Pipeline, active_wrappers
 from sb3_axiom.runtime.policy import STATE_KEY, input_dtype
 from sb3_axiom.runtime.spaces.leaves import channels_last
+from sb3_axiom.runtime.spaces.sets import for_file, presence_key
 from sb3_axiom.runtime.state import ACTION_OFFSET
 from sb3_axiom.spaces import MASK_KEY, Arrays, Description, Leaf, ObservationCodec
 from sb3_axiom.spaces.description import describe
@@ -24,6 +25,8 @@ from sb3_axiom.stock.checkpoints import read_normalizer
 from sb3_axiom.stock.views import is_axiom, view_of
 
 OUTPUTS = ("action", "parameters", "q_values", "quantiles", "valid", "next_state")
+#: The outputs with an entry for each action.
+BY_ACTION = ("q_values", "quantiles")
 #: Wrappers that the file or ``OnnxPolicy`` takes the place of.
 _REPLACED = ("VecNormalize", "VecFrameStack", "VecTransposeImage")
 
@@ -71,12 +74,34 @@ class Contract:
         if self.masked or self.raw.mask:
             self.inputs[MASK_KEY] = (np.dtype(bool), (self.raw.mask.size if self.raw.mask else self.actions.n_actions,))
         self.input_names = {key: key for key in self.inputs}
+        #: The inputs whose second axis is free, for the rows of a set, with that axis's name.
+        self.row_axes: dict[str, str] = {}
+        for leaf in self.raw.sets:
+            self._add_set(leaf)
         for key in self.inputs.keys() & ({*OUTPUTS, "", "state"} if stages else {*OUTPUTS[:-1], ""}):
             free = (f"{key}_{n}" for n in range(2, len(self.inputs) + 3) if f"{key}_{n}" not in self.inputs)
             self.input_names[key] = next(free)
         self.state_size = stages.size if stages else 0
         if stages:
             self.inputs[STATE_KEY], self.input_names[STATE_KEY] = (np.dtype(np.float32), (stages.size,)), "state"
+
+    def _add_set(self, leaf: Leaf) -> None:
+        if leaf.name in self.moments or self.stacking:
+            raise ValueError(f"{leaf.name!r} is a set of rows, which takes neither vec_normalize nor frame_stack")
+        keys = [leaf.name, *[MASK_KEY] * (leaf.by_row and self.masked)]
+        if leaf.row is not None:
+            if (key := presence_key(leaf)) in self.inputs:
+                raise ValueError(
+                    f"the file needs the name {key!r} for the rows of {leaf.name!r}; rename that observation"
+                )
+            self.input_names[key] = key
+            keys.append(key)
+        self.row_axes |= dict.fromkeys(keys, "rows" if leaf.by_row else f"rows_{self.raw.sets.index(leaf)}")
+
+    def ports(self, raw: Arrays) -> Arrays:
+        """A batch by the names of the file's inputs, in their order."""
+        arrays = for_file(self.raw.sets, raw)
+        return {name: arrays[key] for key, name in self.input_names.items()}
 
     def _transposed(self, pipeline: Pipeline | None, channels: str | None, is_unknown: bool) -> list[str]:
         check_option("channels", channels, (None, "first", "last"))
@@ -145,7 +170,7 @@ class Contract:
         seen = {}
         for leaf in self.seen.leaves:
             values = np.moveaxis(raw[leaf.name], -1, 1) if leaf.name in self.transposed else raw[leaf.name]
-            seen[leaf.name] = values = values.reshape(len(values), *leaf.shape)
+            seen[leaf.name] = values = values if leaf.has_rows else values.reshape(len(values), *leaf.shape)
             if leaf.name in self.moments:
                 mean, std = self.moments[leaf.name]
                 seen[leaf.name] = np.clip((values - mean) / std, -self.clip, self.clip).astype(np.float32)

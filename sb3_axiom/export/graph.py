@@ -7,15 +7,20 @@ import torch as th
 from torch import nn
 
 from sb3_axiom.envs.normalization import reward_unit
-from sb3_axiom.export.contract import OUTPUTS, Contract
-from sb3_axiom.networks.branches import Branches
+from sb3_axiom.export.contract import BY_ACTION, OUTPUTS, Contract
+from sb3_axiom.networks.branches import branches_of
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.runtime.policy import STATE_KEY
+from sb3_axiom.runtime.spaces.sets import presence_key
 from sb3_axiom.spaces import MASK_KEY
 
 
 def _constant(values: Any, dtype: Any = np.float32) -> th.Tensor:
     return th.from_numpy(np.array(values, dtype))
+
+
+def _with_spare_row(values: th.Tensor) -> th.Tensor:
+    return th.cat([values, values.new_zeros(values.shape[0], 1, *values.shape[2:])], dim=1)
 
 
 class ActingGraph(nn.Module):
@@ -24,10 +29,21 @@ class ActingGraph(nn.Module):
     def __init__(self, policy: Any, contract: Contract) -> None:
         super().__init__()
         self.policy, self.contract, self.actions = policy, contract, contract.actions
-        self.branches = Branches(self.actions.branches if self.actions.n_branches else [1])
+        self.branches = branches_of(self.actions)
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
-        return tuple(self.outputs(dict(zip(self.contract.inputs, inputs, strict=True))).values())
+        raw = dict(zip(self.contract.input_names, inputs, strict=True))
+        # Runtimes disagree on an empty axis, so each set gets one more row of padding. A Box with no mask has none.
+        spare = [x for x in self.contract.raw.sets if x.row is not None or self.contract.masked]
+        for leaf in spare:
+            if leaf.row is None:
+                raw[leaf.name] = _with_spare_row(raw[leaf.name])
+            else:
+                rows, present = (_with_spare_row(raw.pop(x).float()) for x in (leaf.name, presence_key(leaf)))
+                raw[leaf.name] = th.cat([rows.flatten(2), present.unsqueeze(2)], dim=2)
+        if (is_longer := self.contract.raw.chosen in spare) and self.contract.masked:
+            raw[MASK_KEY] = _with_spare_row(raw[MASK_KEY].float()) > 0
+        return tuple(x[:, :-1] if is_longer and name in BY_ACTION else x for name, x in self.outputs(raw).items())
 
     def outputs(self, raw: Tensors) -> Tensors:
         """The file's outputs, in its order."""
@@ -54,9 +70,7 @@ class ActingGraph(nn.Module):
         elif self.actions.n_branches == 1:
             outputs["action"] = outputs["action"].reshape(-1)
         unit = reward_unit(self.contract.statistics)
-        outputs |= {
-            key: found[key] * unit if unit != 1 else found[key] for key in ("q_values", "quantiles") if key in found
-        }
+        outputs |= {key: found[key] * unit if unit != 1 else found[key] for key in BY_ACTION if key in found}
         return {name: outputs[name] for name in OUTPUTS if name in outputs}
 
     def decide(self, raw: Tensors) -> Tensors:
@@ -74,7 +88,8 @@ class ActingGraph(nn.Module):
         contract = self.contract
         seen = {leaf.name: self._seen(leaf.name, raw[leaf.name]) for leaf in contract.seen.inputs}
         if leaf := contract.seen.mask:  # To a policy that does not mask, this key is an input like any other.
-            seen[MASK_KEY] = self._seen(MASK_KEY, raw[MASK_KEY].float().reshape(-1, *leaf.shape))
+            mask = raw[MASK_KEY].float()
+            seen[MASK_KEY] = mask if leaf.by_row else self._seen(MASK_KEY, mask.reshape(-1, *leaf.shape))
         features, state = self.policy.stages(seen, raw[STATE_KEY]) if contract.state_size else ({}, None)
         return seen | features, raw[MASK_KEY] if contract.masked else None, state
 
@@ -108,7 +123,9 @@ class ActingGraph(nn.Module):
         for leaf in self.contract.raw.inputs:
             if not leaf.size:
                 continue
-            values = raw[leaf.name] if len(leaf.shape) == 1 else raw[leaf.name].reshape(-1, leaf.size)
+            values = raw[leaf.name]
+            if len(leaf.shape) != 1:
+                values = values.flatten(1) if leaf.has_rows else values.reshape(-1, leaf.size)
             if leaf.kind != "box":
                 low, high = (_constant(bound.ravel(), np.int64) for bound in (leaf.low, leaf.high))
                 tests.append((values >= low) & (values <= high))
@@ -118,6 +135,6 @@ class ActingGraph(nn.Module):
                 tests.append(values.abs() < th.inf)
         if self.contract.state_size:
             tests.append(raw[STATE_KEY].abs() < th.inf)
-        if self.contract.masked:
+        if self.contract.masked and not self.actions.by_row:
             tests.append(self.branches.split(raw[MASK_KEY].float(), 0).amax(dim=2) > 0)
         return (tests[0] if len(tests) == 1 else th.cat(tests, dim=1)).float().amin(dim=1) > 0

@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom.checks import check_integer, check_option
-from sb3_axiom.export.contract import Contract
+from sb3_axiom.export.contract import BY_ACTION, Contract
 from sb3_axiom.export.graph import ActingGraph
 from sb3_axiom.export.models import check_model, frozen_policy, model_info
 from sb3_axiom.export.tracing import trace
@@ -77,10 +77,13 @@ def to_onnx(
         graph = ActingGraph(frozen_policy(model), contract).eval()
         samples = sample_inputs(graph)
         results = graph.outputs({key: th.from_numpy(values[:3]) for key, values in samples.items()})
-        inputs = {contract.input_names[key]: values[:3] for key, values in samples.items()}
+        inputs = contract.ports({key: values[:3] for key, values in samples.items()})
         outputs = {name: values.numpy() for name, values in results.items()}
-        proto = trace(graph, inputs, outputs, int(opset))
-        version = ONNX_FORMAT if contract.state_size else 1  # So that older releases open whatever they can serve.
+        row_axes = {contract.input_names[key]: axis for key, axis in contract.row_axes.items()}
+        row_axes |= dict.fromkeys(BY_ACTION if contract.actions.by_row else (), "rows")
+        proto = trace(graph, inputs, outputs, int(opset), row_axes)
+        # So that older releases open whatever they can serve.
+        version = ONNX_FORMAT if contract.state_size or row_axes else 1
         header = {"format_version": version, **model_info(model), **contract.describe(), "opset": int(opset)}
         header |= {"user": dict(metadata or {}), "examples": _examples(inputs, outputs)}
         if isinstance(codebook := getattr(model, "codebook", None), Codebook):

@@ -18,9 +18,17 @@ import sb3_axiom
 
 
 def trace(
-    module: th.nn.Module, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray], opset: int
+    module: th.nn.Module,
+    inputs: Mapping[str, np.ndarray],
+    outputs: Mapping[str, np.ndarray],
+    opset: int,
+    row_axes: Mapping[str, str] = {},
 ) -> onnx.ModelProto:
-    """:param inputs: A batch for each of the module's arguments, by the name that it gets; ``outputs`` likewise."""
+    """
+    :param inputs: A batch for each of the module's arguments, by the name that it gets; ``outputs`` likewise.
+    :param row_axes: For those of either whose second axis is free too, its name.
+    """
+    axes = {name: ["batch", row_axes[name]] if name in row_axes else ["batch"] for name in (*inputs, *outputs)}
     # torch refuses some names, such as "0", and takes others for values of its own.
     names = {f"axiom_port_{index}": name for index, name in enumerate([*inputs, *outputs])}
     ports, content = list(names), io.BytesIO()
@@ -34,7 +42,7 @@ def trace(
                 content,  # type: ignore[arg-type]
                 input_names=ports[: len(inputs)],
                 output_names=ports[len(inputs) :],
-                dynamic_axes={port: {0: "batch"} for port in ports},
+                dynamic_axes={port: dict(enumerate(axes[name])) for port, name in names.items()},
                 opset_version=opset,
                 dynamo=False,
             )
@@ -48,7 +56,9 @@ def trace(
         del declared[:]
         for name, array in arrays.items():
             element = helper.np_dtype_to_tensor_dtype(array.dtype)
-            declared.append(helper.make_tensor_value_info(name, element, ["batch", *array.shape[1:]]))
+            declared.append(
+                helper.make_tensor_value_info(name, element, [*axes[name], *array.shape[len(axes[name]) :]])
+            )
     found = {each.domain or "ai.onnx": each.version for each in model.opset_import}
     if found != {"ai.onnx": opset}:
         raise ValueError(f"the network needs the operator sets {found}, and not only the standard one at {opset}")

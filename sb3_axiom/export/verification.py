@@ -22,6 +22,9 @@ def sample_inputs(graph: ActingGraph) -> Arrays:
     samples = {}
     for leaf in contract.seen.inputs:
         values = contract.to_raw(leaf.name, _sample(leaf, _spread(graph, leaf), rng))
+        if leaf.row is not None:
+            values[..., -1] = np.arange(leaf.shape[0]) < rng.integers(leaf.shape[0] + 1, size=(N_SAMPLES, 1))
+            values = np.where(values[..., -1:] != 0, values, 0)
         samples[leaf.name] = np.ascontiguousarray(values, contract.inputs[leaf.name][0])
     if MASK_KEY in contract.inputs:
         mask = samples[MASK_KEY] = rng.random((N_SAMPLES, *contract.inputs[MASK_KEY][1])) < 0.6
@@ -82,9 +85,14 @@ def verify(file: OnnxPolicy, graph: ActingGraph, samples: Arrays) -> None:
     for key, values in samples.items():
         if values.dtype.kind == "f" and key not in (STATE_KEY, getattr(graph.contract.budget, "key", None)):
             nudged[key] = values * rng.uniform(1 - 1e-6, 1 + 1e-6, values.shape).astype(np.float32)
+    for leaf in (leaf for leaf in graph.contract.raw.sets if leaf.row):
+        nudged[leaf.name][..., -1] = samples[leaf.name][..., -1]
     rounding = _largest_gap(graph, _predicted(graph, nudged), _predicted(graph, samples))
     for rows in (slice(None), *(slice(row, row + 1) for row in range(N_SINGLES))):
         _compare(file, graph, {key: values[rows] for key, values in samples.items()}, TOLERANCE + 2 * rounding)
+    if sets := graph.contract.row_axes:  # Tracing may have taken the number of rows for a constant.
+        longer = {key: values.repeat(2, axis=1) if key in sets else values for key, values in samples.items()}
+        _compare(file, graph, {key: values[:N_SINGLES] for key, values in longer.items()}, TOLERANCE + 2 * rounding)
 
 
 def _compare(file: OnnxPolicy, graph: ActingGraph, batch: Arrays, largest_gap: float) -> None:

@@ -29,9 +29,12 @@ def sample_from(
 ) -> None:  # fmt: skip
     """As ``randomize``, with whole actions from a space's own ``sample``."""
     for row in np.flatnonzero(rng.random(len(rows)) < epsilon):
+        if codec.by_row and mask is not None and not mask[row].any():
+            rows[row] = -1
+            continue
         for _ in range(_MOST_TRIES):
             rows[row] = codec.encode(codec.split([sample()]))[0]
-            if mask is None or mask[row].ravel()[rows[row, : codec.n_branches].astype(int) + codec.offsets[:-1]].all():
+            if mask is None or not codec.is_forbidden(mask[row].reshape(1, -1), rows[row, None]).any():
                 break
         else:
             raise ValueError(
@@ -55,18 +58,17 @@ def randomizing(
 ) -> Step:
     """``randomize``, for whatever the arrays hold by then."""
     legal = _NO_MASK if mask is None else mask.reshape(len(rows), -1)
-    uniform = np.zeros((2, codec.width))
-    return Call(
-        _randomize, rows, epsilon, codec.offsets, legal, rng, uniform, on_failure=partial(codec.check_mask, legal)
-    )
+    offsets = np.array([0, legal.shape[1]]) if codec.by_row and mask is not None else codec.offsets
+    uniform, refuse = np.zeros((2, codec.width)), partial(codec.check_mask, legal)
+    return Call(_randomize, rows, epsilon, offsets, legal, rng, uniform, int(codec.by_row), on_failure=refuse)
 
 
 @kernel
 def _randomize(
     rows: np.ndarray, chance: np.ndarray, offsets: np.ndarray, legal: np.ndarray, rng: np.random.Generator,
-    uniform: np.ndarray,
+    uniform: np.ndarray, may_choose_none: int,
 ) -> bool:  # fmt: skip
-    """Returns whether a branch had no legal action."""
+    """Returns whether a branch had no legal action, and needs one."""
     n_branches, width, epsilon = len(offsets) - 1, rows.shape[1], chance[0]
     for i in range(len(rows) if epsilon or len(legal) else 0):
         for n in range(2 * width):
@@ -76,7 +78,9 @@ def _randomize(
             for a in range(offsets[k], offsets[k + 1]):
                 count += not len(legal) or legal[i, a]
             if not count:
-                return True
+                if not may_choose_none:
+                    return True
+                rows[i, k] = -1
             if uniform[0, k if width == n_branches else 0] < epsilon:
                 remaining = int(uniform[1, k] * count)
                 for a in range(offsets[k], offsets[k + 1]):

@@ -208,7 +208,7 @@ def restore(
     model._check_arguments(overrides)
     parts.named |= overrides.keys() - {"n_steps"}
     if env is not None:
-        env = fitted_env(model._wrap_env(env, model.verbose), model.observation_space, model.action_space)
+        env = fitted_env(model._vec_env(env), model.observation_space, model.action_space)
         if env.num_envs != model.n_envs:
             model._last_obs = data["_last_obs"] = None
         model._attach(env)

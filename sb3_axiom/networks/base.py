@@ -95,7 +95,7 @@ class Predictor(BasePolicy):
     def seen(self, observation: Any, state: State | None = None) -> tuple[Arrays, bool]:
         """A checked batch, with the stages' features. With no ``state``, it is an episode's first observation."""
         shared, stages = self.shared, self.shared.stages
-        arrays, is_batch = shared.env_codec.batch(observation, None, shared.action_codec.n_actions or None)
+        arrays, is_batch = shared.env_codec.batch(observation, None, shared.action_codec.n_actions or None, pads=False)
         n_rows = len(next(iter(arrays.values())))
         return arrays if stages is None else stages.resume(arrays, state, [state is None] * n_rows)[0], is_batch
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_axiom.spaces import ActionCodec
+
 
 class Branches(nn.Module):
     """:param sizes: The number of actions in each branch."""
@@ -71,6 +73,48 @@ class Branches(nn.Module):
         picked = self.pick(values, choices)
         return picked if self.n_branches == 1 else picked.sum(dim=1, keepdim=True)
 
+    def places(self, choices: th.Tensor) -> th.Tensor:
+        """Where the chosen actions lie along the last axis of ``legal``."""
+        return choices
+
+    def spread(self, values: th.Tensor) -> th.Tensor:
+        """``[rows, branches]`` values, for each of their branch's actions."""
+        return values.index_select(1, self.owners)
+
     def one_hot(self, choices: th.Tensor) -> th.Tensor:
         """``[rows, actions]``: 1 for the chosen actions."""
         return th.zeros(len(choices), self.n_actions, device=choices.device).scatter_(1, choices + self.offsets, 1.0)
+
+
+class RowChoice(Branches):
+    """One branch whose actions are the rows of a set, however many there are. Where none is legal, the choice is -1."""
+
+    def split(self, values: th.Tensor, fill: float) -> th.Tensor:
+        return values.unsqueeze(1)
+
+    def legal(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
+        """With a first entry for no row, which any legal row beats."""
+        legal = super().legal(values, mask)
+        return th.cat([legal.new_full((legal.shape[0], 1, 1), -1e30), legal], dim=2)
+
+    def greedy(self, values: th.Tensor, mask: th.Tensor | None = None) -> th.Tensor:
+        return self.legal(values, mask).argmax(dim=2) - 1
+
+    def places(self, choices: th.Tensor) -> th.Tensor:
+        return choices + 1
+
+    def spread(self, values: th.Tensor) -> th.Tensor:
+        return values
+
+    # In an empty set the first row is padding, and has the value of choosing none.
+
+    def pick(self, values: th.Tensor, choices: th.Tensor) -> th.Tensor:
+        return super().pick(values, choices.clamp(min=0))
+
+    def one_hot(self, choices: th.Tensor) -> th.Tensor:
+        return super().one_hot(choices.clamp(min=0))
+
+
+def branches_of(actions: ActionCodec) -> Branches:
+    """For an action with no discrete choice, one branch with one action."""
+    return (RowChoice if actions.by_row else Branches)(actions.branches if actions.n_branches else [1])

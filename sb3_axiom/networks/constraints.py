@@ -9,10 +9,10 @@ from torch import nn
 
 from sb3_axiom import registry
 from sb3_axiom.native.arrays import as_tensor
-from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.branches import Branches, branches_of
 from sb3_axiom.networks.layers import check_initialised, submodule
-from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays
+from sb3_axiom.networks.preprocessing import OWN_MASK_KEY, Tensors
+from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, ObservationCodec
 
 #: By how much a parameter that somebody else chose may lie outside what ``project`` allows, on a range of 2.
 _TOLERANCE = 1e-5
@@ -89,13 +89,13 @@ class Constraints(nn.Module):
     #: How far float32's rounding may have taken a whole number from its value.
     slack: th.Tensor
 
-    def __init__(self, actions: ActionCodec) -> None:
+    def __init__(self, actions: ActionCodec, observations: ObservationCodec) -> None:
         super().__init__()
-        self.action_codec = actions
+        self.action_codec, self.chosen = actions, observations.chosen
         #: What each was made from: an object, a name, or a name with its settings.
         self.specs: dict[str, Any] = {}
         self.members: dict[str, ActionConstraint] = {}
-        self.branches = Branches(actions.branches if actions.n_branches else [1])
+        self.branches = branches_of(actions)
         slack = np.minimum(2.0**-19 * np.maximum(np.abs(actions.low), np.abs(actions.high)), 0.25)
         for name, values in (("low", actions.origin), ("half_span", actions.half_span), ("slack", slack)):
             self.register_buffer(name, th.tensor(values, dtype=th.float32), persistent=False)
@@ -140,7 +140,7 @@ class Constraints(nn.Module):
         self.masking, self.narrowing, self.repairing = (defining(x, n_branches) for x in ("legal", "narrow", "repair"))
         self.projecting = defining("project", self.action_codec.n_parameters)
         #: Whether less may be legal than the observation's own mask says.
-        self.computes_mask = len(self.masking) > 1
+        self.computes_mask = len(self.masking) > 1 or bool(self.chosen and self.chosen.row)
         #: Whether an action that keeps the observation's own mask may yet be illegal.
         self.binds_exploration = bool(self.computes_mask or self.projecting or self.repairing)
 
@@ -148,11 +148,16 @@ class Constraints(nn.Module):
 
     def masked(self, observations: Tensors) -> Tensors:
         """The observations, with all that is legal as their mask."""
-        mask = None
+        mask, chosen = None, self.chosen
+        width = self.action_codec.n_actions if chosen is None else observations[chosen.name].shape[1]
+        if chosen is not None and chosen.row is not None:
+            mask = observations[chosen.name][..., -1] != 0
+        elif chosen is not None and MASK_KEY in observations:
+            observations = {OWN_MASK_KEY: observations[MASK_KEY], **observations}
         for constraint in self.masking:
             if (own := constraint.legal(observations)) is None and constraint is self.masking[0]:
                 continue
-            own = _checked(own, constraint, "legal", th.bool, self.action_codec.n_actions)
+            own = _checked(own, constraint, "legal", th.bool, width)
             mask = own if mask is None else mask & own
         return observations if mask is None else {**observations, MASK_KEY: mask}
 
@@ -198,7 +203,7 @@ class Constraints(nn.Module):
         """``[batch]`` flags that are all set where some action is legal. The observation's own mask is not among them."""
         observations = self.masked(observations)
         flags = [constraint.is_feasible(observations) for constraint in self.members.values()]
-        if self.computes_mask and MASK_KEY in observations:
+        if self.computes_mask and MASK_KEY in observations and self.chosen is None:
             flags.append(self.branches.split(observations[MASK_KEY].float(), 0).amax(dim=2).amin(dim=1) > 0)
         return [flag for flag in flags if flag is not None]
 
@@ -210,9 +215,9 @@ class Constraints(nn.Module):
     @th.no_grad()
     def with_mask(self, observations: Arrays) -> Arrays:
         """As ``masked``."""
-        mask = self.masked(self._tensors(observations)).get(MASK_KEY) if self.computes_mask else None
-        n_rows = len(next(iter(observations.values())))
-        return observations if mask is None else {**observations, MASK_KEY: mask.expand(n_rows, -1).cpu().numpy()}
+        masked = self.masked(self._tensors(observations)) if self.computes_mask else {}
+        n_rows, keys = len(next(iter(observations.values()))), masked.keys() & {MASK_KEY, OWN_MASK_KEY}
+        return {**observations, **{key: masked[key].expand(n_rows, -1).cpu().numpy() for key in keys}}
 
     def decode(self, observations: Arrays, rows: np.ndarray, in_units: Callable[..., np.ndarray] | None = None) -> Any:
         """The env's actions for encoded ones that keep the constraints.
@@ -245,14 +250,14 @@ class Constraints(nn.Module):
         """Refuse encoded actions that somebody else has chosen, if any is not legal."""
         codec, is_illegal = self.action_codec, np.zeros(len(actions), bool)
         if self.computes_mask and (mask := self.with_mask(observations).get(MASK_KEY)) is not None:
-            columns = actions[:, : codec.n_branches].astype(np.int64) + codec.offsets[:-1]
-            is_illegal |= ~np.take_along_axis(mask, columns, axis=1).all(axis=1)
+            is_illegal |= codec.is_forbidden(mask, actions).any(axis=1)
         if self.projecting:
             parameters = as_tensor(actions[:, codec.n_branches :], self.low.device)
             gaps = (self.project(self._tensors(observations), parameters) - parameters).abs()
             is_illegal |= (gaps > _TOLERANCE).any(dim=1).cpu().numpy()
         if is_illegal.any():
             names = " or ".join(dict.fromkeys(type(x).__name__ for x in (*self.masking[1:], *self.projecting)))
+            names = names or "that its row is present"
             raise ValueError(f"{who} breaks the constraint {names}, first in row {is_illegal.argmax()}{advice}")
         for constraint in self.members.values():
             constraint.check_actions(observations, actions, who, advice)

@@ -1,5 +1,6 @@
 """The features extractors behind the three policy names."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
@@ -10,7 +11,10 @@ from torch import nn
 
 from sb3_axiom.networks.layers import submodule
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
+from sb3_axiom.networks.rows import RowEncoder
 from sb3_axiom.runtime.spaces.leaves import channels_last
+from sb3_axiom.spaces import by_name
+from sb3_axiom.spaces.description import PaddedSequence
 
 #: The shortest side that the Nature CNN's three convolutions leave something of.
 NATURE_MIN_SIDE = 36
@@ -44,6 +48,14 @@ class FlatExtractor(BaseFeaturesExtractor):
         if isinstance(observations, dict):
             return th.cat([part.flatten(1) for part in observations.values()], dim=1)
         return observations.flatten(1)
+
+
+class NoFeatures(BaseFeaturesExtractor):
+    """For an observation that is only the set which the action chooses from. It is never called."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__(observation_space, 1)
+        self._features_dim = 0
 
 
 class GridExtractor(BaseFeaturesExtractor):
@@ -124,6 +136,36 @@ class MultiInputExtractor(BaseFeaturesExtractor):
     def forward(self, observations: th.Tensor | Tensors) -> th.Tensor:
         parts = observations.values() if isinstance(observations, dict) else [observations]
         return th.cat([extractor(part) for extractor, part in zip(self.extractors, parts, strict=True)], dim=1)
+
+
+class SetExtractor(BaseFeaturesExtractor):
+    """The features of all other parts of the observation, and a summary of each set, whose rows see those features.
+
+    :param make_extractor: Gives the features extractor for the space of the other parts.
+    :param make_encoder: Gives a ``RowEncoder``, for the width of a row and that of those features.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        make_extractor: Callable[[spaces.Space], BaseFeaturesExtractor],
+        make_encoder: Callable[[int, int], RowEncoder],
+    ) -> None:
+        parts = by_name(getattr(observation_space, "spaces", observation_space))
+        sets = {name: part for name, part in parts.items() if isinstance(part, PaddedSequence)}
+        rest = [(name, part) for name, part in parts.items() if name not in sets]
+        extractor = make_extractor(spaces.Dict(rest)) if rest else None
+        n_common = extractor.features_dim if extractor else 0
+        encoders = [make_encoder(part.shape[1], n_common) for part in sets.values()]
+        super().__init__(observation_space, n_common + sum(encoder.summary_dim for encoder in encoders))
+        self.names, self.extractor, self.encoders = list(sets), extractor, nn.ModuleList(encoders)
+
+    def forward(self, observations: th.Tensor | Tensors) -> th.Tensor:
+        rest = dict(by_name(observations))
+        sets = [rest.pop(name) for name in self.names]
+        common = self.extractor(rest) if self.extractor else None
+        summaries = [encoder(rows, common)[1] for encoder, rows in zip(self.encoders, sets, strict=True)]
+        return th.cat(summaries if common is None else [common, *summaries], dim=1)
 
 
 def only_flattens(extractor: BaseFeaturesExtractor) -> bool:

@@ -13,10 +13,13 @@ from torch import nn
 from sb3_axiom.checks import suggestion
 from sb3_axiom.networks.outliers import FEW, Outliers
 from sb3_axiom.runtime.spaces.leaves import channels_last
-from sb3_axiom.spaces import Arrays, Leaf, ObservationCodec
+from sb3_axiom.spaces import MASK_KEY, Arrays, Leaf, ObservationCodec, by_name
+from sb3_axiom.spaces.description import PaddedSequence
 
 Tensors = dict[str, th.Tensor]
 
+#: Where the constraints keep the observation's own mask, once they have narrowed it. It marks a padded Box's rows.
+OWN_MASK_KEY = "\0own mask"
 #: Standardised inputs are clipped here, as VecNormalize does by default.
 CLIP = 10.0
 #: The ids in a grid lie below the first. Beside a value that is larger, only those below the second are taken for ids.
@@ -211,6 +214,43 @@ class Standardized(Affine):
                 )
 
 
+class RowWise(nn.Module):
+    """A set as ``[batch, rows, width + 1]``, with one scaling for all rows, and zeros in the padding.
+
+    The last column of a row that is present is the size of its set, as a share of the largest in training. It stops at 1,
+    since a network that had to extrapolate it would rank the rows of a larger set at random.
+    """
+
+    #: The most rows that have been present at once, or 0 if none was counted.
+    most: th.Tensor
+
+    def __init__(self, leaf: Leaf, codec: ObservationCodec, standardizes: bool) -> None:
+        super().__init__()
+        self.leaf, self.codec, n_rows = leaf, codec, leaf.shape[0]
+        low, high = (bound.reshape(n_rows, -1)[:, : -1 if leaf.row else None] for bound in (leaf.low, leaf.high))
+        row = Leaf(leaf.name, leaf.path, "box", low.shape[1:], np.dtype(np.float32), low.min(axis=0), high.max(axis=0))
+        self.row = Standardized(row) if standardizes else Affine(row)
+        self.space = PaddedSequence(self.row.space, n_rows)  # type: ignore[arg-type]
+        self.register_buffer("most", th.zeros(()))
+
+    def forward(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
+        values = values.float().flatten(2) if values.dim() > 2 else values.float().unsqueeze(2)
+        if self.leaf.row is not None:
+            values, present = values[..., :-1], values[..., -1:]
+        else:
+            present = th.ones_like(values[..., :1]) if mask is None else mask.float().unsqueeze(2)
+        size = present.sum(dim=1, keepdim=True) / th.where(self.most > 0, self.most, self.leaf.shape[0])
+        return th.cat([th.where(present > 0, self.row(values), 0.0), present * size.clamp(max=1)], dim=2)
+
+    def measure(self, observations: Arrays) -> None:
+        """Merge the rows that are present into the statistics, in place."""
+        present = self.codec.present(self.leaf, observations)
+        self.most.clamp_(min=int(present.sum(axis=1).max()))
+        if isinstance(self.row, Standardized) and present.any():
+            rows = observations[self.leaf.name][present]
+            self.row.measure(rows.reshape(len(rows), -1)[:, : self.row.width])
+
+
 class Preprocessor(nn.Module):
     """Encodes each leaf but the mask as SB3 would, and standardises those that are asked for.
 
@@ -238,38 +278,51 @@ class Preprocessor(nn.Module):
                 )
         self.is_plain = codec.is_plain
         self.parts: dict[str, OneHot | Affine] = {}
-        for leaf in (leaf for leaf in codec.inputs if leaf.size):
+        self.sets = {leaf.name: RowWise(leaf, codec, leaf.name in standardized) for leaf in codec.sets}
+        self.chosen, self.is_masked = codec.chosen and codec.chosen.name, codec.mask is not None
+        for leaf in (leaf for leaf in codec.inputs if leaf.size and not leaf.has_rows):
             if leaf.kind == "discrete" and leaf.name not in scalar_keys:
                 self.parts[leaf.name] = OneHot(leaf)
             elif leaf.name in standardized:
                 self.parts[leaf.name] = Standardized(leaf, keeps_ids)
             else:
                 self.parts[leaf.name] = ImageOrIds(leaf) if leaf.name in grids else Affine(leaf, normalize_images)
-        self.leaves = nn.ModuleList(self.parts.values())  # A ModuleDict would refuse names such as "type" or "a.b".
+        self.leaves = nn.ModuleList(
+            [*self.parts.values(), *self.sets.values()]
+        )  # A ModuleDict would refuse names such as "type" or "a.b".
         self.standardized = {name: part for name, part in self.parts.items() if isinstance(part, Standardized)}
         self.grids = {name: part for name, part in self.parts.items() if isinstance(part, ImageOrIds)}
 
     @property
     def space(self) -> spaces.Space:
-        """The observation space as a features extractor should see it."""
-        parts = [(name, part.space) for name, part in self.parts.items()]
-        return parts[0][1] if self.is_plain else spaces.Dict(parts)
+        """The observation space as a features extractor should see it. That lacks the set which the action chooses from."""
+        parts = [(name, part.space) for name, part in (self.parts | self.sets).items() if name != self.chosen]
+        return parts[0][1] if self.is_plain and parts else spaces.Dict(parts)
 
     def forward(self, observations: th.Tensor | Tensors) -> th.Tensor | Tensors:
         """:param observations: Tensors by leaf name or, as in SB3, the one tensor of a plain observation."""
         if not isinstance(observations, dict):
-            observations = dict.fromkeys(self.parts, observations)
+            observations = dict.fromkeys([*self.parts, *self.sets], observations)
         encoded = {name: part(observations[name]) for name, part in self.parts.items()}
+        encoded |= {name: part(observations[name], None) for name, part in self.sets.items() if name != self.chosen}
         return next(iter(encoded.values())) if self.is_plain else encoded
+
+    def rows(self, observations: th.Tensor | Tensors) -> th.Tensor:
+        """The set that the action chooses from."""
+        observations, name = by_name(observations), str(self.chosen)
+        mask = observations.get(OWN_MASK_KEY, observations.get(MASK_KEY)) if self.is_masked else None
+        return self.sets[name](observations[name], mask)
 
     def measure(self, observations: Arrays) -> None:
         for name, part in (self.standardized | self.grids).items():
             part.measure(observations[name])
+        for rows in self.sets.values():
+            rows.measure(observations)
 
     @property
     def has_statistics(self) -> bool:
         """Whether what it has measured changes an input."""
-        return bool(self.standardized) or any(part.is_ids.any() for part in self.grids.values())
+        return bool(self.standardized or self.sets) or any(part.is_ids.any() for part in self.grids.values())
 
     def load_statistics(self, state: Tensors) -> tuple[list[str], list[str]]:
         """Load its entries of a policy's state dict. Gives the missing keys, and the unexpected.

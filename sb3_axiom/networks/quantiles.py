@@ -12,7 +12,8 @@ from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head, Linear, NoisyLinear, before_last, is_untouched, submodule, training_pass
 from sb3_axiom.networks.preprocessing import Tensors
-from sb3_axiom.networks.values import ActionValues, Components, Dueling, QNetwork, ValueNetwork
+from sb3_axiom.networks.rows import Components
+from sb3_axiom.networks.values import ActionValues, Dueling, QNetwork, ValueNetwork
 
 
 class QuantileNetwork(QNetwork):
@@ -50,7 +51,7 @@ class QuantileNetwork(QNetwork):
 class MeanValues(nn.Module):
     """A ``QuantileNetwork`` behind the call of a ``QNetwork``, so that a loss can be written for either."""
 
-    def __init__(self, network: QuantileNetwork) -> None:
+    def __init__(self, network: QNetwork) -> None:
         super().__init__()
         self.network = network
 

@@ -12,7 +12,8 @@ from sb3_axiom.networks.base import Network
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head, Layers, LayerStyle, submodule, training_pass
-from sb3_axiom.networks.preprocessing import OneHot, Preprocessor, Tensors
+from sb3_axiom.networks.preprocessing import Tensors
+from sb3_axiom.networks.rows import Components
 from sb3_axiom.spaces import by_name
 
 
@@ -95,41 +96,6 @@ class ActionValues:
     def chosen(self, choices: th.Tensor) -> th.Tensor:
         """``[batch, quantiles]``: the sum over branches of the chosen actions' quantiles."""
         return self.branches.total(self.values, choices)
-
-
-class Components(nn.Module):
-    """Flat features as one row for each component: its own entries, those common to all, and a learned embedding."""
-
-    EMBEDDING_DIM = 4
-    columns: th.Tensor
-
-    def __init__(self, preprocessor: Preprocessor, n_components: int) -> None:
-        super().__init__()
-        tables, start, any_own = [], 0, False
-        for name, part in preprocessor.parts.items():
-            columns = np.arange(start, start + part.width)
-            start += part.width
-            if part.leaf.shape[:1] != (n_components,) or part.leaf.is_image:
-                tables.append(np.tile(columns, (n_components, 1)))
-                continue
-            if isinstance(part, OneHot) and np.ptp(part.leaf.counts.reshape(n_components, -1), axis=0).any():
-                raise ValueError(f"shared_components needs the same number of values for each component in {name!r}")
-            tables.append(columns.reshape(n_components, -1))
-            any_own = True
-        if not any_own:
-            shapes = {name: part.leaf.shape for name, part in preprocessor.parts.items()}
-            raise ValueError(
-                f"shared_components needs an observation with one entry or row for each of the action's {n_components} "
-                f"components, but its shapes are {shapes}"
-            )
-        self.register_buffer("columns", th.from_numpy(np.concatenate(tables, axis=1)), persistent=False)
-        self.embedding = nn.Parameter(0.1 * th.randn(n_components, self.EMBEDDING_DIM))
-        self.n_components, self.features_dim = n_components, self.columns.shape[1] + self.EMBEDDING_DIM
-
-    def forward(self, features: th.Tensor) -> th.Tensor:
-        own = features.index_select(1, self.columns.flatten()).reshape(-1, *self.columns.shape)
-        # Repeated and not expanded, since the tract runtime cannot load the export of that.
-        return th.cat([own, self.embedding.repeat(own.shape[0], 1, 1)], dim=2).reshape(-1, self.features_dim)
 
 
 class QNetwork(Network):

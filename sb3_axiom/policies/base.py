@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,12 +24,15 @@ from sb3_axiom.networks.extractors import (
     FlatExtractor,
     GridExtractor,
     MultiInputExtractor,
+    NoFeatures,
+    SetExtractor,
     is_large_grid,
     is_small_grid,
 )
 from sb3_axiom.networks.layers import Dropout, LayerStyle, submodule, training_pass
 from sb3_axiom.networks.preprocessing import LEAF_KEY, Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
+from sb3_axiom.networks.rows import RowEncoder
 from sb3_axiom.networks.stages import Stages
 from sb3_axiom.networks.values import ValueNetwork, last_layers
 from sb3_axiom.policies.old_keys import current_keys
@@ -40,6 +43,7 @@ from sb3_axiom.spaces.description import describe
 #: With either among its keywords, a policy has none of our default optimiser.
 OPTIMIZER_KEYS = frozenset({"optimizer_class", "optimizer_kwargs"})
 EXTRACTORS = {"MlpPolicy": FlatExtractor, "CnnPolicy": GridExtractor, "MultiInputPolicy": MultiInputExtractor}
+ROW_ARCH = (32,)
 
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -67,6 +71,8 @@ class AxiomPolicy(Predictor):
     :param sigma_init: The noisy layers' first σ, times ``sqrt(fan_in)``.
     :param scalar_keys: Discrete parts of the observation that enter as one number in [0, 1], and not one-hot.
     :param plain: Build a ``net_arch`` and a convolution as SB3 does, with none of our additions but those that are named.
+    :param row_arch: The widths of the layers that embed each row of a set: ``[32]`` by default. With ``shared_components``
+        there are none by default, and with some each component also sees a summary of all.
     """
 
     #: Arguments that the algorithm sets from its own.
@@ -102,6 +108,7 @@ class AxiomPolicy(Predictor):
         noisy: bool = False,
         normalize_obs: bool = False,
         plain: bool = False,
+        row_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__(
             observation_space,
@@ -115,7 +122,7 @@ class AxiomPolicy(Predictor):
         )
         if not normalize_images and features_extractor_class is MultiInputExtractor:
             self.features_extractor_kwargs["normalized_image"] = True
-        self.net_arch, self.head_arch, self.activation_fn = net_arch, head_arch, activation_fn
+        self.net_arch, self.head_arch, self.row_arch, self.activation_fn = net_arch, head_arch, row_arch, activation_fn
         self.layer_norm, self.dropout, self.sigma_init = layer_norm, dropout, sigma_init
         self.scalar_keys = [scalar_keys] if isinstance(scalar_keys, str) else list(scalar_keys)
         self.dueling, self.noisy, self.normalize_obs, self.plain = dueling, noisy, normalize_obs, plain
@@ -126,10 +133,12 @@ class AxiomPolicy(Predictor):
 
         self.observation_codec = ObservationCodec(describe(observation_space))
         self.action_codec = ActionCodec(describe(action_space, "action"))
+        if self.observation_codec.sets:
+            self._check_sets()
         self.preprocessor = self._make_preprocessor()
         self.reward_scale = RewardScale()
         self.register_buffer("_anchor", th.zeros(0), persistent=False)
-        self.constraints = Constraints(self.action_codec)
+        self.constraints = Constraints(self.action_codec, self.observation_codec)
         self.shared = Shared(self.observation_codec, self.action_codec, self.constraints, self.reward_scale)
         self.set_constraints({})
 
@@ -179,6 +188,24 @@ class AxiomPolicy(Predictor):
     def check_net_arch(cls, net_arch: Any) -> None:
         checks.check_widths("net_arch", net_arch)
 
+    def _check_sets(self) -> None:
+        codec, extractor = self.observation_codec, self.features_extractor_class
+        self.row_arch = list(ROW_ARCH if self.row_arch is None else self.row_arch)
+        if not self.row_arch:
+            raise ValueError(
+                "policy_kwargs['row_arch'] needs a layer with which to embed the rows of a set, such as [32]"
+            )
+        if len(codec.sets) == len(codec.inputs) and extractor not in (FlatExtractor, MultiInputExtractor):
+            raise ValueError(
+                f"the rows of {codec.sets[0].name!r} have a network of their own, which leaves nothing for a CNN or a "
+                "features extractor; use MlpPolicy or MultiInputPolicy, and size it with policy_kwargs['row_arch']"
+            )
+
+    @property
+    def row_style(self) -> LayerStyle:
+        """Of the layers that embed the rows of a set. As in any features extractor, they have no noise or LayerNorm."""
+        return LayerStyle(self.activation_fn)
+
     @property
     def _adapts_to_grids(self) -> bool:
         """An extractor of the user's, or of SB3's, gets what SB3 would give it."""
@@ -215,7 +242,11 @@ class AxiomPolicy(Predictor):
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         options = ({"pads": True} if self._adapts_to_grids else {}) | self.features_extractor_kwargs
-        extractor = self.features_extractor_class(self.preprocessor.space, **options)
+        make, space = partial(self.features_extractor_class, **options), self.preprocessor.space
+        if any(not leaf.by_row for leaf in self.observation_codec.sets):
+            extractor = SetExtractor(space, make, partial(RowEncoder, widths=self.row_arch or (), style=self.row_style))
+        else:
+            extractor = NoFeatures(space) if self.preprocessor.chosen and not self.preprocessor.parts else make(space)
         if any(isinstance(x, nn.modules.lazy.LazyModuleMixin) for x in extractor.modules()):
             leaves = self.observation_codec.inputs
             example = {x.name: th.tensor(np.clip(0, x.low, x.high)[None]) for x in leaves}
@@ -260,6 +291,10 @@ class AxiomPolicy(Predictor):
 
     def warn_of_idle_options(self) -> None:
         """For the end of a constructor: ``layer_norm`` and ``dropout`` act on hidden layers, and there may be none."""
+        if self.row_arch and not any(isinstance(module, RowEncoder) for module in self.modules()):
+            raise ValueError(
+                "policy_kwargs['row_arch'] needs a Sequence, choose_from or shared_components; leave it out"
+            )
         for name, kind in (("layer_norm", nn.LayerNorm), ("dropout", Dropout)):
             if getattr(self, name) and not any(isinstance(module, kind) for module in self.modules()):
                 warnings.warn(
@@ -325,7 +360,7 @@ class AxiomPolicy(Predictor):
             ("logits", codec.n_actions),
             ("parameters", codec.n_parameters),
         ):
-            if key in outputs and outputs[key].shape[1:] != (width,):
+            if key in outputs and outputs[key].shape[1:] != (width,) and not codec.by_row:
                 shape = tuple(outputs[key].shape)
                 raise ValueError(f"{name}.outputs must give {key} of shape (batch, {width}), not {shape}")
         return dict(outputs)

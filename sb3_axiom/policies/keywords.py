@@ -30,7 +30,7 @@ _CHECKS: dict[str, checks.Check] = {
     **dict.fromkeys(["features_extractor_kwargs", "optimizer_kwargs"], checks.mapping),
     "n_critics": checks.positive_count,
     "n_quantiles": checks.optional(checks.positive_count),
-    "head_arch": checks.optional(checks.check_widths),
+    **dict.fromkeys(["head_arch", "row_arch"], checks.optional(checks.check_widths)),
     "dropout": partial(checks.check_number, high=0.99),
     **dict.fromkeys(["sigma_init", "clip_mean"], checks.size),
     "log_std_init": partial(checks.check_number, low=-80, high=80),

@@ -11,12 +11,14 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_axiom.networks.branches import Branches
+from sb3_axiom.networks.branches import Branches, branches_of
+from sb3_axiom.networks.choices import RowQNetwork, RowQuantileNetwork
 from sb3_axiom.networks.extractors import CNNS, only_flattens
-from sb3_axiom.networks.layers import is_untouched, submodule, training_pass
+from sb3_axiom.networks.layers import LayerStyle, is_untouched, submodule, training_pass
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.networks.quantiles import MeanValues, QuantileNetwork
-from sb3_axiom.networks.values import Components, QNetwork, ValueNetwork
+from sb3_axiom.networks.rows import Components, RowsInContext
+from sb3_axiom.networks.values import QNetwork, ValueNetwork
 from sb3_axiom.policies.base import OPTIMIZER_KEYS, AxiomPolicy, is_as_written
 from sb3_axiom.spaces import MASK_KEY
 
@@ -41,6 +43,8 @@ class QPolicy(AxiomPolicy):
     branches: Branches = submodule()
 
     network_class = QNetwork
+    #: Takes its place under ``choose_from``.
+    row_network_class = RowQNetwork
     #: Of our dense network: the width of its two layers, and whether they have LayerNorm.
     default_width, default_layer_norm = 128, True
 
@@ -60,13 +64,14 @@ class QPolicy(AxiomPolicy):
             kwargs |= {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.shared_components = shared_components
-        self.branches = Branches(self.action_codec.branches)
+        self.branches = branches_of(self.action_codec)
+        is_by_row = shared_components or self.action_codec.by_row
         if shared_components:
             self._check_components()
-        if self.net_arch is None or (is_ours and not shared_components):
+        if self.net_arch is None or (is_ours and not is_by_row):
             self.net_arch, head_arch = self._trunk_and_head()
             self.head_arch = head_arch if self.head_arch is None else self.head_arch
-            if (self.net_arch or self.head_arch) and not (shared_components or self.is_convolutional):
+            if (self.net_arch or self.head_arch) and not (is_by_row or self.is_convolutional):
                 self.layer_norm = kwargs.get("layer_norm", self.default_layer_norm)
                 self.style = replace(self.style, layer_norm=self.layer_norm)
         online, target = self.make_q_net(), self.make_q_net()
@@ -87,6 +92,8 @@ class QPolicy(AxiomPolicy):
         """With ``dueling``, the last of several layers is two heads of half its width, unless both parts are named."""
         if self.shared_components:
             return [16], []
+        if self.action_codec.by_row:
+            return [32], []
         if self.is_convolutional:
             return [], []
         widths = [self.default_width] * 2 if self.net_arch is None else list(self.net_arch)
@@ -100,13 +107,22 @@ class QPolicy(AxiomPolicy):
                 "shared_components needs a MultiDiscrete or MultiBinary action with several components and the same "
                 f"number of actions for each, not {self.action_space}"
             )
+        if self.observation_codec.sets:
+            raise ValueError(
+                "shared_components splits the observation by component, so it takes no Sequence beside them"
+            )
         if not only_flattens(self.make_features_extractor()):
             raise ValueError("shared_components splits the observation itself, so it takes no CNN or custom extractor")
 
     def make_q_net(self) -> QNetwork:
+        if self.action_codec.by_row:
+            return self.make_row_net(self.row_network_class, self.style, self.dueling, self.n_quantiles)
         encoder, sizes, components = self.make_encoder(), self.branches.sizes, None
         if self.shared_components:
-            components, sizes = Components(self.preprocessor, len(sizes)), sizes[:1]
+            components, sizes = (
+                Components(self.preprocessor, len(sizes), self.row_arch or (), self.row_style),
+                sizes[:1],
+            )
         n_inputs = (components or encoder).features_dim
         values = ValueNetwork(
             n_inputs, sizes, self.net_arch, self.head_arch or [], self.style, self.dueling, self.n_quantiles
@@ -117,6 +133,21 @@ class QPolicy(AxiomPolicy):
                 nn.init.zeros_(layer.weight)
                 nn.init.zeros_(layer.bias)
         return self.network_class(encoder, values, components)
+
+    def make_row_net(
+        self, cls: type[RowQNetwork], style: LayerStyle, dueling: bool = False, n_quantiles: int = 1
+    ) -> RowQNetwork:
+        """Under ``choose_from``: a network with ``n_quantiles`` outputs for each row."""
+        encoder, n_columns = self.make_encoder(), self.preprocessor.sets[str(self.preprocessor.chosen)].space.shape[1]
+        rows = RowsInContext(n_columns, encoder.features_dim, self.row_arch or (), self.row_style)
+        values = ValueNetwork(rows.features_dim, [1], self.net_arch, self.head_arch or [], style, False, n_quantiles)
+        widths = [rows.context_dim]
+        return cls(
+            encoder,
+            values,
+            rows,
+            ValueNetwork(*widths, [1], widths, [], style, False, n_quantiles) if dueling else None,
+        )
 
     @property
     def networks(self) -> tuple[QNetwork, QNetwork]:
@@ -131,7 +162,7 @@ class QPolicy(AxiomPolicy):
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         network, _ = self.networks
-        is_stock = is_untouched(network, self.network_class, "_predict")
+        is_stock = any(is_untouched(network, cls, "_predict") for cls in (self.network_class, self.row_network_class))
         return super()._predict(observation) if is_stock else network._predict(observation, deterministic)
 
 
@@ -145,6 +176,7 @@ class QuantilePolicy(QPolicy):
     quantile_net: QuantileNetwork = submodule()
     quantile_net_target: QuantileNetwork = submodule()
     network_class = QuantileNetwork
+    row_network_class = RowQuantileNetwork
 
     def __init__(self, *args: Any, n_quantiles: int | None = None, risk: float = 1.0, **kwargs: Any) -> None:
         usual = 32 if gets_default_network(kwargs) else 16 if kwargs.get("shared_components") else 200

@@ -43,6 +43,8 @@ class ExperienceReader:
         """One row for each env, or for each of ``envs``, in arrays that the next call for as many overwrites."""
         to_arrays, key = self.observation_codec.to_arrays, (len(infos), None if envs is None else len(envs))
         first, last = to_arrays(obs), to_arrays(next_obs)
+        if self.observation_codec.sets:
+            first, last = map(self.observation_codec.for_training, (first, last))
         arrival = self._arrivals.get(key) or self._arrivals.setdefault(
             key, self.blank(len(infos if envs is None else envs))
         )
@@ -102,7 +104,7 @@ class ExperienceReader:
         """The step that refuses an action that is not encoded. A kernel would take a bad choice for an index."""
         actions = arrival.steps.actions
         refuse = partial(_refuse_actions, actions, self.action_codec)
-        return Call(_has_bad_action, actions, self.action_codec.branches, on_failure=refuse)
+        return Call(_has_bad_action, actions, -self.action_codec.by_row, self.action_codec.branches, on_failure=refuse)
 
     def as_given(self, arrival: Arrival, obs: Any, next_obs: Any, reward: np.ndarray) -> EncodedSteps:
         """The steps, with those of all envs' observations and rewards that belong to them in place of their own."""
@@ -140,10 +142,10 @@ def _refuse_actions(actions: np.ndarray, codec: ActionCodec) -> None:
 
 
 @kernel
-def _has_bad_action(actions: np.ndarray, branches: np.ndarray) -> bool:
+def _has_bad_action(actions: np.ndarray, least: int, branches: np.ndarray) -> bool:
     for i in range(len(actions)):
         for j in range(len(branches)):
-            if not 0 <= actions[i, j] < branches[j] or actions[i, j] != int(actions[i, j]):
+            if not least <= actions[i, j] < branches[j] or actions[i, j] != int(actions[i, j]):
                 return True
         for j in range(len(branches), actions.shape[1]):
             if not abs(actions[i, j]) <= 1.0001:  # Scaling rounds.

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -32,13 +33,17 @@ class Pool:
             grown[: len(self.values)] = self.values
             self.values = grown
 
+    def reserve(self, n_used: int, n_new: int) -> bool:
+        """For values whose size varies: have room for so many new ones. Returns whether that has replaced an array."""
+        return False
+
     def writing(self, rows: np.ndarray, values: np.ndarray) -> Step:
         """The step that puts whatever ``values`` holds by then into those rows. It holds until the pool grows."""
-        return Call(_put, _as_table(self.values).view(np.uint8), rows, _as_table(values).view(np.uint8))
+        return Call(_put, as_table(self.values).view(np.uint8), rows, as_table(values).view(np.uint8))
 
     def comparing(self, lanes: np.ndarray, own_lanes: np.ndarray, values: np.ndarray, differs: np.ndarray) -> Step:
         """The step before ``writing``: it sets ``differs`` where a value is not that of the row its lane has reached."""
-        pool, table = (_as_table(x).view(np.uint8) for x in (self.values, values))
+        pool, table = (as_table(x).view(np.uint8) for x in (self.values, values))
         return Call(_compare, pool, lanes, own_lanes, table, differs)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -46,7 +51,7 @@ class Pool:
 
     def reading(self, rows: np.ndarray, out: np.ndarray, span: np.ndarray) -> Step:
         """As ``writing``, for ``out[:, start:stop] = read(rows[:, start:stop])`` with ``start, stop = span``."""
-        values, table = _as_table(self.values), _as_table(out, 2)
+        values, table = as_table(self.values), as_table(out, 2)
         if values.dtype == out.dtype:
             return Call(_take, values.view(np.uint8), rows, table.view(np.uint8), span)
         if values.dtype == np.float16:  # numba has none.
@@ -103,7 +108,8 @@ class FramePool(Pool):
     def _write(self, rows: np.ndarray, stacks: np.ndarray) -> None:
         if len(self._recent) >= self.N_RECENT:
             self._older, self._recent = self._recent, {}
-        for row, stack, reached in zip(rows.tolist(), stacks, self._reached, strict=True):
+        likely = chain(self._reached, repeat([]))  # A log's steps are compared with none.
+        for row, stack, reached in zip(rows.tolist(), stacks, likely, strict=False):
             if row != NOWHERE:
                 self.values[row] = np.array([self._shared(frame.tobytes(), reached) for frame in stack], object)
 
@@ -136,13 +142,7 @@ class FramePool(Pool):
         self.values = np.array([frame.tobytes() for frame in state["frames"]], object)[state["index"]]
 
 
-def make_pool(leaf: Leaf, expected_rows: int) -> Pool:
-    is_image = leaf.dtype == np.uint8 and len(leaf.shape) >= 3
-    is_large = is_image and leaf.size >= 1024 * leaf.shape[FramePool.frame_axis(leaf)]
-    return (FramePool if is_large else Pool)(leaf, expected_rows)
-
-
-def _as_table(values: np.ndarray, n_axes: int = 1) -> np.ndarray:
+def as_table(values: np.ndarray, n_axes: int = 1) -> np.ndarray:
     """A view with the axes of one observation as one."""
     return values.reshape(*values.shape[:n_axes], math.prod(values.shape[n_axes:]))
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.files import check_format_version
-from sb3_axiom.replay.pools import FramePool, make_pool
+from sb3_axiom.replay.pools import FramePool
+from sb3_axiom.replay.set_pool import SetPool
 from sb3_axiom.replay.storage import (
     CLOSED,
     ENDED,
@@ -25,8 +26,10 @@ from sb3_axiom.replay.storage import (
     ROW,
     TERMINATED,
     TRAP,
+    make_pool,
 )
 from sb3_axiom.replay.terms import RewardTerm
+from sb3_axiom.runtime.spaces.leaves import leaves_of
 from sb3_axiom.spaces import ActionCodec, Leaf
 
 State = dict[str, Any]
@@ -97,13 +100,17 @@ def warn_of_gaps(state: State, info_keys: Sequence[str], terms: Mapping[str, Rew
 
 def check(state: State, leaves: Sequence[Leaf], actions: ActionCodec) -> None:
     """Refuse a state from which a kernel could leave an array, walk for ever, or write one observation over another."""
+    if {x.path for x in leaves if x.by_row} != {x.path for x in leaves_of(state["observation_space"], "") if x.by_row}:
+        raise ValueError(
+            "the saved buffer is of a model with another choose_from; give its to_transitions() to add_transitions()"
+        )
     for name in (name for name in SAMPLERS if state[name] is not None):
         storage, priorities = state[name]["storage"], state[name]["priorities"]
         _check_arrays(storage, leaves, actions)
         _check_links(storage)
         size, choices = len(storage["links"]), storage["actions"][:, : actions.n_branches]
         _require(size or name != "demos", "its demonstrations are empty")
-        _require((choices >= 0) & (choices < actions.branches), "an action is outside the action space")
+        _require((choices >= -actions.by_row) & (choices < actions.branches), "an action is outside the action space")
         if priorities is not None:
             _require_array("priorities", priorities, (size,), np.float64)
             _require(np.isfinite(priorities.sum()), "a priority is not finite")
@@ -145,8 +152,26 @@ def _check_arrays(storage: State, leaves: Sequence[Leaf], actions: ActionCodec) 
             _require_array("frames", column["frames"], (len(column["frames"]), *pool.frame_shape), np.uint8)
             _require_array("index", column["index"], (n_used, pool.values.shape[1]), np.int64)
             _require(_within(column["index"], 0, len(column["frames"])), "an image names a frame that is not there")
+        elif isinstance(pool, SetPool):
+            _check_runs(column, pool, n_used)
         else:
             _require_array(leaf.name, column["values"], (n_used, *leaf.shape), leaf.dtype)
+
+
+def _check_runs(column: State, pool: SetPool, n_used: int) -> None:
+    count, repeats = len(column["runs"]), column["repeats"]
+    _require_array("runs", column["runs"], (count, pool.runs.shape[1]), pool.runs.dtype)
+    _require_array("repeats", repeats, (count,), np.int32)
+    _require_array("index", column["index"], (n_used, 2), np.int64)
+    starts, lengths = column["index"].T
+    is_there = (
+        _within(column["index"], 0, count + 1).all() and (starts + lengths <= count).all() and (repeats > 0).all()
+    )
+    _require(is_there, "a set names a row that is not there")
+    ends = np.append(0, repeats.cumsum(dtype=np.int64))
+    _require(
+        (ends[starts + lengths] - ends[starts] == pool.shape[0]) | (lengths == 0), "a set has too many rows or too few"
+    )
 
 
 def _check_links(storage: State) -> None:
@@ -194,7 +219,7 @@ def resized(sampler: State, capacity: int) -> State:
     is_open = (lanes[:, 0] != CLOSED) & (lanes[:, 1] >= first)
     lanes = np.where(is_open[:, None], np.stack([rows.searchsorted(lanes[:, 0]), lanes[:, 1] - first], 1), CLOSED)
     columns = {
-        key: {name: array if name == "frames" else array[rows] for name, array in column.items()}
+        key: {name: array[rows] if name in ("values", "index") else array for name, array in column.items()}
         for key, column in storage["columns"].items()
     }
     arrays |= {"lanes": lanes, "counts": np.array([len(kept), len(rows), 0]), "free": np.zeros(len(rows), np.int32)}

@@ -13,7 +13,8 @@ import numpy as np
 from sb3_axiom.data import EncodedSteps
 from sb3_axiom.native.calls import Call, Step
 from sb3_axiom.native.jit import kernel
-from sb3_axiom.replay.pools import NOWHERE, make_pool
+from sb3_axiom.replay.pools import NOWHERE, FramePool, Pool
+from sb3_axiom.replay.set_pool import SetPool
 from sb3_axiom.spaces import Arrays, Leaf
 
 # The columns of `links`. ENDED: the slot's next row is its own to free, as no step will start from it.
@@ -43,6 +44,14 @@ class Arrival(NamedTuple):
     lanes: np.ndarray
     #: Where they have been put.
     slots: np.ndarray
+
+
+def make_pool(leaf: Leaf, expected_rows: int) -> Pool:
+    if leaf.has_rows:
+        return SetPool(leaf, expected_rows)
+    is_image = leaf.dtype == np.uint8 and len(leaf.shape) >= 3
+    is_large = is_image and leaf.size >= 1024 * leaf.shape[FramePool.frame_axis(leaf)]
+    return (FramePool if is_large else Pool)(leaf, expected_rows)
 
 
 class Storage:
@@ -95,9 +104,12 @@ class Storage:
         if len(self.lanes) != n_lanes:
             self.cut()
             self.lanes, self.version = np.full((n_lanes, 2), CLOSED), self.version + 1
-        if (n_rows := self.counts.item(USED) + n_rows) > self._n_rows:
+        n_used = self.counts.item(USED)
+        for column in self.columns.values():
+            self.version += column.reserve(n_used, n_rows)
+        if n_used + n_rows > self._n_rows:
             for column in self.columns.values():
-                column.grow(n_rows)
+                column.grow(n_used + n_rows)
             self._n_rows, self.version = min(len(x.values) for x in self.columns.values()), self.version + 1
             free, self.free = self.free[: self.counts[FREE]], np.zeros(self._n_rows, np.int32)
             self.free[: len(free)] = free

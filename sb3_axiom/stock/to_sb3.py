@@ -29,6 +29,8 @@ _FAMILY_KEYS = ("n_quantiles", "n_critics", "share_features_extractor")
 
 def _obstacle(model: Any) -> str | None:
     policy = model.policy
+    for leaf in policy.observation_codec.sets:
+        return f"the set of rows {leaf.name!r}"
     for name, off in _SWITCHES.items():
         if (value := getattr(policy, name, off)) != off:
             return f"{name}={value!r}"

@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
@@ -79,9 +79,9 @@ class ModelView:
         values |= dict.fromkeys(model._axiom.progress.sought, "auto")
         return values | {"policy_kwargs": values["policy_kwargs"] or None, "replay_buffer_kwargs": None}
 
-    def wrap_env(self, env: gym.Env) -> gym.Env:
-        """An env as it must be to go into a VecEnv."""
-        return wrap_env(env)
+    def wrap_env(self, env: gym.Env, arguments: Mapping[str, Any] = {}) -> gym.Env:
+        """An env as it must be to go into a VecEnv, for a model with these arguments."""
+        return wrap_env(env, arguments.get("choose_from"), arguments.get("max_rows"))
 
     def read_normalizer(self, path: Path, beside: Path, was_normalized: bool) -> VecNormalize | None:
         """The ``VecNormalize`` of a zip that has no statistics of its own. ``beside`` is where its pickle may be."""
@@ -204,7 +204,7 @@ class StockView(ModelView):
         stock_arguments.check(self.cls, policy, arguments)
         return self.defaults()
 
-    def wrap_env(self, env: gym.Env) -> gym.Env:
+    def wrap_env(self, env: gym.Env, arguments: Mapping[str, Any] = {}) -> gym.Env:
         return env
 
     def read_normalizer(self, path: Path, beside: Path, was_normalized: bool) -> VecNormalize | None:

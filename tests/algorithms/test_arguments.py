@@ -58,7 +58,12 @@ def test_without_an_env(cls, options, message):
             {},
             "'mission' is a Text.*FilterObservation",
         ),
-        ("MultiInputPolicy", spaces.Tuple([spaces.Dict(s=spaces.Sequence(box(1)))]), {}, r"'0\.s' is a Sequence"),
+        (
+            "MultiInputPolicy",
+            spaces.Tuple([spaces.Dict(s=spaces.Sequence(spaces.Discrete(2)))]),
+            {},
+            r"'0\.s' is a Sequence",
+        ),
         ("MultiInputPolicy", spaces.Dict(a=box(1), action_mask=spaces.MultiBinary(2)), {}, "has 2 entries"),
         (
             "MultiInputPolicy",

@@ -23,6 +23,8 @@ class ActionCodec:
         choices = [leaf for leaf in self.leaves if leaf.kind != "box"]
         boxes = [leaf for leaf in self.leaves if leaf.kind == "box"]
         self.is_nested = description["type"] in ("Dict", "Tuple")
+        #: Whether the action is a row of a set, or -1 where no row is legal.
+        self.by_row: bool = description.get("by_row", False)
 
         #: The number of actions in each branch, and where each begins when they lie end to end, as in a mask.
         self.branches = _join([leaf.counts for leaf in choices], np.int64)
@@ -127,11 +129,20 @@ class ActionCodec:
 
     def check_mask(self, mask: np.ndarray) -> None:
         """Refuse a ``[rows, actions]`` mask that leaves a branch with nothing to choose."""
+        if self.by_row:
+            return
         legal = np.logical_or.reduceat(mask, self.offsets[:-1], axis=1)
         if not legal.all():
             row, branch = np.argwhere(~legal)[0]
             where = f" in branch {branch}" if self.n_branches > 1 else ""
             raise ValueError(f"'action_mask', row {row}: no action is legal{where}; at least one must be")
+
+    def is_forbidden(self, mask: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """``[rows, branches]``: the choices of encoded actions that a ``[rows, actions]`` mask does not allow."""
+        columns = rows[:, : self.n_branches].astype(np.int64) + self.offsets[:-1]
+        if self.by_row:  # The column -1 is for no row.
+            mask = np.concatenate([mask, ~mask.any(axis=1, keepdims=True)], axis=1)
+        return np.take_along_axis(mask, columns, axis=1) == 0
 
 
 def _join(parts: list[np.ndarray], dtype: type) -> np.ndarray:

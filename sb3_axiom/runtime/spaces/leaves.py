@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +23,15 @@ class Leaf:
     dtype: np.dtype
     low: np.ndarray
     high: np.ndarray
+    #: For a Sequence, which ``sets`` pads to this leaf's shape: one of its rows.
+    row: "Leaf | None" = None
+    #: Under ``choose_from``: true for the set, for the mask and for the action, which all go by the set's rows.
+    by_row: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its first axis is padding and the rows of a set, of which ``predict`` takes any number."""
+        return bool(self.shape) and (self.by_row or self.row is not None)
 
     @property
     def size(self) -> int:
@@ -36,7 +45,7 @@ class Leaf:
     @cached_property
     def is_image(self) -> bool:
         """SB3's test: three axes of bytes from 0 to 255."""
-        is_bytes = self.kind == "box" and len(self.shape) == 3 and self.dtype == np.uint8
+        is_bytes = self.kind == "box" and len(self.shape) == 3 and self.dtype == np.uint8 and not self.has_rows
         return bool(is_bytes and (self.low == 0).all() and (self.high == 255).all())
 
     @cached_property
@@ -77,21 +86,34 @@ class Leaf:
         :param bounded: Hold a Box to its bounds, and to whole numbers if it has those. Observations often overstep.
         """
         exact = self.kind != "box" or self.is_image or (bounded and self.is_whole)
-        tests = []
+        low, high, tests = self.low, self.high, []
+        if self.by_row and not self.shape:  # The choice of a row is -1 for none, and only training bounds it.
+            low, high = low - 1, high if bounded else np.asarray(np.inf)
         if values.dtype.kind == "f":
             tests.append((~(np.abs(values) <= np.finfo(np.float32).max), "is not a finite float32"))
             if exact:
                 tests.append((values != np.round(values), "is not a whole number"))
         if bounded or (exact and not (self.is_image and values.dtype == np.uint8)):
             # Bounds rounded to float32, or values rounded in a text file, miss by a little.
-            slack = 0 if exact else 1e-5 * (self.high - self.low)
-            tests.append(((values < self.low - slack) | (values > self.high + slack), None))  # type: ignore[arg-type]
+            slack = 0 if exact else 1e-5 * (high - low)
+            tests.append(((values < low - slack) | (values > high + slack), None))  # type: ignore[arg-type]
         for failed, reason in tests:
             if failed.any():
                 row, *entry = np.argwhere(failed)[0].tolist()
-                reason = reason or f"is outside [{self.low[tuple(entry)]:g}, {self.high[tuple(entry)]:g}]"
+                reason = reason or f"is outside [{low[tuple(entry)]:g}, {high[tuple(entry)]:g}]"
                 return row, f"{values[(row, *entry)].item():g}{f' at {entry}' if entry else ''} {reason}"
         return None
+
+
+def numbers(name: str, value: Any) -> np.ndarray:
+    """A part of an observation that a caller gave, as an array."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"observation {name!r} has rows of different lengths") from error
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"observation {name!r} must hold numbers, not {value!r:.80}")
+    return array
 
 
 def channels_last(shape: Sequence[int]) -> bool:
@@ -136,14 +158,20 @@ def _bound(value: Any, unbounded: float, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _leaf(name: str, path: Path, description: Description) -> Leaf:
+    make = partial(Leaf, name, path, by_row=description.get("by_row", False))
+    if description["type"] == "Sequence":
+        row = _leaf(name, path, description["row"])
+        shape: tuple[int, ...] = (description["max_rows"], row.size + 1)
+        bounds = np.append(np.minimum(row.low, 0), 0), np.append(np.maximum(row.high, 0), 1)
+        return make("box", shape, np.dtype(np.float32), *(np.broadcast_to(x, shape) for x in bounds), row)
     shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
     if description["type"] == "Box":
         low, high = _bound(description["low"], -np.inf, shape), _bound(description["high"], np.inf, shape)
-        return Leaf(name, path, "box", shape, dtype, low, high)
+        return make("box", shape, dtype, low, high)
     if description["type"] == "MultiBinary":
-        return Leaf(name, path, "binary", shape, dtype, np.zeros(shape, np.int64), np.ones(shape, np.int64))
+        return make("binary", shape, dtype, np.zeros(shape, np.int64), np.ones(shape, np.int64))
     start = np.array(description["start"], np.int64)
-    return Leaf(name, path, "discrete", shape, dtype, start, np.asarray(start + description["n"] - 1))
+    return make("discrete", shape, dtype, start, np.asarray(start + description["n"] - 1))
 
 
 def leaves_of(description: Description, root: str) -> list[Leaf]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .leaves import Description, Leaf, Path, children, leaves_of
+from .leaves import Description, Leaf, Path, children, leaves_of, numbers
+from .sets import as_tables, check_count, stacked, without_flags
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,6 +38,9 @@ class ObservationCodec:
         self.inputs = [leaf for leaf in self.leaves if leaf is not self.mask]
         #: Whether the environment's own observation is one array, whatever mask was put beside it.
         self.is_plain = len(self.inputs) == 1 and not self.inputs[0].path
+        #: The sets of rows, and the one that the action chooses from.
+        self.sets = [leaf for leaf in self.inputs if leaf.has_rows]
+        self.chosen = next((leaf for leaf in self.sets if leaf.by_row), None)
 
     def to_arrays(self, observations: Any) -> Arrays:
         """A VecEnv's batch by leaf name, unchecked."""
@@ -49,19 +53,29 @@ class ObservationCodec:
     def nested(self, values: Mapping[str, Any]) -> Any:
         """One observation in the environment's own nesting, from its leaves by name. Only a Dict keeps its mask."""
         is_dict = not self.is_plain and isinstance(self.inputs[0].path[0], str)
-        return _nest([(leaf.path, values[leaf.name]) for leaf in (self.leaves if is_dict else self.inputs)])
+        return _nest([(x.path, without_flags(x, values[x.name])) for x in (self.leaves if is_dict else self.inputs)])
 
-    def batch(self, observation: Any, action_masks: Any = None, n_actions: int | None = None) -> tuple[Arrays, bool]:
+    def batch(
+        self, observation: Any, action_masks: Any = None, n_actions: int | None = None, pads: bool = True
+    ) -> tuple[Arrays, bool]:
         """Check one observation, a batch or a list of observations, flat or nested.
 
         :param action_masks: Takes the place of the observation's own mask.
         :param n_actions: The length of a mask, where one is welcome although the space has none.
+        :param pads: Give each set at least the rows that it has in training. Otherwise it has those of the batch's longest.
         :return: Each leaf with a batch axis, the mask as booleans, and whether the input was a batch.
         """
         observation = self._stacked(observation)
-        arrays, leading = {}, {}
+        arrays, leading, counts = {}, {}, []
         for leaf in self.inputs:
-            arrays[leaf.name], leading[leaf.name] = _as_batch(leaf, self._find(leaf, observation))
+            value = self._find(leaf, observation)
+            if leaf.has_rows:
+                tables, is_batch = as_tables(leaf, value)
+                counts = list(map(len, tables)) if leaf is self.chosen else counts
+                value, size = self._joined(leaf, tables, pads), len(tables) if is_batch else None
+            else:
+                value, size = _as_batch(leaf, value)
+            arrays[leaf.name], leading[leaf.name] = _checked(leaf, value, size), size
         sizes = set(leading.values())
         if len(sizes) > 1:
             found = ", ".join(f"{name!r} has {'no batch axis' if n is None else n}" for name, n in leading.items())
@@ -71,8 +85,39 @@ class ObservationCodec:
             action_masks = observation.get(MASK_KEY)
         if action_masks is not None:
             width = self.mask.size if self.mask else n_actions
+            if self.chosen is not None:
+                width = arrays[self.chosen.name].shape[1]
+                action_masks = _masks_of_rows(self.chosen, action_masks, counts, width)
             arrays[MASK_KEY] = _as_mask(action_masks, 1 if size is None else size, width)
         return arrays, size is not None
+
+    def _joined(self, leaf: Leaf, tables: list[np.ndarray], pads: bool) -> np.ndarray:
+        can_pad = leaf.row is not None or self.mask is not None
+        if not can_pad and (len(set(map(len, tables))) > 1 or not len(tables[0])):
+            raise ValueError(
+                f"observation {leaf.name!r} is a Box with no mask, so it needs a row, and as many in each observation of a "
+                "batch; for other sets, train with a mask or on a Sequence"
+            )
+        return stacked(tables, leaf.shape[0] if pads and can_pad else 0)
+
+    def for_training(self, arrays: Arrays) -> Arrays:
+        """A batch with its sets, and their mask, padded as in training. One with more rows than that is refused."""
+        fitted = dict(arrays)
+        for leaf in (x for x in self.leaves if x.has_rows and np.shape(arrays[x.name])[1:] != x.shape):
+            if leaf is self.mask:
+                tables = list(arrays[leaf.name])
+            else:
+                tables, _ = as_tables(leaf, arrays[leaf.name])
+                is_used = self.present(leaf, {**arrays, leaf.name: stacked(tables)})
+                check_count(leaf, int(np.max(is_used.nonzero()[1], initial=-1)) + 1, leaf.by_row)
+            fitted[leaf.name] = stacked(tables, leaf.shape[0])[:, : leaf.shape[0]]
+        return fitted
+
+    def present(self, leaf: Leaf, arrays: Arrays) -> np.ndarray:
+        """``[batch, rows]``: which rows of a set are no padding."""
+        if leaf.row is not None:
+            return arrays[leaf.name][..., -1] != 0
+        return np.ones(arrays[leaf.name].shape[:2], bool) if self.mask is None else arrays[MASK_KEY] != 0
 
     def _stacked(self, value: Any) -> Any:
         """A list of whole observations as one batch by leaf name. Anything else is returned as it is."""
@@ -120,36 +165,44 @@ def _is_reset_pair(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict)
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"observation {name!r} has rows of different lengths") from error
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"observation {name!r} must hold numbers, not {value!r:.80}")
-    return array
-
-
 def _as_batch(leaf: Leaf, value: Any) -> tuple[np.ndarray, int | None]:
     # As in SB3, an image may come in the other channel order, from a VecTransposeImage for one.
-    array = leaf.turned(_numbers(leaf.name, value))
+    array = leaf.turned(numbers(leaf.name, value))
     if array.shape == leaf.shape:
-        array, size = array[None], None
-    elif array.ndim and array.shape[1:] == leaf.shape:
-        size = len(array)
-    else:
-        batched = ", ".join(map(str, ("batch", *leaf.shape)))
-        raise ValueError(f"observation {leaf.name!r} has shape {array.shape}; expected {leaf.shape} or ({batched})")
+        return array[None], None
+    if array.ndim and array.shape[1:] == leaf.shape:
+        return array, len(array)
+    batched = ", ".join(map(str, ("batch", *leaf.shape)))
+    raise ValueError(f"observation {leaf.name!r} has shape {array.shape}; expected {leaf.shape} or ({batched})")
+
+
+def _checked(leaf: Leaf, array: np.ndarray, size: int | None) -> np.ndarray:
     if fault := leaf.first_fault(array):
         raise ValueError(f"observation {leaf.name!r}{'' if size is None else f', row {fault[0]}'}: {fault[1]}")
     dtype = np.int64 if leaf.kind == "discrete" else np.uint8 if leaf.is_image else np.float32
-    return array.astype(dtype, "C"), size  # A copy: torch refuses a reversed view, even of one element.
+    return array.astype(dtype, "C")  # A copy: torch refuses a reversed view, even of one element.
+
+
+def _masks_of_rows(leaf: Leaf, value: Any, counts: list[int], width: int) -> np.ndarray:
+    """Masks for sets with these numbers of rows, padded alike. A Sequence's may also be as long as the action space."""
+    is_batch = np.iterable(value) and len(value) > 0 and np.ndim(value[0]) > 0
+    masks = [numbers(MASK_KEY, mask).ravel() for mask in (value if is_batch else [value])]
+    lengths = [
+        count if leaf.row and count <= len(x) == leaf.shape[0] else len(x)
+        for x, count in zip(masks, counts, strict=False)
+    ]
+    if len(masks) != len(counts) or lengths != counts:
+        raise ValueError(
+            f"{MASK_KEY!r} needs an entry for each row of {leaf.name!r}: that has {str(counts)[1:-1]:.80} rows, and the "
+            f"mask {str(list(map(len, masks)))[1:-1]:.80} entries"
+        )
+    return stacked(masks, width)[:, :width]
 
 
 def _as_mask(value: Any, rows: int, width: int | None) -> np.ndarray:
     if width is None:
         raise ValueError(f"{MASK_KEY!r} was given, but this model's actions have no discrete choice to mask")
-    mask = _numbers(MASK_KEY, value)
+    mask = numbers(MASK_KEY, value)
     if mask.size != rows * width or (rows > 1 and len(mask) != rows):
         raise ValueError(f"{MASK_KEY!r} has shape {mask.shape}; expected {width} entries for each of {rows} row(s)")
     if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():

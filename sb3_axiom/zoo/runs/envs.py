@@ -44,7 +44,7 @@ def make_env(experiment: Experiment, env_kwargs: Config | None = None) -> gym.En
     env = InnerMonitor(env, **{**config.get("monitor_kwargs", {}), "info_keywords": keywords})
     for wrapper, kwargs in class_list(config, "env_wrapper"):
         env = wrapper(env, **kwargs)
-    return view_of(experiment.cls).wrap_env(env)
+    return view_of(experiment.cls).wrap_env(env, config)
 
 
 def info_keywords(config: Config) -> tuple[str, ...]:
