@@ -1,6 +1,7 @@
 """A limit on an expected cost, kept by a price that moves: the Lagrange multiplier of a constrained MDP."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ class Limit(RewardTerm):
     def __init__(self, key: str, limit: Any) -> None:
         if not isinstance(key, str) or key in ("", "reward"):
             raise ValueError(f'a key of limits names a cost in the env\'s info, other than "reward", and not {key!r}')
-        self.name, self.per_step = key, isinstance(limit, dict) and list(limit) == ["per_step"]
+        self.name, self.per_step = key, isinstance(limit, Mapping) and list(limit) == ["per_step"]
         limit = limit["per_step"] if self.per_step else limit
         try:
             checks.check_number(key, limit, -1e30, 1e30)
@@ -118,10 +119,12 @@ class Limit(RewardTerm):
         return SMALL_PRICE * (reward or 1) / cost * math.expm1(level) if cost else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.state) | {"price": self.price}
+        return asdict(self.state) | {"price": self.price, "limit": self.limit}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state, self.price = _State(**{name: state[name] for name in _State.__slots__}), state["price"]
+        if state["limit"] != self.limit:  # The price has far to go, and so moves as quickly as at first.
+            self.state.n_episodes = self.state.n_steps = 0
 
 
 def _bounded(level: float) -> float:

@@ -45,7 +45,7 @@ def _evaluate(args: argparse.Namespace, cleanup: ExitStack) -> tuple[dict[str, A
     """The result for a program, and for a reader."""
     from sb3_axiom.zoo.plots.figures import save_figure
     from sb3_axiom.zoo.plots.trace import draw_traces
-    from sb3_axiom.zoo.runs import measures
+    from sb3_axiom.zoo.runs import limits, measures
     from sb3_axiom.zoo.runs.players import load_player, rule_player
     from sb3_axiom.zoo.runs.trained import run_of
 
@@ -60,7 +60,8 @@ def _evaluate(args: argparse.Namespace, cleanup: ExitStack) -> tuple[dict[str, A
         cleanup.enter_context(closing(rule.env))
     traces = {name: each.env.env_method("trace_episodes")[0] for name, each in players.items() if args.trace}
     info_key = args.info_key or experiment.best_on
-    keys = list(dict.fromkeys(filter(None, [info_key, *experiment.info_keys])))
+    limited = limits.limits_of(player.policy)
+    keys = list(dict.fromkeys(filter(None, [info_key, *experiment.info_keys, *limited])))
 
     episodes, shown = _play(args, player, keys)
     if trained_in and 0 <= experiment.seed - args.seed < len(episodes):
@@ -70,6 +71,7 @@ def _evaluate(args: argparse.Namespace, cleanup: ExitStack) -> tuple[dict[str, A
     result = {"model": str(player.path), "env": experiment.env, "seed": args.seed, **_summary(episodes, info_key)}
     columns = measures.columns_of(episodes)
     lines = [f"{player.path} on {experiment.env}, {len(episodes)} episodes: {_describe(episodes)}"]
+    lines += _add_limits(result, episodes, limited)
     if args.baseline:
         if len(episodes) < 2:
             raise ValueError("--baseline needs at least 2 episodes, and -n gave one; raise it")
@@ -77,6 +79,7 @@ def _evaluate(args: argparse.Namespace, cleanup: ExitStack) -> tuple[dict[str, A
         result["baseline"] = {"rule": args.baseline, **_summary(theirs, info_key)}
         result["differences"] = measures.differences(measures.columns_of(theirs), columns)
         lines.append(f"baseline {args.baseline} on the same episodes: {_describe(theirs)}")
+        lines += _add_limits(result["baseline"], theirs, limited)
         for name, found in result["differences"].items():
             lines.append(f"{measures.label(name)}, policy less baseline: {measures.describe_difference(name, found)}")
     if args.trace:
@@ -129,6 +132,15 @@ def _summary(episodes: list[Any], info_key: str | None) -> dict[str, Any]:
         scores = [each.totals[info_key] for each in episodes]
         result |= {"info_key": info_key, "mean_score": np.mean(scores), "scores": scores}
     return result
+
+
+def _add_limits(summary: dict[str, Any], episodes: list[Any], limited: dict[str, Any]) -> list[str]:
+    """Put each cost's verdict into the summary, and give a line for each."""
+    from sb3_axiom.zoo.runs import limits
+
+    found = limits.judge(episodes, limited)
+    summary |= {"limits": found} if found else {}
+    return [f"  {limits.describe(*item)}" for item in found.items()]
 
 
 def _describe(episodes: list[Any]) -> str:

@@ -16,19 +16,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    import pandas as pd
+
     from sb3_axiom.files import atomic_write
-    from sb3_axiom.zoo.plots.curves import summarise
+    from sb3_axiom.zoo.plots.curves import LIMIT, of_limits, summarise
     from sb3_axiom.zoo.plots.figures import draw, save_figure
     from sb3_axiom.zoo.runs.folder import find_runs
     from sb3_axiom.zoo.runs.history import csv_cell
 
     runs = {each.folder.resolve(): each for folder in args.folders for each in find_runs(folder)}
-    table = summarise(list(runs.values()), args.metric, "seconds" if args.x_axis == "time" else "steps", args.window)
+    x = "seconds" if args.x_axis == "time" else "steps"
+    table = summarise(list(runs.values()), args.metric, x, args.window)
+    if args.metric == "return":
+        table = pd.concat([table, *of_limits(list(runs.values()), x)], ignore_index=True)
     save_figure(draw(table), args.output)
     if args.csv:
         with atomic_write(args.csv) as file:
             table.map(csv_cell).to_csv(file, index=False)
-    for last in table.groupby(["env", "group"]).tail(1).itertuples():
+    for last in table[~table["group"].str.startswith(LIMIT)].groupby(["env", "metric", "group"]).tail(1).itertuples():
         band = f" (95%: {last.low:.4g} to {last.high:.4g}, {last.runs} runs)" if last.runs > 1 else ""
         print(f"{last.env}, {last.group}: last {last.metric} {last.iqm:.4g}{band}")
     print(f"Wrote {' and '.join(filter(None, [args.output, args.csv]))}")

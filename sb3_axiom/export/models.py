@@ -1,6 +1,7 @@
 """What export needs to know of a model."""
 
 import copy
+import warnings
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.overrides import TorchFunctionMode
 
+from sb3_axiom.learner.trial import Trial
 from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.stock.views import view_of
 
@@ -20,8 +22,12 @@ def check_model(caller: str, model: Any) -> None:
 
 
 def model_info(model: BaseAlgorithm) -> dict[str, Any]:
-    """``model.info()`` with no path of this machine."""
+    """``model.info()`` with no path of this machine. It warns of ``limits`` that the policy is not known to keep."""
     info = view_of(model).info()
+    if info["hyperparameters"].get("limits"):
+        untried = "no trial has checked that this policy keeps its limits; check it with sb3-axiom evaluate"
+        if doubt := Trial.from_dict(info["trial"]).doubt() if "trial" in info else untried:
+            warnings.warn(doubt, stacklevel=3)
     return {**info, "hyperparameters": _without_paths(info["hyperparameters"])}
 
 

@@ -82,7 +82,13 @@ def declared_state(model: Any) -> dict[str, Any]:
         "codebook": parts.codebook and parts.codebook.to_dict(),
         "layer_settings": own_layers.changed_settings(model.policy, parts.layers),
         "as_built": [name for name, value in parts.as_built.items() if name in now and now[name] == value],
-    }
+    } | ({"prices": {key: term.state_dict() for key, term in limits.items()}} if (limits := _limits(model)) else {})
+
+
+def _limits(model: Any) -> dict[str, Any]:
+    """Their reward terms, by key."""
+    terms = getattr(model._axiom.replay, "reward_terms", ())
+    return {term.name: term for term in terms if term.name in (model.limits or ()) and term.limit is not None}
 
 
 def optimizer_names(model: Any) -> list[str]:
@@ -216,6 +222,8 @@ def restore(
     for name in state.get("as_built", ()):
         vars(model).pop(name, None)
     set_up(model)
+    for key, term in _limits(model).items():
+        term.load_state_dict(state.get("prices", {}).get(key) or term.state_dict())
     own_layers.restore_settings(model.policy, state.get("layer_settings", {}))
     own_state.restore_attributes(model, data | overrides, {*cls.defaults(), *parts.as_built})
     return model

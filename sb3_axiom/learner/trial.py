@@ -27,8 +27,8 @@ N_SAMPLES = 100
 N_POLICIES, TURNS_EACH = 8, 2
 #: A plant that never ends is tried in so many turns.
 N_PIECES = 50
-#: The arguments that change what a trained policy does, so that its trial no longer holds.
-CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change"}
+#: The arguments that change what a trained policy does or should do, so that its trial no longer holds.
+CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change", "limits"}
 
 
 @dataclass(frozen=True)
@@ -183,6 +183,8 @@ class Selection(Contest):
     def _calibrate(self, calibration: Calibration, step: int, turn: Turn) -> None:
         """A sample has a turn for each env, or more where turns are short."""
         n_envs, deadline = len(self._playing), self._deadline()
+        if step < (self.training_end + deadline) / 2:  # The search's first blends say little of its last.
+            self.extremes = []
         self._sample += [turn] if self._playing[turn.env] else []
         lengths, sums = np.array([x.length for x in self._sample]), np.array([x.sums for x in self._sample])
         is_full = len(lengths) >= n_envs and lengths.sum() >= (deadline - self.training_end) / N_SAMPLES

@@ -9,8 +9,8 @@ import numpy as np
 from sb3_axiom.data import EncodedSteps
 from sb3_axiom.spaces import ActionCodec, ObservationCodec
 
-#: The logged mean of a limited amount is over about so many episodes, or steps.
-RECENT_EPISODES, RECENT_STEPS = 20, 2000
+#: The logged mean of a limited amount is over about a tenth of the run so far, and so many episodes or steps at most.
+RECENT_EPISODES, RECENT_STEPS = 20, 1000
 
 
 class RewardTerm:
@@ -170,7 +170,7 @@ class RewardTerms:
                 if term.limit is not None and (done or term.per_step):
                     mean, count = self.means.get(column, (0.0, 0))
                     amount, window = (row[column], RECENT_STEPS) if term.per_step else (total, RECENT_EPISODES)
-                    self.means[column] = mean + (amount - mean) / min(count + 1, window), count + 1
+                    self.means[column] = mean + (amount - mean) / min(1 + count / 10, window), count + 1
 
     def logged(self) -> dict[str, float]:
         figures = {}

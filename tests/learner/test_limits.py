@@ -6,7 +6,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3
+from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3, load_safetensors, save_safetensors
 from sb3_axiom.builtin.limits import Limit
 from sb3_axiom.learner.calibration import Calibration
 from tests.algorithms.test_every_algorithm import stop_at
@@ -121,6 +121,18 @@ def test_it_goes_on_from_a_checkpoint(step, tmp_path):
     assert loaded.replay_buffer.terms.state_dict() == model.replay_buffer.terms.state_dict()
     assert_takes_the_best(loaded.learn(8000 - step, reset_num_timesteps=False))
     assert loaded.trial.episodes >= 90
+
+
+def test_a_saved_model_keeps_its_price_and_takes_another_limit(tmp_path):
+    model = chooser(Offers(), 3).learn(3000)
+    model.save(tmp_path / "model")
+    save_safetensors(model, tmp_path / "model.safetensors")
+    for loaded in (AxiomDQN.load(tmp_path / "model"), load_safetensors(tmp_path / "model.safetensors")):
+        assert (loaded.trial, loaded.limits) == (model.trial, {"cost": 3})
+        assert loaded.replay_buffer.reward_terms[0].price == model.replay_buffer.reward_terms[0].price > 0
+    loosened = AxiomDQN.load(tmp_path / "model", Offers(), limits={"cost": 6})
+    assert loosened.trial is None
+    assert_takes_the_best(loosened.learn(4000), 0.6)
 
 
 def test_a_price_that_is_far_off_is_mended_by_new_copies():

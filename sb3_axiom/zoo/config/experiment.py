@@ -67,7 +67,11 @@ class Experiment:
     @property
     def info_keys(self) -> list[str]:
         """The ``info`` keys whose sums over an episode are shown wherever its return is."""
-        return [self.best_on] if self.best_on else []
+        return list(dict.fromkeys(filter(None, [self.best_on, *self.limits])))
+
+    @property
+    def limits(self) -> Config:
+        return self.config.get("limits") or {}
 
     @property
     def env_name(self) -> str:

@@ -15,6 +15,8 @@ from sb3_axiom.zoo.runs.history import SECONDS, STEP, STEP_REWARD, read_episodes
 
 N_POINTS = 200
 N_RESAMPLES = 2000
+#: What the label of a limit's line begins with.
+LIMIT = "limit of"
 _COLUMNS = {"r": "return", "l": "length", "t": "seconds", "timestep": "steps"}
 
 
@@ -155,3 +157,16 @@ def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window:
         tables.append(table.assign(env=env, group=label, metric=metrics[env]))
     table = pd.concat([*tables, *_baselines(list(curves), metrics, x)], ignore_index=True).rename(columns={"x": x})
     return table[["env", "group", "metric", x, "iqm", "low", "high", "runs"]]
+
+
+def of_limits(runs: list[Run], x: str = "steps") -> list[pd.DataFrame]:
+    """Tables as that of ``summarise``, for each cost that has a limit: its mean beside the limit, and its price."""
+    tables = []
+    for key in dict.fromkeys(key for run in runs for key in run.experiment.limits):
+        limited = [run for run in runs if key in run.experiment.limits]
+        with suppress(LookupError):  # No run has logged it yet.
+            mean, limit, price = (summarise(limited, f"replay/{key}_{name}", x) for name in ("mean", "limit", "price"))
+            limit = limit.assign(group=[f"{LIMIT} {value:g}" for value in limit["iqm"]], metric=key)
+            limit = limit.drop_duplicates(["env", "group", x]).sort_values(x)
+            tables += [mean.assign(metric=key), limit, price.assign(metric=f"price of {key}")]
+    return tables

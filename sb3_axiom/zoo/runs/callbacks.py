@@ -101,6 +101,7 @@ class RunRecorder(BaseCallback):
         self.baseline_columns: measures.Columns = {}
         self.keywords = info_keywords(self.run.experiment.config)
         self.snapshot_freq = max(self.run.experiment.save_freq or 0, 0)
+        self._has_final_best = False
         self._rewards: list[float] = []  # Since the last episode's end, or the last row about them.
 
     def _on_training_start(self) -> None:
@@ -129,6 +130,8 @@ class RunRecorder(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._take_rewards(log=not self.model.ep_info_buffer)
+        if self.best_means and self._has_final_best:
+            self._keep_if_best(self.best_means)  # Again, now that it has its trial.
 
     def _add_recent(self, episode: Episode) -> None:
         """SB3 logs the return and the success itself."""
@@ -165,7 +168,9 @@ class RunRecorder(BaseCallback):
     def _keep_if_best(self, means: dict[str, float]) -> bool:
         key = self.run.experiment.best_on
         score = measures.rank(means, key)[-1]
-        if self.best_means:
+        if self.run.experiment.limits:  # The best return of a few episodes is that of a policy which breaks them.
+            is_best = self._has_final_best = self.model.num_timesteps >= self.model._total_timesteps
+        elif self.best_means:
             is_best = measures.rank(means, key) > measures.rank(self.best_means, key)
         else:
             is_best = score > self.best_score

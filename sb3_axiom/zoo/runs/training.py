@@ -31,6 +31,7 @@ from sb3_axiom.zoo.runs.building import Setup, build
 from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, RunCheckpoint, RunRecorder
 from sb3_axiom.zoo.runs.folder import Run, lock
 from sb3_axiom.zoo.runs.history import SECONDS, History, read_evaluations, read_metrics
+from sb3_axiom.zoo.runs.limits import limits_of
 from sb3_axiom.zoo.runs.trained import best_score, find_model, is_whole, load_trained, save_model
 
 
@@ -41,6 +42,8 @@ def train(experiment: Experiment, log_folder: PathLike = "logs", progress: bool 
     """
     experiment = experiment.resolved()
     with build(experiment) as setup:
+        if limits := limits_of(setup.model):  # A trained agent brings its own.
+            experiment = dataclasses.replace(experiment, config=experiment.config | {"limits": limits})
         run = Run.create(experiment, log_folder)
         try:
             with lock(run.folder):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.logger import Logger
 
 from sb3_axiom.files import check_format_version
+from sb3_axiom.learner.bounds import tolerated
 from sb3_axiom.zoo.config.blocks import Config, override, tidy
 from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.config.yaml_files import to_yaml, write_yaml
@@ -19,6 +20,7 @@ from sb3_axiom.zoo.runs.building import build
 from sb3_axiom.zoo.runs.callbacks import Evaluate
 from sb3_axiom.zoo.runs.evaluation import Episode
 from sb3_axiom.zoo.runs.folder import lock
+from sb3_axiom.zoo.runs.limits import limits_of
 from sb3_axiom.zoo.search import space as search
 from sb3_axiom.zoo.search.cluster import capacity, reservation
 from sb3_axiom.zoo.search.home import check_reach
@@ -172,7 +174,8 @@ class Study:
         def report(step: int, episodes: list[Episode]) -> None:
             scores.append(measures.rank(measures.means_of(measures.columns_of(episodes)), experiment.best_on)[-1])
             trial.report(scores[-1], len(scores))
-            if step < budget and trial.should_prune():
+            # Under limits, an early lead may come of breaking them.
+            if step < budget and not limits_of(learner.model) and trial.should_prune():
                 raise optuna.TrialPruned
 
         with suppress(optuna.TrialPruned), build(experiment) as learner:
@@ -180,8 +183,15 @@ class Study:
             learner.model.set_logger(Logger(None, []))
             learner.model.learn(budget, [*learner.callbacks, evaluate])
             evaluate.finish()
-            return scores, False
+            return scores, _breaks_limits(learner.model)
         return scores, True
+
+
+def _breaks_limits(model: Any) -> bool:
+    """Such a trial counts as pruned, so that it cannot be the best."""
+    if not limits_of(model):
+        return False
+    return not model.trial or any(model.trial.costs[key] > tolerated(x) for key, x in model.trial.unkept.items())
 
 
 def _tell(study: optuna.Study, trial: optuna.Trial, outcome: tuple[list[float], bool] | JobError) -> FrozenTrial:
