@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .checks import check_format_version, check_integer
+from .checks import check_format_version, check_integer, check_number
 from .checksum import verify_checksum
+from .exploration import Exploration, epsilon_greedy
 from .frames import FrameStack
 from .pruning import pruned
 from .spaces.actions import ActionCodec
@@ -175,23 +176,94 @@ class OnnxPolicy:
         codebook = self._need_codebook("decide")
         if not hasattr(record, "items"):
             raise TypeError(f"decide takes one row as a mapping by column name, not a {type(record).__name__}")
+        observation, state, applied = self._from_row(record, stream, episode_start, applied, "decide(row")
+        action, state = self.predict(observation, state, state is None, applied=applied)
+        if self.state_size:
+            self._streams[stream] = state
+        return codebook.decision(action)
+
+    def _from_row(
+        self, record: Mapping[str, Any], stream: Hashable, episode_start: Any, applied: Any, call: str
+    ) -> tuple[Arrays, State | None, Any]:
+        """The observation, the stream's state and the applied action, as ``predict`` takes them."""
+        codebook, codec = self._need_codebook("a row"), self.action_codec
         if self.state_size and stream is None:
-            raise ValueError(
-                "this policy remembers earlier rows, so say whose row this is: decide(row, stream='line 1')"
-            )
+            raise ValueError(f"this policy remembers earlier rows, so say whose row this is: {call}, stream='line 1')")
         leaves = codebook.expand(codebook.read(record)[None])
         observation = {leaf.name: leaves[leaf.name].reshape(leaf.shape) for leaf in self.observation_codec.leaves}
         if not self.state_size:
-            return codebook.decision(self.predict(observation)[0])
-        codec, state = self.action_codec, None if episode_start else self._streams.get(stream)
+            return observation, None, None
+        state = None if episode_start else self._streams.get(stream)
         if applied is not None and codebook.actions:
             last = (
                 np.append(codec.starts, (codec.low + codec.high) / 2) if state is None else state[0][0, ACTION_OFFSET:]
             )
             numbers = codebook.numbers_of(applied, last)[None]
             applied = codec.single(codec.native(numbers[:, : codec.n_branches], numbers[:, codec.n_branches :]))
-        action, self._streams[stream] = self.predict(observation, state, state is None, applied=applied)
-        return codebook.decision(action)
+        return observation, state, applied
+
+    def explore(
+        self,
+        observation: Any,
+        rate: float,
+        *,
+        rng: np.random.Generator | None = None,
+        state: State | None = None,
+        episode_start: np.ndarray | bool | None = None,
+        deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
+        applied: Any = None,
+        stream: Hashable = None,
+    ) -> Exploration:
+        """The policy's choice or, with the chance ``rate``, any legal one; and the probability of what was chosen.
+
+        It needs a Discrete action. The other arguments are those of ``predict`` or, for a row, of ``decide``.
+
+        :param observation: A row as ``decide`` takes it, or one observation or a batch as ``predict`` does.
+        :param rng: For the draws. Keep one generator for all calls.
+        """
+        self._check_explorable(rate, rng)
+        codebook = self.codebook if self.codebook and self._is_record(observation, self.codebook) else None
+        if codebook and state is not None:
+            raise ValueError("a row's state is kept by its stream, so give stream= in place of state=")
+        if codebook:
+            observation, state, applied = self._from_row(
+                observation, stream, episode_start, applied, "explore(row, rate"
+            )
+            episode_start = state is None
+        elif stream is not None:
+            raise ValueError("stream= goes with a row; with an observation, pass the state back as to predict")
+        greedy, state = self.predict(observation, state, episode_start, deterministic, action_masks, applied=applied)
+        codec, n_rows = self.action_codec, np.size(greedy)
+        legal = np.ones((n_rows, codec.n_actions), bool)
+        if self._masked:
+            legal = np.reshape(observation[MASK_KEY] if action_masks is None else action_masks, (n_rows, -1)) != 0
+        # With no generator, each call seeds its own: the workers of a server that forks would otherwise all draw alike.
+        choices, chances = epsilon_greedy(np.ravel(greedy) - codec.starts, legal, rate, np.random.default_rng(rng))
+        action = codec.decode(choices[:, None])
+        if self.state_size and state:
+            self.override(state[-1], action)
+        if np.ndim(greedy):
+            return Exploration(action, chances, state)
+        if codebook and self.state_size:
+            self._streams[stream] = state
+        action = codec.single(action)
+        return Exploration(codebook.decision(action) if codebook else action, float(chances[0]), state)
+
+    def _check_explorable(self, rate: float, rng: Any) -> None:
+        check_number("rate", rate, high=1)
+        if not isinstance(rng, np.random.Generator | None):
+            raise TypeError(
+                f"rng must be a generator that serves all calls, np.random.default_rng(seed), not {rng!r:.80}"
+            )
+        if self.action_codec.description["type"] != "Discrete":
+            raise ValueError(
+                f"explore needs a Discrete action, and this policy has a {self.action_codec.description['type']}"
+            )
+        if self.budget or set(self.metadata.get("constraints", ())) - {"Support"}:
+            raise ValueError(
+                "explore keeps masks alone, and a random action could break this policy's budget or constraints"
+            )
 
     def forget(self, stream: Hashable) -> None:
         """Drop the state that ``decide`` keeps for a stream, if it has one."""
