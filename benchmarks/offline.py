@@ -1,6 +1,6 @@
 """``fit`` and ``estimate`` against known truths: the operators' plants, and ICU-Sepsis.
 
-    python benchmarks/offline.py fit steady calibration sepsis scale    # whatever offline.jsonl does not hold yet
+    python benchmarks/offline.py fit motor steady calibration sepsis scale    # whatever offline.jsonl does not hold yet
     VENV/bin/python benchmarks/offline.py d3rlpy                        # a venv that has d3rlpy as well
     python benchmarks/offline.py report
 
@@ -20,9 +20,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch as th
+from axiom_plants.rig import rig_p
 from sepsis import Sepsis
 
-from sb3_axiom import fit
+from sb3_axiom import Transitions, fit
 from sb3_axiom.data import prepare
 from sb3_axiom.offline.dataset import Dataset
 from sb3_axiom.offline.estimator import Estimator
@@ -32,7 +33,8 @@ FIGURES = ("verdict", "is_covered", "value", "logged", "gain", "interval", "seco
 
 
 def figures(estimate):
-    return {name: getattr(estimate, name) for name in FIGURES}
+    alarms = [f"{check.name} {check.result}" for check in estimate.checks if not check.passed]
+    return {name: getattr(estimate, name) for name in FIGURES} | {"alarms": alarms}
 
 
 def source(plant, rows, seed, noise=ops.logs.NOISE):
@@ -59,6 +61,35 @@ def run_fit(name, seed, noise=ops.logs.NOISE):
     model, result = timed_fit(source(plant, ROWS, seed, noise), seed=seed)
     truth = ops.true_return(plant, model, None, GAMMA, noise, 48) - ops.operator_return(plant, noise, GAMMA, 48)
     yield result | scores(plant, model, noise) | {"true_gain": truth}
+
+
+def drive(rule, n_steps, n_motors, seed):
+    """The motor of the plants plugin's ``Rig``: ``[steps, motors]`` measurements, volts and rewards."""
+    rng, speed, steps = np.random.default_rng(seed), np.zeros(n_motors), []
+    for step in range(n_steps):
+        if step % 50 == 0:
+            reference = rng.uniform(-60, 60, n_motors)
+        measured = np.column_stack([speed + rng.normal(0, 0.3, n_motors), reference]).astype(np.float32)
+        volts = np.clip(rule(measured, rng), -12, 12).astype(np.float32)
+        speed = speed + 0.15 * (10 * volts - speed - 10 * np.tanh(speed / 5))
+        steps.append((measured, volts, -np.abs(speed - reference)))
+    return [np.array(column) for column in zip(*steps, strict=True)]
+
+
+def run_motor(_, seed):
+    """The operator is a sluggish P controller with 3 V of noise. The best known is ``rig_p``."""
+
+    def operator(measured, rng):
+        return 0.15 * (measured[:, 1] - measured[:, 0]) + rng.normal(0, 3, len(measured))
+
+    measured, volts, rewards = drive(operator, ROWS // 2 + 1, 1, seed)
+    model, result = timed_fit(Transitions.from_arrays(measured[:, 0], volts[:-1], rewards[:-1, 0]), seed=seed)
+    rules = {
+        "return": lambda x, _: model.predict(x, deterministic=True)[0][:, 0],
+        "operator": operator,
+        "best": lambda x, _: rig_p(x.T, None)[0],
+    }
+    yield result | {name: float(drive(rule, 500, 40, 999)[2].mean()) for name, rule in rules.items()}
 
 
 def run_sepsis(_, seed):
@@ -206,6 +237,7 @@ TASKS = {
     "fit": (run_fit, list(ops.PLANTS), 5),
     "steady": (lambda name, seed: run_fit(name, seed, noise=0.0), list(ops.PLANTS), 1),
     "calibration": (run_calibration, [*CALIBRATION, "sepsis 1000 0", "sepsis 10000 0"], 1),
+    "motor": (run_motor, ["motor"], 5),
     "sepsis": (run_sepsis, ["sepsis"], 10),
     "scale": (run_scale, [ROWS, 10 * ROWS], 1),
     "d3rlpy": (run_d3rlpy, ["battery DiscreteCQL 10000", "battery DiscreteBCQ 10000", "greenhouse TD3PlusBC 5000"], 1),
@@ -217,6 +249,7 @@ def report(results):
     pairs, runs = table[table.task == "calibration"], table[table.task != "calibration"]
     if len(runs):
         best = runs.case.map(lambda case: getattr(ops.PLANTS.get(str(case).split()[0]), "best", np.nan))
+        best = best.fillna(runs.get("best", np.nan))
         runs = runs.assign(closed=(runs["return"] - runs.operator) / (best - runs.operator))
         shown = "task case seed operator return closed chosen verdict value gain true_gain coverage seconds megabytes"
         print(runs.reindex(columns=shown.split()).dropna(axis=1, how="all").round(3).to_string(index=False))

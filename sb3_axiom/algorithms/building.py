@@ -13,6 +13,7 @@ from sb3_axiom import registry
 from sb3_axiom.algorithms import defaults
 from sb3_axiom.checks import check_names, check_option, suggestion
 from sb3_axiom.data import EncodedSteps, Transitions, prepare
+from sb3_axiom.data.fingerprints import fingerprints
 from sb3_axiom.envs.checked import CheckedEnv
 from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.learner.behaviour import Behaviour
@@ -325,6 +326,7 @@ def add_log(model: Any, source: Any) -> None:
         seen = stages.on_log(steps, state) if stages else steps
         buffer.add_steps(seen._replace(ends=np.append(steps.ends[:-1], not is_open)), goes_on)
         parts.open_log = (place(steps.next_observations, -1), state) if is_open else None
+        parts.training_rows.append(fingerprints(steps))
     parts.progress.scaling_is_due = True
 
 

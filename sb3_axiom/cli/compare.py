@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         result |= {"agreement": None, "returns": None, "estimates": None}
         # After a change that fails the check anyway, the log or the env may suit only one of the two.
         if args.allow_interface_change or not result["interface_changes"]:
-            log = log_flags.source_of(resolved) if resolved else observed
+            log = _read(old, resolved) if resolved else observed
             if log and old.action_codec.description == new.action_codec.description:
                 result["agreement"] = agreement(old, new, log, args.tolerance)
             elif observed or args.min_agreement:
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
                     f"{'--observations' if observed else '--min-agreement'} needs two policies with the same action space"
                 )
             if resolved:
-                result["estimates"] = _estimates(old, new, resolved, args.max_drop)
+                result["estimates"] = _estimates(sources, resolved, args.max_drop)
             if env_id and args.episodes:
                 result["returns"] = _returns(sources, files, env_id, args)
     result["failures"] = _failures(result, args)
@@ -171,14 +171,18 @@ def _gains_objective(result: dict[str, Any]) -> bool:
     return any(found["low"] > 0 for found in _objectives(result).values())
 
 
-def _estimates(old: Any, new: Any, resolved: dict[str, Any], max_drop: float) -> dict[str, Any]:
+def _read(policy: Any, resolved: dict[str, Any]) -> Any:
+    from sb3_axiom.offline.estimator import read_for
+
+    return read_for(policy, log_flags.source_of(resolved), resolved["gamma"]).log
+
+
+def _estimates(sources: list[Path], resolved: dict[str, Any], max_drop: float) -> dict[str, Any]:
     from sb3_axiom.offline import estimate
     from sb3_axiom.offline.comparing import difference
     from sb3_axiom.offline.folder import finite
 
-    before, after = (
-        estimate(x, log_flags.source_of(resolved), resolved["gamma"], resolved["seed"]) for x in (old, new)
-    )
+    before, after = (estimate(x, log_flags.source_of(resolved), resolved["gamma"], resolved["seed"]) for x in sources)
     return finite(difference(before, after, max_drop))
 
 
@@ -212,7 +216,7 @@ def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str
     if any(found and not found.get("doubt") and found["low"] >= -args.max_drop for found in (returns, estimates)):
         return "pass", ""
     if estimates and estimates["doubt"]:
-        return "unclear", estimates["doubt"]
+        return "unclear", log_flags.as_flags(estimates["doubt"])
     if returns or estimates:
         advice = "play more episodes" if returns else "give a longer log"
         return (
@@ -245,6 +249,7 @@ def _describe(result: dict[str, Any], remark: str) -> str:
             lines.append(
                 f"{name.upper()} against the operator: {found[name]['verdict']}, with coverage {found[name]['coverage']:.0%}"
             )
+        lines += map(log_flags.as_flags, found["findings"])
         if not found["doubt"]:
             lines.append(
                 "returns, estimated from the log: {old[value]:.4g} -> {new[value]:.4g}; "

@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
 
     with log_flags.speaking_of_flags():
         result = estimate(args.policy, log_flags.source_of(resolved), resolved["gamma"], resolved["seed"])
-    print(json.dumps(finite(result.to_dict())) if args.json else result)
+    print(json.dumps(finite(result.to_dict())) if args.json else log_flags.as_flags(str(result)))

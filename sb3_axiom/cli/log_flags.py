@@ -13,15 +13,15 @@ from sb3_axiom.checks import check_names
 from sb3_axiom.cli import options
 from sb3_axiom.files.fit_folder import estimate_of
 
-_FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+_FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations", "probabilities")
 _READER = (
-    *("episode", "order", "categories", "action_labels", "ends", "max_gap", "one_step"),
+    *("episode", "order", "categories", "action_labels", "ends", "max_gap", "one_step", "outcomes"),
     *("date_format", "decimal", "separator", "encoding", "header", "sheet"),
 )
 #: The flags about columns and files.
 TABLE_FLAGS = (*_FIELDS, *_READER)
 DEFAULTS = {"gamma": 0.99, "seed": 0}
-_ONE_COLUMN = ("rewards", "terminations", "truncations")
+_ONE_COLUMN = ("rewards", "probabilities", "terminations", "truncations")
 
 
 def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was known before each decision") -> None:
@@ -41,6 +41,10 @@ def add_log_flags(parser: argparse.ArgumentParser, observations: str = "what was
     add("--observations", nargs="+", metavar="COLUMN", help=observations)
     add("--actions", nargs="+", metavar="COLUMN", help="the decision: a label, numbers, or a label with its parameters")
     add("--rewards", metavar="COLUMN", help="what the decision earned")
+    add("--probabilities", metavar="COLUMN", help="the chance that the logged action had (its propensity)")
+    add(
+        "--outcomes", nargs="+", metavar="COLUMN", help="unused columns that are results of the decision, and no causes"
+    )
     add("--episode", nargs="*", metavar="COLUMN", help="the machine, site or run that a row belongs to")
     add("--order", nargs="*", metavar="COLUMN", help="the date, time or number of a row; with none, the file's order")
     add("--next-observations", nargs="*", metavar="COLUMN", help="(default: those of the following row)")
@@ -100,7 +104,7 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise ValueError(f"{path} must hold the flags as keys, such as 'rewards: Profit'")
     data = {str(key).replace("-", "_"): value for key, value in data.items() if value is not None}
-    check_names(str(path), data, ["logs", *TABLE_FLAGS, *DEFAULTS])
+    check_names(str(path), data, ["logs", "memory", *TABLE_FLAGS, *DEFAULTS])
     logs = data.get("logs", [])
     # A Minari id is no path.
     beside = [
@@ -111,15 +115,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 def source_of(resolved: dict[str, Any]) -> dict[str, Any]:
     """What ``Transitions.load`` takes."""
-    from sb3_axiom.data.preparing import for_discount
-
     for name in _ONE_COLUMN:
         if isinstance(resolved.get(name), list):
             raise ValueError(f"{name} takes one column, not {resolved[name]}")
     columns = {name: resolved[name] for name in _FIELDS if name in resolved}
     logs = resolved["logs"]
     source = {"path": logs[0] if len(logs) == 1 else logs, **{x: resolved[x] for x in _READER if x in resolved}}
-    return for_discount({**source, "columns": columns} if columns else source, resolved["gamma"])
+    return {**source, "columns": columns} if columns else source
 
 
 def as_flags(text: str) -> str:
@@ -135,7 +137,7 @@ def as_flags(text: str) -> str:
 
     text = re.sub(r"columns=\{'(\w+)': (?:\.\.\.|\[\.\.\.\])\}", r"\1=", text)
     text = text.replace("header=False", "--no-header").replace("one_step=True", "--one-step")
-    names = "|".join([*TABLE_FLAGS, *DEFAULTS])
+    names = "|".join([*TABLE_FLAGS, *DEFAULTS, "memory"])
     return re.sub(rf"(?<![\w'\"-])({names})=(\[[^]]*\]|'[^']*'|\d+(?:\.\d+)?)?", flag, text)
 
 

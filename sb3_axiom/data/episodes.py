@@ -1,6 +1,7 @@
 """Where a log's episodes end, and each step's next observation in a log that does not give it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,13 @@ def as_steps(given: dict[str, Any], origin: Origin, account: Account, episodes: 
     return with_successors(fields, origin, account, "to keep them, log each episode's last observation")
 
 
-def with_successors(fields: dict[str, Any], origin: Origin, account: Account, advice: str | None) -> dict[str, Any]:
+def with_successors(
+    fields: dict[str, Any], origin: Origin, account: Account, advice: str | None, keeps_last: bool = False
+) -> dict[str, Any]:
     """The arguments of ``Transitions``, with next observations taken from the following rows if ``fields`` has none.
 
     :param advice: For the warning, if rewards are lost with the last rows that have no next observation.
+    :param keeps_last: Keep those rows, with their own observation as the next.
     """
     is_last = fields.get("is_last", np.zeros_like(fields["terminations"]))
     fields = {name: values for name, values in fields.items() if name not in ("episode_starts", "is_last")}
@@ -95,6 +99,11 @@ def with_successors(fields: dict[str, Any], origin: Origin, account: Account, ad
             "no step has a next observation: every episode is one row long and does not terminate; log next_observations, "
             "check what marks the episodes, or pass one_step=True if each row is a decision by itself"
         )
+    if keeps_last:
+        account.note(
+            "ends", "kept the last row of an episode that does not terminate", origin.take(rows[lost & ~is_final])
+        )
+        lost = is_final
     rewards = np.nan_to_num(fields["rewards"][lost].astype(float))
     what = "dropped the last row of an episode that does not terminate, as nothing says where it led"
     what += f", and with it rewards of {rewards.sum():g} in all" if rewards.any() else ""
@@ -109,7 +118,10 @@ def _sides(observations: Field, before: np.ndarray, after: np.ndarray) -> dict[s
 
 def without(lost: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:
     """``fields``, with their ``origin``, less some steps. The step before each is then the last of its episode."""
-    return only(np.flatnonzero(~lost), fields)
+    kept, rewards = only(np.flatnonzero(~lost), fields), fields["rewards"][lost].astype(float)
+    origin, rewards = kept["origin"], rewards[np.isfinite(rewards) & (rewards != 0)]
+    counts = {"n_lost": origin.n_lost + len(rewards), "lost_reward": origin.lost_reward + float(rewards.sum())}
+    return kept | {"origin": replace(origin, **counts)}
 
 
 def only(steps: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,27 @@ EPISODE_NAMES = {
         for end in ("_id", "_ids", "_index", "_idx")
     ),
 }
+#: The key in ``infos`` of the chance that the logged action had. It is 0 where that is unknown.
+PROBABILITY_KEY = "action_probability"
+#: The names of two columns in a ``Context``, which no header has.
+CLOCK, MACHINE = "\0clock", "\0machine"
+
+
+class IfPresent(str):
+    """The name of a column that a table need not have."""
+
+
+class Context(NamedTuple):
+    """What a table says beside its steps: the ``CLOCK``, the ``MACHINE``, and the columns that were passed over."""
+
+    #: A DataFrame.
+    cells: Any
+    #: Each step's row in that.
+    rows: np.ndarray
+
+    def frame(self) -> Any:
+        """The cells, with a row for each step."""
+        return self.cells.iloc[self.rows].reset_index(drop=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +76,10 @@ class Origin:
     in_lines: bool = False
     #: For several files: the origin of each step's own.
     files: np.ndarray | None = None
+    context: Context | None = None
+    #: How many rewards the reader dropped with their rows, and their sum.
+    n_lost: int = 0
+    lost_reward: float = 0.0
 
     def at(self, field: str, row: Any) -> str:
         place = row if self.rows is None else self.rows[row]
@@ -64,12 +89,24 @@ class Origin:
 
     def take(self, index: np.ndarray) -> "Origin":
         files = None if self.files is None else self.files[index]
-        return replace(self, rows=index if self.rows is None else self.rows[index], files=files)
+        context = self.context and Context(self.context.cells, self.context.rows[index])
+        return replace(self, rows=index if self.rows is None else self.rows[index], files=files, context=context)
 
     def by_file(self) -> "list[Origin]":
         if self.files is None or self.rows is None:
             return [replace(self, source=None)]
         return [file.take(self.rows[self.files == file]) for file in dict.fromkeys(self.files)]
+
+
+def joined_context(origins: Sequence[Origin], lengths: Sequence[int]) -> Context | None:
+    """That of several logs end to end. A column that one of them lacks is blank there."""
+    if not any(origin.context for origin in origins):
+        return None
+    import pandas as pd
+
+    pairs = zip(origins, lengths, strict=True)
+    frames = [x.context.frame() if x.context else pd.DataFrame(index=range(n)) for x, n in pairs]
+    return Context(pd.concat(frames, ignore_index=True), np.arange(sum(lengths)))
 
 
 def loose(name: object) -> str:
@@ -98,7 +135,7 @@ def apply(function: Callable[[np.ndarray], np.ndarray], field: Field) -> Field:
     return {key: function(values) for key, values in field.items()} if isinstance(field, dict) else function(field)
 
 
-def take(field: Field, index: np.ndarray) -> Field:
+def take(field: Field, index: np.ndarray) -> Any:
     return apply(lambda values: values.take(index, axis=0), field)
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_axiom.data import decisions
 from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import apply
+from sb3_axiom.data.fields import IfPresent, apply
 from sb3_axiom.data.filling import SIDES, Fields, drop_steps, fill_in, numbered, with_offsets
 from sb3_axiom.data.loaders import is_table_source, split_sources
 from sb3_axiom.data.transitions import Transitions, errors_from, split_options
@@ -42,7 +42,7 @@ def prepare(
     if (parts := split_sources(source)) is not None and codebook is not None:
         # A recording is in the policy's terms already, and a table is not.
         source = [prepare(part, observation_space, action_space, codebook).log for part in parts]
-    log = Transitions.load(_with_defaults(source, codebook))
+    log = Transitions.load(with_defaults(source, codebook))
     own = log.codebook
     is_done = own is not None and own.stage == "prepared" and codebook in (None, own)
     if not is_done or (own and own.actions and action_space not in (None, decisions.space_of(own.actions))):
@@ -56,18 +56,10 @@ def prepare(
     return Prepared(log, observation_space, action_space)
 
 
-def for_discount(source: Any, gamma: float) -> Any:
-    """With a ``gamma`` of 0 nothing follows from a step, so a table's rows need no order and may share a time."""
+def with_defaults(source: Any, codebook: Codebook | None) -> Any:
+    """The source, with the options that ``prepare`` reads its tables by."""
     if (parts := split_sources(source)) is not None:
-        return [for_discount(part, gamma) for part in parts]
-    path, options = split_options(source)
-    is_open = is_table_source(path) and not options.keys() & {"ends", "max_gap"}
-    return {"path": path, "one_step": True, **options} if gamma == 0 and is_open else source
-
-
-def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
-    if (parts := split_sources(source)) is not None:
-        return [_with_defaults(part, codebook) for part in parts]
+        return [with_defaults(part, codebook) for part in parts]
     path, options = split_options(source)
     if not is_table_source(path):
         return source
@@ -75,6 +67,9 @@ def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
     if codebook is not None and codebook.roles:
         roles = codebook.roles
         columns: dict[str, Any] = {role: names[0] for role, names in roles.items() if role not in LISTED_ROLES}
+        if "probabilities" in columns:
+            columns["probabilities"] = IfPresent(columns["probabilities"])
+        defaults["outcomes"] = [*map(IfPresent, roles.get("outcomes", ()))]
         columns["observations"] = _as_inputs([column.name for column in codebook.inputs], codebook)
         if codebook.actions:
             columns["actions"] = [column.name for column in codebook.actions]

@@ -205,24 +205,27 @@ def _normalized(observation: Any, statistics: dict[str, Any]) -> Any:
 def predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Callable[..., Any]:
     """The model's action for a raw observation in ``wrap_env``'s form.
 
-    A model with a state needs the observations in their order, and with each, whether an episode starts with it.
+    A model with a state needs the observations in their order, and with each, whether an episode starts with it. It
+    may be told what was really done at the step before.
     """
     statistics = _statistics(model, env_normalizer)
     space = getattr(model, "observation_space", None)
-    takes_masks, state = "action_masks" in inspect.signature(model.predict).parameters, None
+    takes, state = inspect.signature(model.predict).parameters, None
 
-    def predict(observation: Any, episode_start: Any = None) -> Any:
+    def predict(observation: Any, episode_start: Any = None, applied: Any = None) -> Any:
         nonlocal state
         masks = {}
         if isinstance(observation, dict) and MASK_KEY in observation and space is not None and not has_mask_key(space):
             observation = dict(observation)
             mask = observation.pop(MASK_KEY)
-            masks = {"action_masks": mask.astype(bool)} if takes_masks else {}
+            masks = {"action_masks": mask.astype(bool)} if "action_masks" in takes else {}
             if not isinstance(space, gym.spaces.Dict):
                 observation = observation[PLAIN_KEY]
         if statistics is not None:
             observation = _normalized(observation, statistics)
         memory: dict[str, Any] = {} if state is None else {"state": state, "episode_start": episode_start}
+        if memory and applied is not None and "applied" in takes:
+            memory["applied"] = applied
         action, state = model.predict(observation, deterministic=True, **masks, **memory)
         if state is not None and episode_start is None:
             raise ValueError("this policy carries a state through an episode, so single rows of a log cannot judge it")

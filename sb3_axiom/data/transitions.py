@@ -206,11 +206,14 @@ class Transitions:
         categories: str | Sequence[str] | None = None,
         fill_blanks: bool = False,
         one_step: bool = False,
+        outcomes: str | Sequence[str] | None = None,
+        keep_last: bool = False,
     ) -> "Transitions":
         """Logged steps from a table with one row a step.
 
         :param columns: For each field whose columns are not named after it, a column, a list of columns (a vector), or
             a mapping from leaf names to either: ``{"observations": ["level", "flow"], "rewards": "profit"}``.
+            ``"probabilities"`` names the column with the chance that each logged action had.
         :param episode: The columns that together name a row's episode or machine. Their rows may be interleaved.
         :param order: The columns of numbers or dates that put an episode's rows in order.
         :param action_labels: The number for each action that is logged as text: ``{"off": 0, "on": 1}``.
@@ -223,6 +226,8 @@ class Transitions:
         :param fill_blanks: Fill a blank observation with its column's median, beside an input that says it was blank,
             and cut the episode at a blank action or reward. A table with categories or labels of its own always is.
         :param one_step: Each row is a decision by itself, as in a contextual bandit, so every step terminates.
+        :param outcomes: Unused columns that are results of the decision, and so cannot have confounded it.
+        :param keep_last: Keep the last row of an episode that does not terminate, with its own observation as the next.
         """
         options = {name: value for name, value in locals().items() if name not in ("cls", "frame")}
         from sb3_axiom.data.tables.reading import read_tables

@@ -1,13 +1,17 @@
 """The names in a folder that ``fit`` wrote, for the commands that must tell one without importing torch."""
 
+import json
+import zlib
 from pathlib import Path
+
+import numpy as np
 
 from sb3_axiom.files.folders import recover
 from sb3_axiom.runtime.checksum import verify_checksum
 
-POLICY, WEIGHTS, REPORT, ESTIMATE, OPTIONS = FILES = (
+POLICY, WEIGHTS, REPORT, ESTIMATE, OPTIONS, ROWS = FILES = (
     *("policy.onnx", "policy.safetensors"),
-    *("report.html", "estimate.json", "options.yml"),
+    *("report.html", "estimate.json", "options.yml", "rows.npy"),
 )
 
 
@@ -24,3 +28,15 @@ def estimate_of(path: Path) -> Path | None:
 def policy_in(path: Path) -> Path:
     """A fit's folder stands for its ONNX file, and any other path for itself."""
     return path / POLICY if path.is_dir() and estimate_of(path) else path
+
+
+def rows_of(path: Path) -> np.ndarray | None:
+    """The fingerprints of the rows that trained a policy in a fit's folder. A folder of version 1 has none."""
+    if not (estimate := estimate_of(path)) or not (checksum := json.loads(estimate.read_bytes()).get("rows_checksum")):
+        return None
+    file = estimate.with_name(ROWS)
+    if not file.exists():  # It was left out, as for someone who may not see the log.
+        return None
+    if zlib.crc32(file.read_bytes()) != checksum:
+        raise ValueError(f"{file} is damaged, or is from another fit; restore it, or delete it")
+    return np.load(file, allow_pickle=False)

@@ -51,6 +51,8 @@ class Parts:
     saved_statistics: Statistics | None = None
     #: For a model that was made from a log: how that log's columns stand for its observations and actions.
     codebook: Codebook | None = None
+    #: The fingerprints of the logged steps that it has learned from, so that those do not judge it.
+    training_rows: list[np.ndarray] = field(default_factory=list)
     #: The plain values of a subclass's attributes, as its ``_setup_model`` left them.
     as_built: dict[str, Any] = field(default_factory=dict)
     #: The policy's layers as they were built.

@@ -121,6 +121,8 @@ def save(
             "layers": data_to_json({"swapped": swapped}) if swapped else None,
             "optimizers": own_state.describe_optimizers(model, optimizer_names(model)),
         }
+        if parts.training_rows:  # Not in the declared state, which files that are shipped hold too.
+            header["training_rows"] = np.concatenate(parts.training_rows)
         checkpoint = None
         if is_checkpoint:
             generators = files.generator_states((parts.rng, parts.predict_rng), model.device)
@@ -157,6 +159,7 @@ def load(
     if force_reset and env is not None:
         data["_last_obs"] = None
     model = restore(cls, data, header.get("state"), env, device, overrides)
+    model._axiom.training_rows = [header["training_rows"]] if "training_rows" in header else []
     if header.get("layers"):
         own_layers.swap_in(model.policy, json_to_data(header["layers"])["swapped"])
     parameters = _with_current_names(model, parameters)

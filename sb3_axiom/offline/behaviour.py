@@ -1,5 +1,6 @@
 """What the operator does in each logged state, and so how much of a policy the log covers."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch as th
 from sb3_axiom.networks.branches import Branches
 from sb3_axiom.offline.dataset import Dataset
 from sb3_axiom.offline.ensemble import BATCH_SIZE, Ensemble, Trainer, halves, in_chunks
+from sb3_axiom.offline.estimates import MIN_COVERAGE
 from sb3_axiom.spaces import MASK_KEY
 
 #: The logged range of a parameter is cut into so many bins. Two values are alike in the same bin or in adjacent ones.
@@ -16,7 +18,8 @@ N_BINS = 20
 #: as the log has rows. Where the choice is wide, this share of the commonest action's chance is enough.
 LEAST_CHANCE, LEAST_COUNT, LEAST_SHARE = 0.015, 30, 0.5
 MAX_UPDATES, MAX_EPOCHS = 3000, 25
-TEMPERATURES = (1, 1.5, 2, 3, 5)
+#: How much of a network's departure from the overall shares may be kept. On a short log it is too sure.
+TRUST = (1, 0.85, 0.7, 0.5, 0.33, 0.2, 0.1, 0)
 
 
 class Overlap(NamedTuple):
@@ -26,6 +29,8 @@ class Overlap(NamedTuple):
     departs: np.ndarray
     #: The importance ratio, with those of several branches added and not multiplied (Tang et al. 2022).
     ratios: np.ndarray
+    #: The share of the rows that are covered.
+    coverage: float
 
 
 class BehaviourPolicy:
@@ -54,9 +59,9 @@ class BehaviourPolicy:
         Trainer(self.network, self._loss).train([np.flatnonzero(own) for own in is_own], n_updates, rng)
         both = in_chunks(self._log_chances, np.arange(len(logged)), 2)
         held_out = np.where(is_own[0, :, None, None], both[1], both[0])
-        habit = held_out.argmax(axis=2)
         #: ``[rows, branches, classes]``: the chance of an action like each.
         self.chances = self._tempered(th.from_numpy(held_out)).exp().numpy()
+        self._habit = habit = self.chances.argmax(axis=2)
         bins = self.chances[:, self.n_choices :, :N_BINS]
         if bins.size:
             padded = np.pad(bins, ((0, 0), (0, 0), (1, 1)))
@@ -71,13 +76,16 @@ class BehaviourPolicy:
         return legal.log_softmax(dim=2).unflatten(0, rows.shape)
 
     def _tempered(self, log_chances: th.Tensor) -> th.Tensor:
-        """At the temperature that fits these unseen rows best (Guo et al. 2017). On a short log a network is too sure."""
+        """Drawn towards the overall shares, as far as fits these unseen rows best (after Guo et al. 2017)."""
+        counts = th.zeros(log_chances.shape[1:]).scatter_add_(1, self._taken.T, self._counts.T)
+        usual = th.where(log_chances > -1e4, (counts + 0.01).log(), -1e5)
 
-        def fit(temperature: float) -> float:
-            taken = (log_chances / temperature).log_softmax(dim=2).gather(2, self._taken[..., None])[..., 0]
-            return float(taken[self._counts > 0].sum())
+        def mixed(trust: float) -> th.Tensor:
+            return usual.lerp(log_chances.clamp_min(-1e5), trust).log_softmax(dim=2)
 
-        return (log_chances / max(TEMPERATURES, key=fit)).log_softmax(dim=2)
+        return mixed(
+            max(TRUST, key=lambda x: float(mixed(x).gather(2, self._taken[..., None])[..., 0][self._counts > 0].sum()))
+        )
 
     def _loss(self, rows: th.Tensor) -> th.Tensor:
         return -(self._log_chances(rows).gather(3, self._taken[rows][..., None])[..., 0] * self._counts[rows]).mean()
@@ -96,13 +104,43 @@ class BehaviourPolicy:
     def _are_alike(self, classes: np.ndarray) -> np.ndarray:
         return np.abs(classes - self.taken) <= (np.arange(len(self.sizes)) >= self.n_choices)
 
+    def levels(self, parameter: int) -> np.ndarray:
+        """The middle of each of a parameter's bins."""
+        return np.ravel(self.low)[parameter] + np.ravel(self.width)[parameter] * (np.arange(N_BINS) + 0.5)
+
+    def habit(self) -> np.ndarray:
+        """The operator's likeliest action in each row, encoded."""
+        parameters = self.low + self.width * (self._habit[:, self.n_choices :] + 0.5)
+        return np.hstack([self._habit[:, : self.n_choices], parameters]).astype(np.float32)
+
+    @cached_property
+    def _least(self) -> np.ndarray:
+        """``[rows, branches]``: the chance from which an action is covered."""
+        return np.minimum(max(LEAST_CHANCE, LEAST_COUNT / len(self.logged)), LEAST_SHARE * self.chances.max(axis=2))
+
+    def covered_classes(self) -> np.ndarray:
+        """``[rows, branches, classes]``. Logged probabilities vouch for an action that had a chance wherever it was legal."""
+        is_covered, is_legal = self.chances >= self._least[..., None], self.chances > 0
+        if self.logged.probabilities.all() and len(self.sizes) == 1:
+            sums = np.bincount(self.taken[:, 0], 1 / self.logged.probabilities, self.chances.shape[2])
+            is_covered |= is_legal & (sums > 0.7 * is_legal.sum(axis=0))
+        return is_covered
+
     def overlap(self, actions: np.ndarray) -> Overlap:
         """:param actions: A policy's, encoded but not clipped to the space."""
-        classes, is_used = self._classes(actions), self._is_used(actions)
+        logged, classes, is_used = self.logged, self._classes(actions), self._is_used(actions)
         is_known, is_alike = (classes >= 0) & (classes < self.sizes), self._are_alike(classes)
         chances = np.take_along_axis(self.chances, (classes * is_known)[..., None], axis=2)[..., 0] * is_known
-        least = np.minimum(max(LEAST_CHANCE, LEAST_COUNT / len(actions)), LEAST_SHARE * self.chances.max(axis=2))
-        excess = np.where(is_used, is_alike / np.maximum(chances, least) - 1, 0)
+        excess = np.where(is_used, is_alike / np.maximum(chances, self._least) - 1, 0)
         ratios = np.prod([1 + part.sum(axis=1) for part in np.split(excess, [self.n_choices], axis=1)], axis=0)
-        is_covered = (~is_used | (chances >= least)).all(axis=1) & self.logged.is_familiar
-        return Overlap(is_covered, (is_used & ~is_alike).any(axis=1), ratios)
+        is_covered = (~is_used | (chances >= self._least)).all(axis=1) & logged.is_familiar
+        departs, coverage = (is_used & ~is_alike).any(axis=1), float(is_covered.mean())
+        ratios = np.divide(~departs, logged.probabilities, out=ratios.astype(float), where=logged.probabilities > 0)
+        if logged.probabilities.all():
+            # The mean of true ratios is the share of the rows in which the policy's action had any chance.
+            known = ratios * logged.is_familiar
+            coverage = min(
+                float(known.mean() + 2.5 * known.std() / len(known) ** 0.5), float(logged.is_familiar.mean())
+            )
+            is_covered |= logged.is_familiar & (coverage >= MIN_COVERAGE)
+        return Overlap(is_covered, departs, ratios, coverage)

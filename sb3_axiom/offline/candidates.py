@@ -1,5 +1,6 @@
 """The ways of learning that ``fit`` tries: from a clone of the operator to a policy that is hardly bound to the log."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,17 @@ from sb3_axiom.algorithms.base import AxiomAlgorithm
 from sb3_axiom.algorithms.dqn import AxiomDQN
 from sb3_axiom.algorithms.hybrid import AxiomHybrid
 from sb3_axiom.algorithms.td3 import AxiomTD3
+from sb3_axiom.data.encoding import EncodedSteps
+from sb3_axiom.data.fields import take
 from sb3_axiom.learner.progress import FallingRate
 from sb3_axiom.networks.values import ValueNetwork
+from sb3_axiom.offline.assumptions.residuals import REWARD, Residuals
 from sb3_axiom.offline.dataset import Dataset
+from sb3_axiom.offline.ensemble import CHUNK
+from sb3_axiom.spaces import Arrays
 
 MIN_UPDATES, MAX_UPDATES = 1000, 8000
-PARAMETER_NOISE = 0.1
+N_COPIES, PARAMETER_NOISE = 5, 0.1
 _NETWORK = {"net_arch": [64, 64], "plain": True, "layer_norm": True}
 _CHOICES = {"double": True, "dueling": True}
 _CRITICS = {
@@ -49,13 +55,22 @@ class Recipe(NamedTuple):
     gamma_power: int = 1
 
 
+CLONE = "clone of the operator"
 RECIPES = (
-    Recipe("clone of the operator", 1.0, 1000.0),
+    Recipe(CLONE, 1.0, 1000.0),
     Recipe("cautious", 0.3, 3.0),
     Recipe("moderate", 0.07, 0.5),
     Recipe("bold", 0.015, 0.1),
     Recipe("bold and short-sighted", 0.015, 0.1, gamma_power=20),
+    Recipe("free and short-sighted", 0.015, 0.02, gamma_power=20),
 )
+
+
+def recipes_for(logged: Dataset) -> list[Recipe]:
+    """Those that differ from each other on this log."""
+    has_numbers, has_horizon = logged.action_codec.n_parameters, 0 < logged.gamma < 1
+    usable = [x if has_horizon else x._replace(name=x.name.partition(" and ")[0], gamma_power=1) for x in RECIPES]
+    return [*{(x.support, x.pull * has_numbers, x.gamma_power): x for x in usable[::-1]}.values()][::-1]
 
 
 class Sizes(NamedTuple):
@@ -68,14 +83,14 @@ class Sizes(NamedTuple):
 
 
 def _sizes(logged: Dataset, gamma: float) -> Sizes:
-    rewards = logged.steps.rewards.astype(float)
+    rewards = logged.rewards
     level = rewards.mean() / (1 - gamma * (1 - logged.steps.terminated.mean()))
-    spread = logged.returns(rewards if logged.per_episode else rewards - rewards.mean(), gamma).std()
+    spread = logged.returns(rewards if logged.terminates else rewards - rewards.mean(), gamma).std()
     unit = (rewards.std() or abs(rewards[0])) / max(abs(level), spread)
     return Sizes(float(level), float(max(rewards.std(), spread / 2)), float(unit))
 
 
-def settings_of(recipe: Recipe, logged: Dataset) -> dict[str, Any]:
+def settings_of(recipe: Recipe, logged: Dataset, reach: int = 0) -> dict[str, Any]:
     """The arguments in which the candidates differ."""
     codec, gamma = (
         logged.action_codec,
@@ -85,20 +100,78 @@ def settings_of(recipe: Recipe, logged: Dataset) -> dict[str, Any]:
     if codec.n_parameters:
         weight = recipe.pull * _sizes(logged, gamma).unit * (2 * PARAMETER_NOISE**2 if codec.n_branches else 1)
         settings["bc_weight"] = float(f"{weight:.2g}")
-    return settings | {"gamma": gamma}
+    return settings | {"gamma": gamma} | ({"memory": reach} if reach else {})
 
 
-def train(recipe: Recipe, logged: Dataset, is_kept: np.ndarray, seed: int) -> AxiomAlgorithm:
-    """A model that has learned from these rows."""
-    log, settings = logged.log[is_kept], settings_of(recipe, logged)
+def _untrained(logged: Dataset, settings: dict[str, Any], first: int, n_rows: int, seed: int) -> AxiomAlgorithm:
+    """A model with the log's spaces and columns, which holds one of its rows and has room for so many more."""
     (cls, arguments), sizes = FAMILIES[logged.action_codec.kind], _sizes(logged, settings["gamma"])
     policy = "MlpPolicy" if logged.observation_codec.is_plain else "MultiInputPolicy"
     arguments = {**SHARED, **arguments, **settings, "reward_scale": 1 / sizes.spread, "seed": seed}
-    model = cls.from_logs(policy, log, logged.observation_space, logged.action_space, **arguments)
+    arguments["buffer_size"] = max(n_rows + 1, cls.defaults()["buffer_size"])
+    model = cls.from_logs(policy, logged.log[first], logged.observation_space, logged.action_space, **arguments)
     if isinstance(model, ActorCriticAlgorithm):
         model.preactivation_penalty = CENTRING * sizes.unit
     with th.no_grad():  # Values start at the operator's, which they would otherwise take most of the updates to reach.
         for network in model.policy.modules():
             if isinstance(network, ValueNetwork):
                 network.outputs[-1].bias.add_(sizes.level / sizes.spread)
-    return model.learn_offline(int(np.clip(len(log) // 2, MIN_UPDATES, MAX_UPDATES)))
+    return model
+
+
+def _learned(model: AxiomAlgorithm, steps: EncodedSteps) -> AxiomAlgorithm:
+    model._axiom.replay.own("fit").add_steps(steps)
+    return model.learn_offline(int(np.clip(len(steps.rewards) // 2, MIN_UPDATES, MAX_UPDATES)))
+
+
+def _rows_of(steps: EncodedSteps, rows: np.ndarray) -> EncodedSteps:
+    some = EncodedSteps(*(take(field, rows) for field in steps._replace(infos={})))
+    return some._replace(ends=some.ends | (np.diff(rows, append=-1) != 1))
+
+
+def train(recipe: Recipe, logged: Dataset, is_kept: np.ndarray, seed: int, reach: int = 0) -> AxiomAlgorithm:
+    """A model that has learned from these rows. Its memory has followed the rows between them too."""
+    rows = np.flatnonzero(is_kept)
+    model = _untrained(logged, settings_of(recipe, logged, reach), rows[0], len(rows), seed)
+    steps = logged.staged(model.policy.shared.stages)._replace(rewards=logged.rewards.astype(np.float32))
+    return _learned(model, _rows_of(steps, rows))
+
+
+def teach(residuals: Residuals, actions: np.ndarray, seed: int) -> AxiomAlgorithm:
+    """A model that takes these actions in the log's observations. Its values are each action's predicted reward.
+
+    It is a clone, of a log in which one choice in ``N_COPIES`` is still the operator's, so that those have values too.
+    """
+    logged, n_choices = residuals.logged, residuals.logged.action_codec.n_branches
+    rows = np.arange(len(logged) * (N_COPIES if len(logged) < N_COPIES * MAX_UPDATES else 1)) % len(logged)
+    is_logged = (np.arange(len(rows)) // len(logged) + rows) % N_COPIES == 0
+    steps, taught = _rows_of(logged.steps, rows), actions[rows]
+    is_logged &= (taught[:, :n_choices] != steps.actions[:, :n_choices]).any(axis=1)
+    taught[is_logged, :n_choices] = steps.actions[is_logged, :n_choices]
+    usual = logged.rewards - residuals.errors[:, REWARD].numpy()
+    rewards, ends = usual[rows] + residuals.immediate_gains(actions)[rows] * ~is_logged, np.ones(len(rows), bool)
+    model = _untrained(logged, settings_of(RECIPES[0], logged) | {"gamma": 0.0}, 0, len(rows), seed)
+    with warnings.catch_warnings():  # The values decide nothing.
+        warnings.filterwarnings("ignore", "the learned values reach")
+        return _learned(
+            model, steps._replace(actions=taught, rewards=rewards.astype(np.float32), terminated=ends, ends=ends)
+        )
+
+
+@th.no_grad()
+def actions_of(model: AxiomAlgorithm, logged: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """A candidate's encoded actions in each observation of the log that it was made from, and in the next."""
+    policy, steps = model.policy, logged.staged(model.policy.shared.stages)
+    policy.set_training_mode(False)
+
+    def act(observations: Arrays, rows: np.ndarray) -> np.ndarray:
+        batches = (policy.to_tensors(take(observations, x)) for x in np.array_split(rows, len(rows) // CHUNK + 1))
+        return (
+            th.cat([policy._predict(batch).reshape(-1, logged.action_codec.width) for batch in batches]).float().numpy()
+        )
+
+    actions, cuts = act(steps.observations, np.arange(len(logged))), np.flatnonzero(logged.is_cut)
+    following = np.roll(actions, -1, axis=0)
+    if len(cuts):
+        following[cuts] = act(steps.next_observations, cuts)
+    return actions, following

@@ -1,15 +1,19 @@
 """The folder that a ``Fit`` is saved as. ``docs/formats.md`` describes it."""
 
+import io
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.files.fit_folder import ESTIMATE, FILES, OPTIONS, POLICY, REPORT, WEIGHTS
+from sb3_axiom.files.fit_folder import ESTIMATE, FILES, OPTIONS, POLICY, REPORT, ROWS, WEIGHTS
 from sb3_axiom.files.folders import atomic_folder
 from sb3_axiom.offline.report import render
 from sb3_axiom.offline.report.page import Fitted
@@ -17,7 +21,7 @@ from sb3_axiom.runtime.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, with_checks
 from sb3_axiom.runtime.spaces.codebook import LISTED_ROLES
 from sb3_axiom.zoo.config.yaml_files import write_yaml
 
-ESTIMATE_FORMAT = 1
+ESTIMATE_FORMAT = 2
 
 
 def check_folder(folder: PathLike) -> None:
@@ -39,10 +43,17 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _rows(fit: Fitted) -> bytes:
+    np.save(file := io.BytesIO(), np.concatenate([np.zeros(0, np.uint32), *fit.model._axiom.training_rows]))
+    return file.getvalue()
+
+
 def summary(fit: Fitted) -> dict[str, Any]:
     """What ``estimate.json`` holds."""
     candidates = [candidate.to_dict() for candidate in fit.candidates]
-    parts = {"candidates": candidates, "account": fit.log.account.to_dict()}
+    baselines = [{"action": action, **estimate.to_dict()} for action, estimate in fit.baselines.items()]
+    parts: dict[str, Any] = {"candidates": candidates, "baselines": baselines, "account": fit.log.account.to_dict()}
+    parts |= {"memory": fit.model.memory, "rows_checksum": zlib.crc32(_rows(fit))}
     return finite({"format_version": ESTIMATE_FORMAT, **fit.estimate.to_dict(), **parts})
 
 
@@ -69,7 +80,8 @@ def save_fit(fit: Fitted, folder: PathLike, options: Mapping[str, Any] | None = 
         save_safetensors(fit.model, staged / WEIGHTS)
         write_yaml(staged / OPTIONS, _resolved(fit) | dict(options or {}))
         figures = json.dumps(summary(fit) | {CHECKSUM_KEY: BLANK_CHECKSUM}, indent=2).encode()
-        for name, content in ((REPORT, render(fit).encode(errors="replace")), (ESTIMATE, with_checksum(figures))):
+        report = render(fit).encode(errors="replace")
+        for name, content in ((REPORT, report), (ROWS, _rows(fit)), (ESTIMATE, with_checksum(figures))):
             with atomic_write(staged / name) as file:
                 file.write(content)
     return Path(folder)

@@ -29,15 +29,15 @@ class FittedQEvaluation:
 
     def __init__(self, logged: Dataset) -> None:
         self.logged, steps, codec = logged, logged.steps, logged.action_codec
-        rewards = steps.rewards.astype(float)
+        rewards = logged.rewards
         # The networks give (Q − level) / scale. With no end, only differences between values matter.
-        centred = rewards if logged.per_episode else rewards - rewards.mean()
+        centred = rewards if logged.terminates else rewards - rewards.mean()
         returns = logged.returns(centred, logged.gamma)
-        self.level = returns.mean() if logged.per_episode else 0.0
+        self.level = returns.mean() if logged.terminates else 0.0
         self.scale = max(rewards.std(), returns.std() / 2)
         discounts = logged.gamma * ~steps.terminated
         self.rewards = th.from_numpy((centred - (1 - discounts) * self.level) / self.scale).float()
-        self.discounts, self.is_endless = th.from_numpy(discounts).float(), not logged.per_episode
+        self.discounts, self.is_endless = th.from_numpy(discounts).float(), not logged.terminates
         self.features, self.next_features = logged.features, logged.next_features
         width = codec.n_actions + codec.n_parameters
         self.codes, self.next_codes = th.zeros(len(logged), width), th.zeros(len(logged), width)
@@ -45,14 +45,6 @@ class FittedQEvaluation:
         self.target = copy.deepcopy(self.network).requires_grad_(False)
         self.drift = th.zeros(N_MEMBERS, 1)
         self.trainer = Trainer(self.network, self._loss)
-
-    def _code(self, actions: np.ndarray) -> th.Tensor:
-        """Each choice one-hot, and its parameters."""
-        codec, code = self.logged.action_codec, np.zeros(self.codes.shape, np.float32)
-        choices = actions[:, : codec.n_branches].astype(np.int64).clip(0, codec.branches - 1)
-        np.put_along_axis(code, choices + codec.offsets[:-1], 1, axis=1)
-        code[:, codec.n_actions :] = actions[:, codec.n_branches :].clip(-1, 1) * self.logged.in_use(actions)
-        return th.from_numpy(code)
 
     @staticmethod
     def _q(network: Ensemble, features: th.Tensor, codes: th.Tensor) -> th.Tensor:
@@ -82,9 +74,9 @@ class FittedQEvaluation:
         :param actions: A policy's, in each observation and in the next. None for the operator's ``V(s)``.
         """
         logged, rng = self.logged, np.random.default_rng(seed)
-        own = self.codes if actions is None else self._code(actions[0])
-        self.codes[:] = 0 if actions is None else self._code(logged.steps.actions)
-        self.next_codes[:] = 0 if actions is None else self._code(actions[1])
+        own = self.codes if actions is None else logged.code(actions[0])
+        self.codes[:] = 0 if actions is None else logged.code(logged.steps.actions)
+        self.next_codes[:] = 0 if actions is None else logged.code(actions[1])
         self.network.reset(rng)
         self.target.load_state_dict(self.network.state_dict())
         self.drift.zero_()

@@ -167,8 +167,7 @@ class Storage:
             found.append(slots)
         return np.concatenate(found)
 
-    def in_order(self) -> np.ndarray:
-        """The slots in use, episode after episode."""
+    def _in_order(self) -> np.ndarray:
         by_age = self.newest(self.size)
         slots = np.empty_like(by_age)
         _order(self.links, by_age, slots)
@@ -176,14 +175,14 @@ class Storage:
 
     def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each one's return, its length, and whether it ended in a terminal state."""
-        slots = self.in_order()
+        slots = self._in_order()
         ends = np.flatnonzero(self.links[slots, FOLLOWING] < 0)
         returns = np.diff(self.rewards[slots].cumsum(dtype=float)[ends], prepend=0)
         return returns, np.diff(ends, prepend=-1), self.links[slots[ends], TERMINATED] > 0
 
-    def to_steps(self, slots: np.ndarray | None = None) -> EncodedSteps:
-        """These slots or else everything stored, episode after episode."""
-        slots = self.in_order() if slots is None else slots
+    def to_steps(self) -> EncodedSteps:
+        """Everything stored, episode after episode."""
+        slots = self._in_order()
         links = self.links[slots]
         return EncodedSteps(
             self.observations(links[:, ROW]),

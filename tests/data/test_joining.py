@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from sb3_axiom import AxiomDQN, record_demos
 from sb3_axiom.data import LogWarning, Transitions, prepare
-from sb3_axiom.data.preparing import for_discount
+from sb3_axiom.offline.logs import _with_options
 from tests.data.helpers import as_lists, encode
 
 SPACES = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
@@ -238,7 +238,7 @@ def test_options_are_for_the_tables_of_a_list(sources):
     logs, (file, table, log) = sources
     source = {"path": [file, [table["path"], log]], "columns": table["columns"]}
     assert Transitions.load(source).episodes.lengths.tolist() == [*map(len, logs)]
-    assert len(Transitions.load(for_discount(source, 0)).episodes) == len(logs[1]) + 2
+    assert len(Transitions.load(_with_options(source, 0)).episodes) == len(logs[1]) + 2
     with pytest.raises((TypeError, ValueError), match="episode"):
         Transitions.load([file, log], episode="machine")
     with pytest.raises(FileNotFoundError, match=r"c\.csv: no such file"):

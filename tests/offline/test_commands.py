@@ -72,7 +72,7 @@ def test_the_folder(fitted):
         load_safetensors(root / "policy" / "policy.safetensors"),
     )
     actions = model.predict(fit.log.observations, deterministic=True)[0]
-    rows = depot().iloc[np.r_[0:318:2, 1:318:2]].to_dict("records")
+    rows = depot().iloc[np.r_[0:320:2, 1:320:2]].to_dict("records")
     assert [policy.decide(row) for row in rows] == [[MARKUP[1], "wait"][action] for action in actions]
     options = read_yaml(root / "policy" / "options.yml")
     assert (options["logs"][1], options["ends"], options["seed"]) == (str(root / "april.parquet"), "truncated", 0)
@@ -82,8 +82,9 @@ def test_estimate_takes_flags_a_file_or_the_policy_s_own_columns(run, fitted):
     logs, flags = ["march.csv.gz", "april.parquet"], ["--gamma", 0.9, "--json"]
     by_flags = run("estimate", "policy/policy.safetensors", *logs, *COLUMNS, *ROWS, *flags)
     assert by_flags == run("estimate", "policy", "-conf", "policy/options.yml", "--json")
+    assert "rows trained the policy" in json.loads(by_flags[1])["reason"]
     _, printed, warned = run("estimate", "policy/policy.onnx", *flags, *logs)
-    assert printed == by_flags[1] and json.loads(printed)["steps"] == 318
+    assert printed == by_flags[1] and json.loads(printed)["steps"] == 320
     assert "--ends truncated" in warned and "ends=" not in warned
 
 
@@ -123,7 +124,7 @@ def test_advice_names_flags():
 def sure(estimate, gain, **changes):
     """An estimate that the log supports."""
     figures = {"gain": gain, "second_gain": gain, "value": gain, "logged": 0.0, "interval": (gain - 1, gain + 1)}
-    support = {"coverage": 1.0, "variation": 0.5, "effective_samples": 1e3, "bounds": (-1e3, 1e3)}
+    support = {"coverage": 1.0, "variation": 0.5, "effective_samples": 1e3, "bounds": (-1e3, 1e3), "checks": ()}
     return replace(estimate, **figures | support | changes)
 
 
@@ -162,14 +163,19 @@ def test_the_report_is_one_file_in_which_the_log_s_text_stays_text(fitted):
     page = BeautifulSoup((fitted[0] / "policy" / "report.html").read_text("utf-8"), "html.parser")
     assert not page.find_all(["script", "img", "b", "i", "link", "iframe"]) and not page.select("[src]")
     assert {link["href"][0] for link in page.select("[href]")} <= {"#"}
-    assert all(text in page.get_text() for text in [*MARKUP, "<i>remark", "march.csv.gz", "320 rows gave 318"])
+    assert not re.search(r"\w=|gamma|True|None", page.body.get_text().replace(MARKUP[1], ""))
+    assert all(text in page.get_text() for text in [*MARKUP, "<i>remark", "march.csv.gz", "320 rows gave 320"])
 
 
 @pytest.mark.parametrize(
     ("changes", "heading", "sentence"),
     [
         ({"gain": 25.0}, "is better than the operator, by about 2.5 in", "between +2.4 and +2.6"),
-        ({"gain": -25.0, "per_episode": True}, "is worse than the operator, by about 25 in", "Do not put it to use."),
+        (
+            {"gain": -25.0, "per_episode": True, "episode_length": 5},
+            "is worse than the operator, by about 5 in",
+            "Do not put it to use.",
+        ),
         ({"gain": 25.0, "coverage": 0.4}, "It is unclear", "The log does not support a figure"),
         ({"gain": float("nan")}, "It is unclear", "The estimate failed"),
     ],

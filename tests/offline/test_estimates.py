@@ -10,7 +10,7 @@ from stable_baselines3 import DQN
 
 from sb3_axiom import AxiomDQN, Transitions, estimate, export_onnx, fit, record_demos, save_safetensors
 from sb3_axiom.data import prepare
-from sb3_axiom.offline import Estimate, acting, candidates, fitting, fqe
+from sb3_axiom.offline import Estimate, acting, candidates, fqe
 from sb3_axiom.offline.behaviour import BehaviourPolicy
 from sb3_axiom.offline.dataset import Dataset
 from sb3_axiom.offline.estimator import Estimator
@@ -49,28 +49,32 @@ def test_episodes_that_terminate_are_valued_from_their_starts():
 
 
 def test_fit_judges_its_choice_on_rows_of_their_own(monkeypatch):
-    def train(recipe, logged, is_kept, seed):
+    def train(recipe, logged, is_kept, *rest):
         trained.append(is_kept)
-        return original(recipe, logged, is_kept, seed)
+        return original(recipe, logged, is_kept, *rest)
 
-    def judged(estimator, policy):
-        fitted.append(estimator.rows)
-        return judge_of(estimator, policy)
+    def judge(estimator, *arguments, **options):
+        judged.append(estimator.method.rows)
+        fitted.extend(judged[-1:] * (len(fitted) < len(trained)))
+        return judge_of(estimator, *arguments, **options)
 
-    trained, fitted, original, judge_of = [], [], fitting.train, Estimator.estimate
-    monkeypatch.setattr(fitting, "RECIPES", fitting.RECIPES[::3])
-    monkeypatch.setattr(fitting, "train", train)
-    monkeypatch.setattr(Estimator, "estimate", judged)
-    result, grid = fit(dial_log(2000, 0.4)), np.linspace(-1, 1, 99, dtype=np.float32)[:, None]
-    truth = -np.square(result.model.predict(grid, deterministic=True)[0] - grid).mean()
-    assert truth > -0.03 and result.estimate.value == pytest.approx(truth, abs=0.03)
-    assert (result.estimate.verdict, [x.chosen for x in result.candidates]) == ("better", [False, True])
+    trained, fitted, judged, original, judge_of = [], [], [], candidates.train, Estimator.judge
+    monkeypatch.setattr(candidates, "RECIPES", candidates.RECIPES[::3])
+    monkeypatch.setattr(candidates, "train", train)
+    monkeypatch.setattr(Estimator, "judge", judge)
+    result = fit(log := chain_log(4000), gamma=0.9)
+    table = result.model.predict(np.arange(4), deterministic=True)[0]
+    assert table[:3].tolist() == [1, 1, 1] and result.estimate.verdict == "better"
+    assert result.estimate.value == pytest.approx(exact_values(table, 0.9)[log.observations].mean(), rel=0.15)
     assert not any(rows[held_out].any() for rows, held_out in zip(trained, fitted, strict=True))
-    assert not np.isin(fitted[-1], fitted[0]).any()
+    assert not np.isin(judged[-1], np.concatenate(judged[:-1])).any()
+    assert result.best_constant == 1 and result.baselines[0].verdict == "worse"
+    again = estimate(result.model, log, gamma=0.9)
+    assert again.steps <= len(judged[-1]) and "left out" in str(again)
 
 
 def test_an_operator_who_never_varies_is_cloned(monkeypatch):
-    monkeypatch.setattr(fitting, "RECIPES", fitting.RECIPES[::3])
+    monkeypatch.setattr(candidates, "RECIPES", candidates.RECIPES[::3])
     result = fit(chain_log(1000, np.eye(3)[[1, 0, 1, 0]]), gamma=0.9)
     assert result.model.predict(np.arange(4), deterministic=True)[0].tolist() == [1, 0, 1, 0]
     assert result.estimate.verdict == "unclear" and "hardly varies" in result.estimate.reason
@@ -126,7 +130,7 @@ def test_a_log_that_cannot_tell_is_refused(call, make, options, message):
 
 
 def asked(policy, log):
-    policy = acting.opened(policy)
+    policy, _ = acting.opened(policy)
     return acting.actions_on(policy, Dataset(*acting.prepared_for(policy, log), 0.9))
 
 

@@ -99,9 +99,10 @@ def describe_columns(table: Table, fields: dict[str, Any]) -> Codebook | None:
     if not isinstance(fields["actions"], dict) and fields["actions"][0].size == len(layout.actions):
         numbers = fields["actions"].reshape(table.n_rows, -1).T
         actions = [_action(table, at, x) for at, x in zip(layout.actions, numbers, strict=True)]
-    roles: dict[str, Any] = {x: layout.fields[x] for x in ("rewards", *FLAGS) if x in layout.fields}
+    roles: dict[str, Any] = {x: layout.fields[x] for x in ("rewards", "probabilities", *FLAGS) if x in layout.fields}
     # An empty list says that there is none, so it is kept only where the user said so.
     roles |= {x: at for x, at in (("episode", layout.episode), ("order", layout.order)) if at or x in layout.named}
+    roles |= {"outcomes": layout.outcomes} if layout.outcomes else {}
     if "next_observations" in layout.named:
         roles["next_observations"] = layout.fields.get("next_observations", [])
     names = {role: layout.names(at) for role, at in roles.items()}

@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from itertools import filterfalse
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from sb3_axiom.data.fields import loose
+from sb3_axiom.data.fields import Context, loose
 from sb3_axiom.data.tables.columns import Layout, flattened
 from sb3_axiom.data.tables.dates import DATED
 from sb3_axiom.data.tables.options import TableOptions
@@ -52,6 +53,11 @@ def keep_steps(rows: Rows, options: TableOptions) -> Table:
         _check_widths(rows, steps, layout)
     others = sorted({*range(len(layout.header))} - {*layout.used})
     account.passed_over += layout.names([at for at in others if str(layout.header[at]).strip()])
+    spare = {
+        loose(layout.header[at]): at for at in others if at not in layout.outcomes and str(layout.header[at]).strip()
+    }
+    cells = frame.iloc[:, list(spare.values())].set_axis(layout.names(list(spare.values())), axis=1)
+    origin = replace(origin, context=Context(cells, np.arange(len(frame))))
     dated = [at for at in others if options.order is None and DATED.search(f"{frame.iat[steps[0], at]!s:.50}")]
 
     def table_of(steps: np.ndarray) -> Table:

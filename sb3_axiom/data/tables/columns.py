@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from sb3_axiom.checks import suggestion
-from sb3_axiom.data.fields import END_MARKS, EPISODE_NAMES, FIELDS, foreign_marks, loose
+from sb3_axiom.data.fields import END_MARKS, EPISODE_NAMES, FIELDS, IfPresent, foreign_marks, loose
 from sb3_axiom.data.tables.options import TableOptions
 from sb3_axiom.spaces import MASK_KEY, by_name
 
 #: Names of a column that counts the steps.
 COUNTERS = ("step", "timestep", "time_step")
 _ORDER_NAMES = (*COUNTERS, "timestamp", "datetime", "date", "time")
+#: No column is taken for the probabilities by its name: a "propensity" is often that of the treatment, taken or not.
+_NAMEABLE = FIELDS | {"probabilities": "probabilities"}
 _MASKS = {MASK_KEY: "observations", f"next_{MASK_KEY}": "next_observations"}
 # A spelling, then perhaps a leaf's key, then perhaps an index: obs0, Next Obs 1, observations/arm.angle[2].
 _PREFIXES = {spelling.replace("_", ""): spelling for spelling in sorted([*FIELDS, *_MASKS], key=len, reverse=True)}
@@ -34,13 +36,18 @@ class Layout:
             self._near[loose(name)].append(at)
         fields = {}
         for name, given in (options.columns or {}).items():
-            if (field := FIELDS.get(loose(name))) is None:
-                raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(FIELDS.values()))}")
+            if (field := _NAMEABLE.get(loose(name))) is None:
+                raise ValueError(f"columns names no field {name!r}; {suggestion(name, set(_NAMEABLE.values()))}")
+            if self._is_missed(given):
+                continue
             is_listed = field == "infos" and not isinstance(given, Mapping)
             fields[field] = mapped(self._position, {x: x for x in flattened(given)} if is_listed else given)
         #: The fields, and ``episode`` and ``order``, whose columns the user has named, if only as ``[]``.
         self.named = {*fields, *(role for role in ("episode", "order") if getattr(options, role) is not None)}
         self.episode, self.order = self.positions(options.episode), self.positions(options.order)
+        self.outcomes = self.positions([name for name in flattened(options.outcomes) if not self._is_missed(name)])
+        if both := {*self.outcomes} & {*flattened(fields.get("observations")), *flattened(fields.get("actions"))}:
+            raise ValueError(f"outcomes names {self.names(min(both))[0]!r}, which is an observation or an action too")
         taken = {*flattened(fields), *self.episode, *self.order}
         free = {at: name for at, name in enumerate(header) if at not in taken}
         if options.episode is None:
@@ -52,6 +59,9 @@ class Layout:
         self.values, self.actions = list(flattened(self.fields)), list(flattened(self.fields["actions"]))
         self.reward = next(flattened(self.fields["rewards"]))
         self.used = sorted({*self.values, *self.episode, *self.order})
+
+    def _is_missed(self, name: Any) -> bool:
+        return isinstance(name, IfPresent) and loose(name) not in self._near
 
     def _position(self, name: Any) -> int:
         if not (matches := self._exact.get(str(name)) or self._near.get(loose(name))):

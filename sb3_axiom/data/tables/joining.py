@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_axiom.data.account import Account
-from sb3_axiom.data.fields import Origin, loose
+from sb3_axiom.data.fields import Origin, joined_context, loose
 from sb3_axiom.data.tables.categories import are_words
 from sb3_axiom.data.tables.values import Table, units_in
 from sb3_axiom.runtime.spaces.cells import NUMERIC, VECTOR, is_readable
@@ -28,7 +28,8 @@ def join(tables: dict[str, Table]) -> Table:
     places = [{loose(x.layout.header[at]): (x, at) for at in x.columns} for x in tables.values()]
     columns = {places[0][key][1]: _joined([x[key] for x in places]) for key in set(places[0]).intersection(*places)}
     rows, files = (np.concatenate([getattr(x.origin, name) for x in tables.values()]) for name in ("rows", "files"))
-    joined = Table(columns, first.layout, Origin(rows=rows, files=files), account, first.options)
+    context = joined_context([x.origin for x in tables.values()], [x.n_rows for x in tables.values()])
+    joined = Table(columns, first.layout, Origin(rows=rows, files=files, context=context), account, first.options)
     joined.decimal, numbers = first.decimal, np.repeat(np.arange(len(tables)), [x.n_rows for x in tables.values()])
     if _run_on(joined, numbers):
         account.note("joined", "joined each episode across the files, by its dates")

@@ -23,6 +23,8 @@ class TableOptions:
     categories: Any = None
     fill_blanks: bool = False
     one_step: bool = False
+    outcomes: Any = None
+    keep_last: bool = False
     separator: str | None = None
     encoding: str | None = None
     header: bool = True
@@ -32,7 +34,7 @@ class TableOptions:
         """:param kinds: The kinds of the sources, to which each option that was given must apply."""
         check_option("decimal", self.decimal, (".", ",", None))
         check_option("ends", self.ends, ("terminated", "truncated", None))
-        for name in ("header", "fill_blanks", "one_step"):
+        for name in ("header", "fill_blanks", "one_step", "keep_last"):
             check_flag(name, getattr(self, name))
         if self.separator is not None and not (str(self.separator).isascii() and len(str(self.separator)) == 1):
             raise ValueError(f"separator must be one ASCII character, not {self.separator!r}")

@@ -1,19 +1,21 @@
 """A table with one row a step, as the arrays of a log."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sb3_axiom.data.account import Account, listed
 from sb3_axiom.data.episodes import boundaries, breaks, count_ends, note_unclear_flags, with_flags, with_successors
-from sb3_axiom.data.fields import END_MARKS, FLAGS, apply, named, take
+from sb3_axiom.data.fields import CLOCK, END_MARKS, FLAGS, MACHINE, PROBABILITY_KEY, Context, Origin, apply, named, take
 from sb3_axiom.data.filling import fill_in
 from sb3_axiom.data.tables.categories import describe_columns, find_words
-from sb3_axiom.data.tables.columns import follows
+from sb3_axiom.data.tables.columns import flattened, follows
 from sb3_axiom.data.tables.grouping import find_episodes
 from sb3_axiom.data.tables.order import Order
 from sb3_axiom.data.tables.values import Table
+from sb3_axiom.spaces import MASK_KEY, by_name
 
 _SAY_ENDS = (
     "name a column that flags the ends with columns={'terminations': ...}, or say what an unflagged end is with "
@@ -34,6 +36,10 @@ def to_steps(table: Table) -> dict[str, Any]:
     for name in (name for name in (*END_MARKS, "infos") if name in fields):
         account.note("blank", f"read blank {name} as 0", table.origin.take(_blank_rows(fields[name])))
         fields[name] = apply(lambda values: np.where(np.isnan(values), 0.0, values), fields[name])
+    if "probabilities" in fields:
+        fields["infos"] = fields.get("infos", {}) | {
+            PROBABILITY_KEY: _probabilities(fields.pop("probabilities"), table)
+        }
     fields = with_flags(fields, table.origin)
     fields["terminations"] |= options.one_step
     codebook = describe_columns(table, fields)
@@ -42,13 +48,45 @@ def to_steps(table: Table) -> dict[str, Any]:
     episodes = find_episodes(table, flagged)
     order = Order(table, episodes, flagged)
     _note_columns(table, order.columns)
-    fields, origin = {name: take(x, order.rows) for name, x in fields.items()}, table.origin.take(order.rows)
+    fields, origin = (
+        {name: take(x, order.rows) for name, x in fields.items()},
+        _with_context(table, order).take(order.rows),
+    )
     _end_episodes(fields, (np.diff(episodes[order.rows], append=-1) != 0) | boundaries(fields), order, table)
-    fields = with_successors(fields, origin, account, None if options.ends else _SAY_LAST)
+    if options.keep_last and "next_observations" not in fields:
+        fields["truncations"][:-1] |= _is_outage(fields["observations"])[1:] & ~fields["terminations"][:-1]
+    fields = with_successors(fields, origin, account, None if options.ends else _SAY_LAST, options.keep_last)
     if codebook is not None and (options.fill_blanks or table.words):
         return {**fill_in(fields, codebook, account), "account": account}
     _note_blanks(fields, account, can_fill=codebook is not None)
     return {**fields, "account": account, "codebook": codebook}
+
+
+def _probabilities(values: np.ndarray, table: Table) -> np.ndarray:
+    if np.size(values) != table.n_rows:
+        raise ValueError("probabilities takes one column: the chance of the action that was taken")
+    values, column = np.ravel(values), next(flattened(table.layout.fields["probabilities"]))
+    advice = "give the chance that the row's own action had, as a fraction"
+    table.refuse((values <= 0) | (values > 1), column, f"is no probability above 0; {advice}")
+    table.account.note("blank", "some probabilities are blank", table.origin.take(np.flatnonzero(np.isnan(values))))
+    return np.nan_to_num(values)
+
+
+def _with_context(table: Table, order: Order) -> Origin:
+    """The table's origin, with each row's time and machine among its cells."""
+    assert table.origin.context is not None
+    cells = table.origin.context.frame().drop(columns=order.names, errors="ignore")
+    if order.columns:
+        cells[CLOCK] = order.readings[0][0]
+    if table.layout.episode:
+        first, *others = (table.columns[at] for at in table.layout.episode)
+        cells[MACHINE] = first.astype(str).str.cat([x.astype(str) for x in others], sep=", ") if others else first
+    return replace(table.origin, context=Context(cells, np.arange(table.n_rows)))
+
+
+def _is_outage(observations: Any) -> np.ndarray:
+    leaves = [values.reshape(len(values), -1) for key, values in by_name(observations).items() if key != MASK_KEY]
+    return np.isnan(readings := np.hstack(leaves)).all(axis=1) & (readings.shape[1] > 1)
 
 
 def _note_columns(table: Table, order: list[int]) -> None:

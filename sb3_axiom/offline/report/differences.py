@@ -1,6 +1,5 @@
 """What a policy does differently from the operator, where, and because of which inputs."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from sb3_axiom.data import Transitions
 from sb3_axiom.data.decisions import to_cells
+from sb3_axiom.offline.wording import number
 from sb3_axiom.runtime.spaces.codebook import InputColumn
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Codebook
 
@@ -16,15 +16,6 @@ CHANGE = 0.05
 _BANDS, _MOST_GROUPS = 8, 12
 #: How many decisions the search for the drivers may ask of the policy.
 _QUESTIONS = 30_000
-
-
-def number(value: float, sign: bool = False) -> str:
-    """Three significant digits, and no exponent."""
-    if not math.isfinite(value):
-        return "unknown"
-    decimals = min(max(2 - math.floor(math.log10(abs(value))), 0), 9) if value else 0
-    text = f"{value:{'+' * sign},.{decimals}f}"
-    return (text.rstrip("0").rstrip(".") if "." in text else text).replace("-", "−")
 
 
 class Part(NamedTuple):
@@ -107,13 +98,14 @@ def drivers(model: Any, log: Transitions, readings: np.ndarray) -> list[tuple[in
     """Each column's position, with the share of decisions that change when it is taken from another row; the largest first."""
     assert log.codebook is not None
     codebook, rng = log.codebook, np.random.default_rng(0)
-    observations, actions = model.policy.observation_codec, model.policy.action_codec
+    observations, actions = model.policy.shared.env_codec, model.policy.action_codec
+    first = {"deterministic": True} | ({"episode_start": True} if model.policy.shared.stages else {})
     sample = readings[rng.permutation(len(readings))[: int(np.clip(_QUESTIONS // readings.shape[1], 50, 2000))]]
 
     def decided(rows: np.ndarray) -> np.ndarray:
         leaves = codebook.expand(rows)
         batch = {leaf.name: leaves[leaf.name].reshape(len(rows), *leaf.shape) for leaf in observations.leaves}
-        return actions.encode(actions.split(model.predict(observations.from_arrays(batch), deterministic=True)[0]))
+        return actions.encode(actions.split(model.predict(observations.from_arrays(batch), **first)[0]))
 
     before, shares = decided(sample), []
     counted = np.ones(before.shape, bool)

@@ -1,7 +1,9 @@
 """The report's figures, and the template that lays them out. The template escapes every value."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
 from importlib.resources import files
 from typing import Any, Protocol
 
@@ -10,8 +12,10 @@ import numpy as np
 
 import sb3_axiom
 from sb3_axiom.data import Transitions
+from sb3_axiom.data.tables.options import TableOptions
 from sb3_axiom.offline.estimates import MIN_COVERAGE, Estimate
 from sb3_axiom.offline.report import differences
+from sb3_axiom.offline.wording import number, percent
 from sb3_axiom.spaces import MASK_KEY
 
 #: How many inputs get a table of their own, and how many are listed at all.
@@ -31,6 +35,10 @@ class Fitted(Protocol):
     def log(self) -> Transitions: ...
     @property
     def seed(self) -> int | None: ...
+    @property
+    def baselines(self) -> Mapping[Any, Estimate]: ...
+    @property
+    def best_constant(self) -> Any: ...
 
 
 def render(fit: Fitted) -> str:
@@ -40,19 +48,18 @@ def render(fit: Fitted) -> str:
     operator, policy = (
         differences.parts_of(x, codebook, codec) for x in (estimate.decisions.operator, estimate.decisions.policy)
     )
-    # In a process that never ends, the mean of one step says more than a discounted sum.
-    unit = 1.0 if estimate.per_episode else 1 - estimate.gamma
 
     def amount(value: float, sign: bool = False) -> str:
-        return differences.number(value * unit, sign)
+        return number(value * estimate.per_step, sign)
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
-        "number": differences.number,
+        "number": number,
+        "plain": _plain,
         "amount": amount,
-        "percent": _percent,
+        "percent": percent,
         "count": lambda count: f"{count:,}",
     }
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
@@ -61,10 +68,11 @@ def render(fit: Fitted) -> str:
         estimate=estimate,
         account=log.account,
         source=log.origin.source,
-        reward=codebook.roles["rewards"][0] if codebook and codebook.roles else "reward",
-        per="per episode" if estimate.per_episode and not log.terminations.all() else "per decision",
-        place=_axis([estimate]),
-        place_candidate=_axis([candidate.estimate for candidate in fit.candidates]),
+        reward=estimate.reward,
+        best=fit.baselines.get(fit.best_constant),
+        place=_axis(_ends([estimate, *(x for action, x in fit.baselines.items() if action == fit.best_constant)])),
+        place_candidate=_axis(_ends([candidate.estimate for candidate in fit.candidates])),
+        place_part=_axis(end for rows in estimate.parts.values() for x in rows for end in (x.low, x.high)),
         mixes=[
             (x.name, differences.mix(x, y))
             for x, y in zip(operator[:_TABLES], policy, strict=False)
@@ -81,15 +89,26 @@ def render(fit: Fitted) -> str:
     )
 
 
-def _percent(share: float) -> str:
-    """Never 0% for some, nor 100% for nearly all."""
-    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+def _plain(text: str) -> str:
+    """Advice for a reader who does not program: words in place of each keyword."""
+
+    def words(match: re.Match[str]) -> str:
+        value = re.sub(r"[][{}']|: \[?\.\.\.\]?|^True$", "", match[2] or "")
+        return f"the option “{match[1].replace('_', ' ')}”" + f" ({value})" * bool(value)
+
+    names = "|".join(field.name for field in fields(TableOptions))
+    text = re.sub(rf"(?<![\w'])({names})=(\[[^]]*\]|\{{[^}}]*\}}|'[^']*'|True|False|\d+(?:\.\d+)?)?", words, text)
+    return text.replace("a lower gamma", "a shorter horizon")
 
 
-def _axis(estimates: list[Estimate]) -> Callable[[float], str]:
-    """A gain's place, in percent of the width of an axis that holds 0 and the intervals that count."""
-    counted = [each for each in estimates if each.is_covered] or estimates
-    ends = [0.0, *(end for each in counted for end in each.interval if math.isfinite(end))]
+def _ends(estimates: list[Estimate]) -> list[float]:
+    """Of the intervals that count."""
+    return [end for each in [x for x in estimates if x.is_covered] or estimates for end in each.interval]
+
+
+def _axis(values: Iterable[float]) -> Callable[[float], str]:
+    """A gain's place, in percent of the width of an axis that holds 0 and these."""
+    ends = [0.0, *filter(math.isfinite, values)]
     low, span = min(ends), (max(ends) - min(ends)) or 1.0
     return lambda gain: f"{np.clip(10 + 80 * np.nan_to_num((gain - low) / span), 0, 100):.1f}%"
 

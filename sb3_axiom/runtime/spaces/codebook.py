@@ -15,7 +15,7 @@ from .cells import label_key, parse_number
 from .observations import MASK_KEY, PLAIN_KEY, Arrays
 
 #: The roles that may have several columns, or none.
-LISTED_ROLES = ("episode", "order", "next_observations")
+LISTED_ROLES = ("episode", "order", "next_observations", "outcomes")
 CODEBOOK_FORMAT = 2
 
 
@@ -114,11 +114,12 @@ class Codebook:
     invented_codes: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """In format 1 unless a column has an offset or a step, so that an earlier release opens what it can serve."""
+        """In format 1 unless it needs more, so that an earlier release opens what it can serve."""
         data = asdict(
             self, dict_factory=lambda items: {key: x for key, x in items if x or key not in ("offset", "step")}
         )
         is_plain = not self._offsets and not any(column.step for column in self.actions)
+        is_plain = is_plain and not self.roles.keys() & {"probabilities", "outcomes"}
         return {"format_version": 1 if is_plain else CODEBOOK_FORMAT, **data}
 
     @classmethod

@@ -27,9 +27,14 @@ def check_log(logged: Dataset) -> None:
     if not np.ptp(steps.rewards):
         lengths = np.diff(np.flatnonzero(steps.ends), prepend=-1)
         what = f"the log's reward is constant, {steps.rewards[0]:g} on every step"
-        if not (steps.rewards[0] and logged.per_episode and np.ptp(lengths)):
+        if not (steps.rewards[0] and logged.terminates and np.ptp(lengths)):
             raise ValueError(f"{what}, so no action is better than another; check which column holds the rewards")
         warnings.warn(f"{what}, so only the length of an episode counts", LogWarning, stacklevel=4)
+    if logged.probabilities.any() and logged.action_codec.n_parameters:
+        raise ValueError(
+            "probabilities are those of choices, and this log's action has a number, which has only a density; leave them "
+            "out, or list the action's column in categories="
+        )
     if name := _copy_of_action(logged):
         raise ValueError(
             f"the observation's {name} is a copy of the action's own column, which a policy cannot know before it acts; "
