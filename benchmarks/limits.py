@@ -1,6 +1,6 @@
 """Whether the exported policy keeps its ``limits`` on 400 fresh episodes, and what it earns.
 
-    python benchmarks/limits.py run press --seeds 100 101 102 103 104 105 106 107 108 109
+    python benchmarks/limits.py run press --seeds 110 111 112 113 114 115 116 117 118 119
     python benchmarks/limits.py run desk --seeds 100 101 102 103 104
     python benchmarks/limits.py run mill ball                  # ball needs bullet-safety-gym
     python benchmarks/limits.py run ball --price 1             # a fixed price in place of the limit

@@ -20,7 +20,7 @@ SPREAD, N_ROUNDS = 0.6, 3
 #: The n-th sample moves a position by ``GAIN / n ** DECAY`` of its relative excess.
 GAIN, DECAY = 0.6, 0.75
 #: It aims so many standard errors below the tolerated cost, for the search's own error and for the bound that follows.
-CAUTION = 2.8
+CAUTION = 3.3
 #: New copies take so many standard errors of excess at an end of the blend, over this share of the samples.
 CLEAR, EVIDENCE = 2.5, 0.15
 
