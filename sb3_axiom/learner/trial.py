@@ -25,8 +25,9 @@ TRIAL, CHOOSING, CALIBRATING = 0.25, 0.6, 0.5
 N_SAMPLES = 100
 #: The most policies to try, and the turns that choosing must have room for, for each.
 N_POLICIES, TURNS_EACH = 8, 2
-#: A plant that never ends is tried in so many turns.
-N_PIECES = 50
+#: A plant that never ends is tried in so many turns. So is one with a limit for each step, unless each env has room for
+#: this many episodes.
+N_PIECES, LEAST_EPISODES = 50, 8
 #: The arguments that change what a trained policy does or should do, so that its trial no longer holds.
 CHANGE_THE_POLICY = {"constraints", "budget", "support", "risk", "max_change", "limits"}
 
@@ -98,7 +99,7 @@ class Selection(Contest):
     ) -> None:
         """:param train: For ``Calibration.branch``, if the learner can be trained so."""
         super().begin(weights, n_envs, terms)
-        self._train, self._sample = train, list[Turn]()
+        self._train, self._sample, self._sampled_at = train, list[Turn](), self.training_end
         piece = self.end if self.needs_episodes else max((self.training_end - self.start) // n_envs // N_TURNS, 1)
         self._greedy = None if all(term.hears_exploration for term in terms) else GreedyTurns(n_envs, piece)
 
@@ -142,6 +143,9 @@ class Selection(Contest):
 
     def _open(self, n_envs: int) -> None:
         """With as many of the newest policies as there is room for, once the episodes under way are over."""
+        is_crowded = LEAST_EPISODES * self.longest_episode * n_envs > self.end - self.training_end
+        if is_crowded and any(self._is_per_step) and not self.needs_episodes:
+            self.longest_episode = 0  # Pieces serve as well.
         self._turns.cut_at(longest := self._longest_turn(n_envs))
         if self._train and (calibration := Calibration.of(self._terms)):
             self._enter([Player(0)])
@@ -186,12 +190,12 @@ class Selection(Contest):
         if step < (self.training_end + deadline) / 2:  # The search's first blends say little of its last.
             self.extremes = []
         self._sample += [turn] if self._playing[turn.env] else []
-        lengths, sums = np.array([x.length for x in self._sample]), np.array([x.sums for x in self._sample])
-        is_full = len(lengths) >= n_envs and lengths.sum() >= (deadline - self.training_end) / N_SAMPLES
+        is_full = len(self._sample) >= n_envs and step - self._sampled_at >= (deadline - self.training_end) / N_SAMPLES
         if is_full:
+            lengths, sums = np.array([x.length for x in self._sample]), np.array([x.sums for x in self._sample])
             costs = self._figures(lengths, sums)[:, 1:].mean(axis=0)
             calibration.move(costs[calibration.columns], (self.end - deadline) / float(lengths.sum()))
-            self._sample = []
+            self._sample, self._sampled_at = [], step
         if step >= deadline:
             calibration.settle()
             self.chosen, calibration.copies, copies = step, [], calibration.copies

@@ -414,3 +414,13 @@ def test_memory_and_max_change_go_with_everything_and_through_every_file(cls, en
     assert len(evaluate_policy(model, vec_env_of(cls, 2), 3, return_episode_rewards=True)[0]) == 3
     with pytest.raises(ValueError, match="memory shapes the weights"):
         cls.load(tmp_path / "checkpoint.zip", memory=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*its limit")
+def test_limits_go_with_everything_and_with_memory(cls):
+    limits = {"cost": 0.5, "is_trap": {"per_step": 1.0}}
+    model = small(cls, VecNormalize(vec_env_of(cls, 2), norm_obs=False), limits=limits, memory=4, **everything(cls))
+    trial = model.learn(600).trial
+    assert (trial.unkept, model.active_engine) == ({"cost": 0.5}, "fused")
+    assert trial.costs["is_trap"] == pytest.approx(0.16, abs=0.12)
+    assert [term.price > 0 for term in model.replay_buffer.reward_terms[1:]] == [True, False]

@@ -64,6 +64,7 @@ def assert_takes_the_best(model, share=0.3):
     [
         (Offers, 3, 0.7, {"gamma": "auto", "n_steps": "auto"}),
         (lambda: Offers(None, 1e3, 1e-3), {"per_step": 3e-4}, 0.7e6, {}),
+        (lambda: Offers(2500), {"per_step": 0.3}, 0.7, {}),
         (lambda: make_vec_env(Offers, 4, seed=0), 3, 0.7, {"gradient_steps": -1}),
         # Random actions alone would break the limit.
         (Offers, 3, 0.7, {"exploration_final_eps": 0.9}),
