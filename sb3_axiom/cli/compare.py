@@ -41,12 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-drop", type=float, metavar="RETURN", help="fail if NEW is surely worse by more than this (default: 0)")
     add("--best-on", metavar="INFO_KEY", help="the true objective, which NEW must not lose (default: the runs')")
     add("--max-objective-drop", type=float, metavar="X", help="as --max-drop, for that and for success (default: 0)")
+    add("--limits", help="on costs, which NEW must keep (default: those that either was trained with)", **options.PAIRS)
 
 
 def run(args: argparse.Namespace) -> int:
     from sb3_axiom.export.comparison import agreement, interface_changes
     from sb3_axiom.runtime import OnnxPolicy
+    from sb3_axiom.zoo.config.expressions import parse_pairs
     from sb3_axiom.zoo.config.registration import import_packages
+    from sb3_axiom.zoo.runs import limits
 
     import_packages(args.gym_packages)
     observed = _sort_words(args)
@@ -58,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
         files = [_as_onnx(source, Path(folder, f"{index}.onnx")) for index, source in enumerate(sources)]
         old, new = map(OnnxPolicy, files)
         result: dict[str, Any] = {"interface_changes": interface_changes(old, new)}
+        limited = limits.strictest(*map(limits.limits_of, (old, new))) | parse_pairs("--limits", args.limits or [])
+        result |= {"limits": {"new": limits.by_trial(new, limited)} if limited else None}
         result |= {"agreement": None, "returns": None, "estimates": None}
         # After a change that fails the check anyway, the log or the env may suit only one of the two.
         if args.allow_interface_change or not result["interface_changes"]:
@@ -71,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             if resolved:
                 result["estimates"] = _estimates(sources, resolved, args.max_drop)
             if env_id and args.episodes:
-                result["returns"] = _returns(sources, files, env_id, args)
+                result["returns"], result["limits"] = _returns(sources, files, env_id, args, limited)
     result["failures"] = _failures(result, args)
     result["verdict"], remark = _verdict(result, args)
     print(json.dumps(result) if args.json else _describe(result, remark))
@@ -136,8 +141,11 @@ def _as_onnx(source: Path, scratch: Path) -> Path:
     return source if source.suffix.lower() == ".onnx" else export_onnx(load_model(source), scratch)
 
 
-def _returns(sources: list[Path], files: list[Path], env_id: str, args: argparse.Namespace) -> dict[str, Any]:
-    from sb3_axiom.zoo.runs import measures
+def _returns(
+    sources: list[Path], files: list[Path], env_id: str, args: argparse.Namespace, limited: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """And how each of the two keeps the limits."""
+    from sb3_axiom.zoo.runs import limits, measures
     from sb3_axiom.zoo.runs.players import load_player, onnx_player
 
     choice = dataclasses.replace(options.env_choice(args), env_id=env_id)
@@ -152,10 +160,12 @@ def _returns(sources: list[Path], files: list[Path], env_id: str, args: argparse
             raise ValueError(f"the two would play with {settings[0]} and {settings[1]}; settle that with --env-kwargs")
         named = [args.best_on] if args.best_on else [x.experiment.best_on for x in players]
         keys = [*named, *(key for x in players for key in x.experiment.info_keys if key != x.experiment.best_on)]
-        played = (x.play(args.seed, True, list(dict.fromkeys(filter(None, keys)))) for x in players)
-        found = measures.differences(*(measures.columns_of(list(islice(x, args.episodes))) for x in played))
+        played = (x.play(args.seed, True, list(dict.fromkeys(filter(None, [*keys, *limited])))) for x in players)
+        old, new = (list(islice(x, args.episodes)) for x in played)
+    found = measures.differences(measures.columns_of(old), measures.columns_of(new))
+    judged = {"old": limits.judge(old, limited), "new": limits.judge(new, limited)} if limited else None
     returns = found.pop(measures.RETURN)
-    return {"env": env_id, **returns, "others": found, "objectives": measures.objectives(found, named)}
+    return {"env": env_id, **returns, "others": found, "objectives": measures.objectives(found, named)}, judged
 
 
 def _objectives(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -167,8 +177,13 @@ def _objectives(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _gains_objective(result: dict[str, Any]) -> bool:
-    """Then the return may fall, as it does when a policy gives up a loophole."""
-    return any(found["low"] > 0 for found in _objectives(result).values())
+    """Then the return may fall, as it does when a policy gives up a loophole, or begins to keep a limit."""
+    return any(found["low"] > 0 for found in _objectives(result).values()) or bool(_costs(result, "old", "broken"))
+
+
+def _costs(result: dict[str, Any], policy: str, verdict: str) -> list[str]:
+    """Those on whose limits one of the two has this verdict."""
+    return [key for key, found in (result["limits"] or {}).get(policy, {}).items() if found["verdict"] == verdict]
 
 
 def _read(policy: Any, resolved: dict[str, Any]) -> Any:
@@ -190,6 +205,7 @@ def _failures(result: dict[str, Any], args: argparse.Namespace) -> list[str]:
     failures = []
     if result["interface_changes"] and not args.allow_interface_change:
         failures.append("the interface has changed")
+    failures += [f"NEW breaks the limit on {key}" for key in _costs(result, "new", "broken")]
     if result["agreement"] and result["agreement"]["share"] < args.min_agreement:
         failures.append(f"the actions agree on less than {100 * args.min_agreement:g}%")
     for name, found in _objectives(result).items():
@@ -206,6 +222,9 @@ def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str
     """Only what was shown passes: a return that holds up or, with none to go by, the agreement that was asked for."""
     if result["failures"]:
         return "fail", "; ".join(result["failures"])
+    if keys := _costs(result, "new", "unclear"):
+        advice = "play more episodes" if result["returns"] else "give --env"
+        return "unclear", f"NEW may break the limit on {' and '.join(keys)}; {advice}"
     for name, found in _objectives(result).items():
         if found["low"] < -args.max_objective_drop:
             advice = "play more episodes, or say with --max-objective-drop how much is acceptable"
@@ -229,6 +248,7 @@ def _verdict(result: dict[str, Any], args: argparse.Namespace) -> tuple[str, str
 
 
 def _describe(result: dict[str, Any], remark: str) -> str:
+    from sb3_axiom.zoo.runs import limits
     from sb3_axiom.zoo.runs.measures import RETURN, describe_difference, label, number
 
     lines = [f"interface: {change}" for change in result["interface_changes"] or ["the same"]]
@@ -244,6 +264,8 @@ def _describe(result: dict[str, Any], remark: str) -> str:
     for name, found in result["returns"]["others"].items() if result["returns"] else ():
         change = f"{number(name, found['old'])} -> {number(name, found['new'])}"
         lines.append(f"{label(name)}: {change}; the difference is {describe_difference(name, found)}")
+    for name, costs in (result["limits"] or {}).items():
+        lines += [f"{name.upper()}: {limits.describe(*item)}" for item in costs.items()]
     if found := result["estimates"]:
         for name in ("old", "new"):
             lines.append(
