@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sb3_axiom.learner.phases import Loss as Loss
     from sb3_axiom.learner.phases import Phase as Phase
     from sb3_axiom.learner.trial import Trial as Trial
+    from sb3_axiom.live.agent import LiveAgent as LiveAgent
     from sb3_axiom.networks.constraints import ActionConstraint as ActionConstraint
     from sb3_axiom.networks.stages import ObservationStage as ObservationStage
     from sb3_axiom.offline import estimate as estimate
@@ -65,6 +66,7 @@ _HOMES = {
     "Phase": "learner.phases",
     "Loss": "learner.phases",
     "Trial": "learner.trial",
+    "LiveAgent": "live.agent",
     "Batch": "replay",
     "ObservationStage": "networks.stages",
     "ActionConstraint": "networks.constraints",

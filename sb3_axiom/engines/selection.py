@@ -8,6 +8,9 @@ import torch as th
 from sb3_axiom.engines.eager import Function, TorchEngine
 from sb3_axiom.native import jit
 
+#: After so many runs, an engine has recorded a function, checked that, and made its guards quick.
+N_CHECKED_RUNS = 5
+
 
 def make_engine(
     function: Function, device: th.device, asked: str, verbose: int, obstacle: str | None = None

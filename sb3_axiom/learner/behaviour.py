@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_axiom.engines.eager import Executable
-from sb3_axiom.engines.selection import make_engine
+from sb3_axiom.engines.selection import N_CHECKED_RUNS, make_engine
 from sb3_axiom.learner.exploration import randomize, randomizing, sample_from
 from sb3_axiom.learner.noise import NoiseLayout, redrawing
 from sb3_axiom.native.calls import Call, Chain
@@ -140,6 +140,18 @@ class Behaviour:
         if self.constraints.repairing:
             self.rng.random(dtype=np.float32, out=self._luck)
         return self._run_repair()["rows"].copy()
+
+    def prepare(self, like: Arrays) -> None:
+        """Have the engines record and check all that ``act`` runs for such observations. No draw is used up."""
+        self._bind(like)
+        draws = self.rng.bit_generator.state
+        self.policy.set_training_mode(False)
+        for _ in range(N_CHECKED_RUNS):
+            for run in filter(
+                None, (self._after, self._explore, self._run_legal, self._run_repair, self._run_in_units)
+            ):
+                run()
+        self.rng.bit_generator.state = draws
 
     def decode(self, observations: Arrays, rows: np.ndarray) -> Any:
         """The env's actions for what ``act`` has just given."""

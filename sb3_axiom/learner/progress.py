@@ -52,6 +52,8 @@ class Progress:
     is_offline: bool = False
     #: Whether the run is one of ``live``, which the next call of that goes on with.
     is_live: bool = False
+    #: The ``fingerprint`` of the weights that such a run began from.
+    origin: int = 0
     had_demos: bool = False
     #: Whether ``n_steps`` is the user's own choice.
     has_own_n_steps: bool = False

@@ -107,23 +107,34 @@ def plan(model: Any, collector: Collector, n_steps: int, is_new_run: bool) -> No
         raise ValueError(f"train_freq in episodes needs one env, and there are {model.n_envs}; count it in steps")
     with model.policy.shared.lock:
         if is_new_run:
-            model.num_timesteps, model._episode_num, model.ep_info_buffer, model.ep_success_buffer = 0, 0, None, None
-            progress.reset()
-        model._resize_statistics()
+            restart(model)
         if is_new_run or model._last_obs is None:
             model._last_obs, model._last_original_obs = collector.reset(model.num_timesteps, not parts.resumes)
             model._last_episode_starts = np.ones(model.n_envs, bool)
             parts.resumes, parts.last_logged = False, model.num_timesteps
-        if not model.replay_buffer.size():
-            progress.warmup_start = model.num_timesteps
         model._total_timesteps, progress.is_offline = model.num_timesteps + n_steps, False
-    model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
+        begin(model)
     _reset_action_noise(model)
+
+
+def restart(model: Any) -> None:
+    """Set the counters back for a new run."""
+    model.num_timesteps, model._episode_num, model.ep_info_buffer, model.ep_success_buffer = 0, 0, None, None
+    model._axiom.progress.reset()
+
+
+def begin(model: Any) -> None:
+    """For each call of ``learn`` or ``live``: the logger's figures and the warm-up."""
+    progress = model._axiom.progress
+    model._resize_statistics()
+    if not model.replay_buffer.size():
+        progress.warmup_start = model.num_timesteps
+    model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
     if progress.had_demos and not model.imitates:
         warnings.warn(
             "this model was trained with demonstrations, which save() leaves out; to keep imitating them, give demos to "
             "load(), or use load_replay_buffer() or a checkpoint",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_axiom.engines.selection import make_engine
+from sb3_axiom.engines.selection import N_CHECKED_RUNS, make_engine
 from sb3_axiom.networks.stages import Stages
 from sb3_axiom.spaces import Arrays
 
@@ -25,6 +25,18 @@ class Streams:
     def restart(self, rows: np.ndarray | slice = slice(None)) -> None:
         """Begin new episodes."""
         self.state[rows], self._known = 0, None
+
+    def resume(self, state: np.ndarray) -> "Streams":
+        """Go on with other episodes, from their ``state``."""
+        if state.tobytes() != self.state.tobytes():
+            self.state[...], self._known = state, None
+        return self
+
+    def prepare(self, like: Arrays) -> Arrays:
+        """Have the engine record and check the stages now. Gives such observations with features."""
+        for _ in range(N_CHECKED_RUNS):
+            results = self._run()
+        return {**like, **{key: results[key] for key in self.stages.keys}}
 
     def seen(self, observations: Arrays) -> Arrays:
         """The current observations, with their features."""

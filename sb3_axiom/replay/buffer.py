@@ -233,11 +233,13 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         amounts[self._newest.lanes] = self._newest.amounts
         return amounts
 
-    def cut(self) -> None:
-        """End the episodes under way, because their envs are about to be reset."""
+    def cut(self, lane: int | None = None) -> None:
+        """End the episodes under way, because their envs are about to be reset; or that in one lane."""
         for sampler in filter(None, (self.demos, self.experience)):
-            sampler.storage.cut()
-        self.terms.totals.clear()
+            sampler.storage.cut(lane)
+        totals = self.terms.totals
+        for key in list(totals) if lane is None else [(column, lane) for column, _ in self.terms.listeners]:
+            totals.pop(key, None)
 
     def add_steps(self, steps: EncodedSteps, goes_on: bool = False) -> None:
         """Add logged episodes as ordinary experience. The last stays under way if ``steps.ends`` does not end it.

@@ -1,0 +1,177 @@
+"""How a run of ``live`` begins and ends."""
+
+import gc
+import io
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch as th
+
+from sb3_axiom import checks
+from sb3_axiom.algorithms import building, defaults
+from sb3_axiom.envs.pipeline import describe_pipeline
+from sb3_axiom.files import PathLike
+from sb3_axiom.learner import runs, saving
+from sb3_axiom.learner.offline import absent_env
+from sb3_axiom.learner.progress import FallingRate
+from sb3_axiom.learner.streams import Streams
+from sb3_axiom.learner.trial import fingerprint
+from sb3_axiom.live.agent import LiveAgent
+from sb3_axiom.live.background import Background, pickled
+from sb3_axiom.live.folder import Folder
+from sb3_axiom.live.journal import Journal
+from sb3_axiom.live.learner import Learner
+from sb3_axiom.live.notices import Notices
+from sb3_axiom.live.record import blank_observation
+from sb3_axiom.live.serving import Job, fill_with_blanks
+from sb3_axiom.replay import AxiomReplayBuffer
+
+#: SB3's calls that take a VecEnv's step.
+_NEED_AN_ENV = ("collect_rollouts", "_sample_action", "_store_transition")
+
+
+def start(
+    model: Any, path: PathLike | None, in_background: bool, n_steps: int, max_streams: int, save_every: float,
+    log_interval: int | None,
+) -> LiveAgent:  # fmt: skip
+    checks.check_flag("background", in_background)
+    checks.positive_count("steps", n_steps)
+    checks.check_integer("max_streams", max_streams, 1)
+    checks.positive_size("save_every", save_every)
+    checks.optional(checks.positive_count)("log_interval", log_interval)
+    _check(model)
+    parts, notices = model._axiom, Notices()
+    if parts.env_pipeline is None and not parts.progress.lifetime_steps:  # Export must know that nothing wrapped its steps.
+        parts.env_pipeline = describe_pipeline(absent_env(model.observation_space, model.action_space))
+    folder = None if path is None else Folder(Path(path).resolve(), save_every, notices.tell)
+    with ExitStack() as stack:
+        if folder:
+            stack.enter_context(folder.lock())
+            folder.check(model)
+        background = Background(model, notices.tell) if in_background else None
+        stack.callback(_release, model, background)
+        if folder:
+            folder.load(model)
+        _plan(model, n_steps)
+        learner = Learner(model, max_streams, notices.tell)
+        if folder:
+            folder.replay(learner)
+        learner.cut()
+        log_interval = log_interval if model._custom_logger or model._logger.output_formats else None
+        outlets: list[Callable[[bytes], None]] = []
+        if background:
+            _hand_over(model, background, max_streams, log_interval, folder)
+            outlets.append(background.append)
+        else:
+            learner.start(log_interval)
+        if folder:
+            folder.save(model, is_journalling=False)
+        stages = _prepare_acting(model)
+        if background:
+            background.wait()
+            gc.collect()  # Or all that has just been made would bring on a full collection, inside the loop.
+        journal = folder and Journal(folder.checkpoint, learner.record, max_streams, save_every, notices.tell)
+        outlets += [journal.items.append] if journal else []
+        stack.callback(_finish, learner, background, folder, journal)
+        parts.is_live, parts.learns_elsewhere, model.policy._is_contested = True, in_background, True
+        return LiveAgent(learner, stages, notices, outlets, background, folder, stack.pop_all())
+
+
+def _check(model: Any) -> None:
+    """Refuse what would be passed over."""
+    model._axiom.refuse_if_live("a second live()")
+    buffer = model._axiom.replay.own("live()")
+    if model.keep_best:
+        raise ValueError("keep_best tries policies in episodes of its own, which live() cannot play; set it to False")
+    if model.vec_normalize_statistics() is not None:
+        raise ValueError(
+            "live() takes raw observations and rewards, and this model has them from a VecNormalize; train it without one, "
+            "as normalize_obs and reward_scale do the same inside the model"
+        )
+    for name in _NEED_AN_ENV:
+        if getattr(getattr(model, name), "__qualname__", None) != f"AxiomAlgorithm.{name}":
+            raise ValueError(
+                f"live() has no VecEnv, and so would not call this model's own {name}; override explore or train, or give "
+                "observe() the action as applied"
+            )
+    if getattr(buffer.add, "__func__", None) is not AxiomReplayBuffer.add:
+        raise ValueError(
+            "live() would not call the replay buffer's own add; change the steps before observe() gets them"
+        )
+
+
+def _plan(model: Any, n_steps: int) -> None:
+    """Begin a run, or go on with the model's last if that was live. Its schedules span ``n_steps`` from its start."""
+    parts, progress = model._axiom, model._axiom.progress
+    defaults.follow_run(model, n_steps)
+    parts.is_learning, progress.is_offline = True, False
+    parts.race = parts.selection = parts.trial = model._last_obs = None
+    parts.imitation.is_raced = False
+    model._review()
+    if is_new := not progress.is_live:
+        runs.restart(model)
+        progress.origin = fingerprint(model.policy)
+        if model._n_updates and not (
+            progress.is_fine_tuning or (progress.is_pretrained and not progress.lifetime_steps)
+        ):
+            progress.is_fine_tuning = progress.keeps_final_exploration = True
+    elif n_steps != model._total_timesteps:
+        progress.reset()
+    progress.plan(0, n_steps, isinstance(model.learning_rate, FallingRate))
+    model._total_timesteps, progress.is_live = n_steps, True
+    runs.begin(model)
+    runs.configure_logger(model, type(model).__name__, is_new)
+    model._update_current_progress_remaining(model.num_timesteps, n_steps)
+    if model.imitates and not progress.is_pretrained and is_new:
+        model.pretrain(model.pretrain_steps)
+
+
+def _hand_over(
+    model: Any, background: Background, n_lanes: int, log_interval: int | None, folder: Folder | None
+) -> None:
+    """Start the background learner, and make ready what storing needs in this process."""
+    buffer, empty = model.replay_buffer, building.replay_buffer(model)
+    if type(empty) is not type(buffer):
+        raise ValueError(
+            f"a background learner builds its own replay buffer; give replay_buffer_class={type(buffer).__name__} to the "
+            "model, or background=False"
+        )
+    copy, n_threads = pickled(model, empty), max(th.get_num_threads() - 1, 1)
+    model.save_checkpoint(file := io.BytesIO())
+    saves = (folder.path, folder.save_every) if folder else (None, 0.0)
+    background.start(Job(copy, file.getvalue(), model.imitates, n_lanes, log_interval, n_threads, *saves))
+    empty.rules.own = []
+    fill_with_blanks(empty, with_demos=True)
+    for sampler in [buffer.experience, *([buffer.reserve_demos(1)] if buffer.demos else [])]:
+        sampler.storage.make_room(n_lanes, 2 * sampler.storage.capacity + n_lanes)  # Growing later would take a while.
+
+
+def _prepare_acting(model: Any) -> Streams | None:
+    stages, observation = model.policy.shared.stages, blank_observation(model.policy.shared.env_codec)
+    streams = stages and Streams(stages, 1, model.engine, model.verbose)
+    building.behaviour(model).prepare(streams.prepare(observation) if streams else observation)
+    return streams
+
+
+def _finish(learner: Learner, background: Background | None, folder: Folder | None, journal: Journal | None) -> None:
+    model = learner.model
+    if journal:
+        journal.close()
+    if background is None:
+        learner.finish()
+    elif result := background.finish():
+        model._axiom.is_live = False
+        saving.load_into(model, io.BytesIO(result[0]), with_buffer=result[1])
+    learner.cut()
+    if folder:
+        folder.save(model, is_journalling=False)
+        folder.export(model)
+
+
+def _release(model: Any, background: Background | None) -> None:
+    parts = model._axiom
+    parts.is_learning = parts.is_live = parts.learns_elsewhere = model.policy._is_contested = False
+    if background:
+        background.close()
