@@ -28,7 +28,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom import checks
-from sb3_axiom.algorithms import arguments, building, contests, defaults
+from sb3_axiom.algorithms import arguments, building, contests, defaults, live
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, optional
 from sb3_axiom.data import prepare
 from sb3_axiom.envs.normalization import Statistics, hand_over, reward_unit, statistics_of
@@ -45,6 +45,7 @@ from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate
 from sb3_axiom.learner.race import Horizon
 from sb3_axiom.learner.trial import Trial
 from sb3_axiom.learner.updater import Settings
+from sb3_axiom.live.agent import LiveAgent
 from sb3_axiom.networks.layers import training_pass
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy
@@ -784,6 +785,31 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         if "exploration_fraction" in self._schema.arguments:
             attributes["exploration_rate"] = self.exploration_schedule(1 - progress.of_exploration(num_timesteps))  # type: ignore[attr-defined]
             self._logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    # Learning in a loop of the user's own
+
+    def live(
+        self,
+        folder: PathLike | None = None,
+        background: bool = True,
+        steps: int = DEFAULT_TIMESTEPS,
+        *,
+        max_streams: int = 20_000,
+        save_every: float = 30.0,
+        log_interval: int | None = 4,
+    ) -> LiveAgent:
+        """An agent with ``act`` and ``observe``, for a ``with`` block, after which the model has all that it learned.
+
+        :param folder: Keep a checkpoint, a journal of the steps since, and ``policy.onnx`` there. If it holds a run, the
+            model takes that up.
+        :param background: Learn in another process, which drops updates rather than hold the caller up. With False,
+            ``observe`` makes the updates, and a seed repeats.
+        :param steps: The span of the schedules, such as ε's and the learning rate's. The agent goes on past it.
+        :param max_streams: How many streams may be under way. A further one replaces the one that was used longest ago.
+        :param save_every: The seconds between two checkpoints.
+        :param log_interval: Write the logger's figures after so many episodes, or after 1,000 steps in which none ends.
+        """
+        return live.start(self, folder, background, steps, max_streams, save_every, log_interval)
 
     # Updating
 

@@ -3,7 +3,7 @@
 import gc
 import io
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +145,9 @@ def _hand_over(
     empty.rules.own = []
     fill_with_blanks(empty, with_demos=True)
     for sampler in [buffer.experience, *([buffer.reserve_demos(1)] if buffer.demos else [])]:
-        sampler.storage.make_room(n_lanes, 2 * sampler.storage.capacity + n_lanes)  # Growing later would take a while.
+        sampler.storage.make_room(n_lanes, 2)
+        with suppress(MemoryError):  # All that it may ever need, since growing later would take a while.
+            sampler.storage.grow(2 * sampler.storage.capacity + n_lanes + 2)
 
 
 def _prepare_acting(model: Any) -> Streams | None:

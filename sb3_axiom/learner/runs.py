@@ -84,6 +84,11 @@ def from_log(model: Any, callback: Any, n_updates: int, reset_num_timesteps: boo
         raise ValueError(
             "keep_best tries policies in the env, which learn_offline has no use of; leave it out, or use fit()"
         )
+    if model.limits:
+        raise ValueError(
+            "limits sets its prices by episodes in the env, which learn_offline has none of; leave it out, or give a fixed "
+            "price with reward_terms"
+        )
     progress.is_offline = progress.is_pretrained = True
     progress.sought, parts.race = [], None
     if reset_num_timesteps:

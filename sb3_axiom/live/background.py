@@ -193,12 +193,16 @@ class Background:
     def _log(self, values: dict[str, Any], excluded: dict[str, Any], step: int) -> None:
         """Through a logger of its own, since the caller may be recording in the model's."""
         logger = self._model._logger
+        with self._model.policy.shared.lock:
+            priced = self._model.replay_buffer.terms.logged()
         own = Logger(logger.dir, logger.output_formats)
         own.level = logger.level
         for key in list(logger.name_to_value):
             own.record(key, logger.name_to_value.pop(key), logger.name_to_excluded.get(key))
         own.name_to_value.update(values)
         own.name_to_excluded.update(excluded)
+        for key, value in priced.items():
+            own.record(f"replay/{key}", value)
         try:
             own.dump(step)
         except Exception as error:

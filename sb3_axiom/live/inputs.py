@@ -26,6 +26,11 @@ class Inputs:
             arrays, is_batch = codec.batch(value, action_masks, self.action_codec.n_actions or None)
             if MASK_KEY in arrays and not is_terminal:
                 self.action_codec.check_mask(arrays[MASK_KEY])
+            if codec.chosen and codec.mask and MASK_KEY not in arrays:  # With no mask, every row counts.
+                arrays = codec.for_training(arrays | {MASK_KEY: np.ones(arrays[codec.chosen.name].shape[:2], bool)})
+                del arrays[MASK_KEY]
+            elif codec.sets:
+                arrays = codec.for_training(arrays)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if is_batch:
@@ -78,10 +83,11 @@ class Inputs:
             if fault := leaf.first_fault(parts[leaf.name], bounded=True):
                 raise ValueError(f"applied is not in the action space: {fault[1]}")
         rows = codec.encode(parts)
-        if MASK_KEY in observation:
-            columns = rows[0, : codec.n_branches].astype(np.int64) + codec.offsets[:-1]
-            if not observation[MASK_KEY].ravel()[columns].all():
-                raise ValueError(f"applied is {value!r:.80}, which the action mask of its act() forbids")
+        mask = observation[MASK_KEY].reshape(1, -1) != 0 if MASK_KEY in observation else None
+        if chosen := self.codec.chosen:
+            mask = self.codec.present(chosen, observation) & (True if mask is None else mask)
+        if mask is not None and codec.is_forbidden(mask, rows).any():
+            raise ValueError(f"applied is {value!r:.80}, which was not among the legal actions of its act()")
         return rows
 
 

@@ -26,12 +26,11 @@ class Pool:
         self.expected_bytes = expected_rows * leaf.size * leaf.dtype.itemsize
         self.values = np.zeros((0, *leaf.shape), leaf.dtype)
 
-    def grow(self, n_rows: int) -> None:
-        """Have at least so many rows."""
-        if n_rows > len(self.values):
-            grown = np.zeros((max(self.expected_rows, n_rows + n_rows // 8), *self.values.shape[1:]), self.values.dtype)
-            grown[: len(self.values)] = self.values
-            self.values = grown
+    def grow(self, n_rows: int, n_used: int) -> None:
+        """Have at least so many rows, and keep the first ``n_used``."""
+        grown = np.zeros((max(self.expected_rows, n_rows + n_rows // 8), *self.values.shape[1:]), self.values.dtype)
+        grown[:n_used] = self.values[:n_used]
+        self.values = grown
 
     def reserve(self, n_used: int, n_new: int) -> bool:
         """For values whose size varies: have room for so many new ones. Returns whether that has replaced an array."""

@@ -107,9 +107,14 @@ class Storage:
         n_used = self.counts.item(USED)
         for column in self.columns.values():
             self.version += column.reserve(n_used, n_rows)
-        if n_used + n_rows > self._n_rows:
+        self.grow(n_used + n_rows)
+
+    def grow(self, n_rows: int) -> None:
+        """Have so many rows for observations. Those that are not in use take no memory yet."""
+        if n_rows > self._n_rows:
             for column in self.columns.values():
-                column.grow(n_used + n_rows)
+                if n_rows > len(column.values):
+                    column.grow(n_rows, self.counts.item(USED))
             self._n_rows, self.version = min(len(x.values) for x in self.columns.values()), self.version + 1
             free, self.free = self.free[: self.counts[FREE]], np.zeros(self._n_rows, np.int32)
             self.free[: len(free)] = free

@@ -53,6 +53,20 @@ def test_it_learns_the_very_weights_that_learn_does(cls):
     assert model.learn(5, reset_num_timesteps=False).num_timesteps >= n_steps + 5
 
 
+def test_it_chooses_from_a_set():
+    model = tiny(observations=spaces.Sequence(NUMBER, stack=True), choose_from="obs")
+    with model.live(background=False) as agent:
+        with pytest.raises(ValueError, match="4 rows"):
+            agent.act(np.ones((4, 1)))
+        assert agent.act(np.ones((2, 1))) in (0, 1)
+        with pytest.raises(ValueError, match="not among the legal actions"):
+            agent.observe(0, applied=2)
+        agent.observe(0, applied=1)
+        assert agent.act(np.ones((0, 1))) == -1
+        agent.observe(1, np.ones((3, 1)), truncated=True)
+    assert (episodes(model), stored(model).actions.tolist()) == ([[0, 1]], [[1], [-1]])
+
+
 def test_streams_from_several_threads_are_stored_as_their_own_logs_are():
     model, from_logs, actions = tiny(memory=True), tiny(memory=True), {}
 
@@ -118,7 +132,7 @@ def test_imitation_fades_once_the_agent_does_better():
         ({"applied": 3}, r"not in the action space: 3 is outside \[0, 2\]"),
         ({"applied": 0.5}, "not a whole number"),
         ({"applied": [0, 1]}, "must have the form of what act"),
-        ({"applied": 2}, "the action mask of its act.. forbids"),
+        ({"applied": 2}, "not among the legal actions"),
         ({"terminated": {"cost": 1}}, "terminated must be True or False"),
         ({"info": {}}, r"limits reads info\['cost'\]"),
         ({"info": {"cost": np.nan}, "terminated": True}, "must be one finite number"),
