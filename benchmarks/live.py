@@ -80,7 +80,10 @@ def parity(seed, **_):
     for cls, env_id, n_steps, horizon in [(AxiomDQN, "CartPole-v1", 30_000, 3), (AxiomSAC, "Pendulum-v1", 6000, 2)]:
         options = {"gamma": 0.99, "n_steps": horizon, "seed": seed}
         expected, env = cls("MlpPolicy", env_id, **options).learn(n_steps), gym.make(env_id)
-        model, (obs, _) = cls.from_spaces("MlpPolicy", env.observation_space, env.action_space, **options), env.reset(seed=seed)
+        model, (obs, _) = (
+            cls.from_spaces("MlpPolicy", env.observation_space, env.action_space, **options),
+            env.reset(seed=seed),
+        )
         with model.live(background=False, steps=n_steps) as agent:
             for _ in range(n_steps):
                 obs, *outcome = env.step(agent.act(obs))
@@ -88,7 +91,12 @@ def parity(seed, **_):
                 obs = env.reset()[0] if any(outcome[1:3]) else obs
         weights = [x.policy.parameters_to_vector() for x in (model, expected)]
         returns = [round(np.mean([x["r"] for x in each.ep_info_buffer][-10:]), 1) for each in (model, expected)]
-        yield {"env": env_id, "seed": seed, "same_weights": np.array_equal(*weights), "last_returns_live_learn": returns}
+        yield {
+            "env": env_id,
+            "seed": seed,
+            "same_weights": np.array_equal(*weights),
+            "last_returns_live_learn": returns,
+        }
 
 
 def counter():
@@ -168,7 +176,12 @@ def kills(seed, **_):
                 told_after, (first, n_updates) = wait_for(lambda: state[told] > 0), state[steps : updates + 1]
                 back = wait_for(lambda: state[updates] > n_updates)  # noqa: B023
                 acted = int(state[steps] - first)
-                yield {"killed": "learner", "told_after_s": told_after, "learns_after_s": back, "steps_meanwhile": acted}
+                yield {
+                    "killed": "learner",
+                    "told_after_s": told_after,
+                    "learns_after_s": back,
+                    "steps_meanwhile": acted,
+                }
                 time.sleep(rng.uniform(0, 3))
             finally:
                 killed_at, gone = kill(caller)
@@ -178,7 +191,10 @@ def kills(seed, **_):
                 time.sleep(rng.uniform(0, 2))
                 yield {"killed": "caller, starting", "learner_gone_after_s": kill(caller)[1]}
         (model := counter()).live(folder, background=False).close()
-        yield lost(model.num_timesteps) | {"whole": is_whole(model), "files": sorted(x.name for x in Path(folder).iterdir())}
+        yield lost(model.num_timesteps) | {
+            "whole": is_whole(model),
+            "files": sorted(x.name for x in Path(folder).iterdir()),
+        }
 
 
 def disk(**_):
@@ -195,12 +211,20 @@ def disk(**_):
                 counts.append(model._n_updates)
         (again := counter()).live(folder, background=False).close()
     messages = [str(x.message).replace(folder, "FOLDER")[:60] for x in told]
-    yield {"told": messages, "updates": counts, "steps": again.num_timesteps, "whole": is_whole(model) and is_whole(again)}
+    yield {
+        "told": messages,
+        "updates": counts,
+        "steps": again.num_timesteps,
+        "whole": is_whole(model) and is_whole(again),
+    }
 
 
 def streams(seed, **_):
-    """10,000 streams whose rewards come 10,000 steps late. With every tenth step comes a stream that is never heard of again."""
-    model, rng = AxiomDQN.from_spaces("MlpPolicy", Box(-1, 1, (4,)), Discrete(3), train_freq=100), np.random.default_rng(seed)
+    """10,000 streams whose rewards come 10,000 steps late. With every tenth step comes one that is never finished."""
+    model, rng = (
+        AxiomDQN.from_spaces("MlpPolicy", Box(-1, 1, (4,)), Discrete(3), train_freq=100),
+        np.random.default_rng(seed),
+    )
     seen, sizes = rng.uniform(-1, 1, (1009, 4)).astype(np.float32), []
     with warnings.catch_warnings(record=True) as told, model.live(steps=10**6) as agent:
         for step in range(10**6 + 10_000):
@@ -211,7 +235,9 @@ def streams(seed, **_):
             if step % 10 == 0:
                 agent.act(seen[0], f"visitor {step}")
             if step % 100_000 == 0:
-                sizes.append([round(x.memory_info().rss / 1e6) for x in (psutil.Process(), *psutil.Process().children())])
+                sizes.append(
+                    [round(x.memory_info().rss / 1e6) for x in (psutil.Process(), *psutil.Process().children())]
+                )
     yield {"steps": model.num_timesteps, "mb_caller_learner": sizes, "told": [str(x.message)[:60] for x in told]}
 
 
@@ -220,7 +246,9 @@ if __name__ == "__main__":
     parser.add_argument("command", choices=["rig", "parity", "kills", "disk", "streams"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ticks", type=int, default=10_000)
-    parser.add_argument("--defaults", dest="is_default", action="store_true", help="on the rig, with a reward of -|error|")
+    parser.add_argument(
+        "--defaults", dest="is_default", action="store_true", help="on the rig, with a reward of -|error|"
+    )
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = vars(parser.parse_args())
     command, results = arguments.pop("command"), arguments.pop("results")

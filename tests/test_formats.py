@@ -67,6 +67,8 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
         "is_offline": False,
         "has_own_n_steps": False,
         "sought": [],
+        "is_live": False,
+        "origin": 0,
     }  # Which it lacks.
     assert make_v2.facts(resumed)["state"] == expected["state"] | {
         "codebook": None,

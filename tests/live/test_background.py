@@ -50,7 +50,9 @@ def test_the_model_follows_the_learner_and_ends_with_all_that_it_has(tmp_path):
         for t in range(400):
             action = agent.act([0])
             action = action if t else 2
-            agent.observe(float(action == 2), terminated=True, info={"cost": float(action == 0)}, applied=action, demo=not t)
+            agent.observe(
+                float(action == 2), terminated=True, info={"cost": float(action == 0)}, applied=action, demo=not t
+            )
         wait_for(lambda: model._n_updates == 390 * model.gradient_steps)
         newest, price = weights(model), model.replay_buffer.reward_terms[0].price
         with pytest.raises(ValueError, match="changing tau has to wait"):
