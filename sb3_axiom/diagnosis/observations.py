@@ -1,0 +1,109 @@
+"""Checks of what the agent sees."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sb3_axiom.diagnosis import regression
+from sb3_axiom.diagnosis.evidence import Entry, Evidence, Finding, certain
+
+#: The history is the mean action over each of these spans of steps back.
+_SPANS = (1, 2, 3, 5, 9, 13, 17, 25, 33)
+
+
+def listed(entries: list[Entry], root: str = "obs") -> str:
+    names = list(dict.fromkeys(entry.code(root) for entry in entries))
+    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+
+
+def is_frozen(run: Evidence) -> bool:
+    """A bandit's observation does not move either, but its episodes have one step, or its space has one point."""
+    return not run.moves.any() and run.lengths.mean() > 2 and any((x.leaf.low < x.leaf.high).any() for x in run.inputs)
+
+
+@certain
+def frozen_observation(run: Evidence) -> Finding | None:
+    if not is_frozen(run) or run.steps.actions.std(axis=0).max() < 0.1 or _is_bandit(run):
+        return None
+    resets = "only reset() changes it" if np.ptp(run.observations, axis=0).any() else "nor does reset()"
+    return Finding(
+        "frozen_observation",
+        f"none of {len(run):,} steps changed the observation; {resets}. The agent cannot see what its actions do. Have step() "
+        "build the observation from the new state, and return that.",
+    )
+
+
+def _is_bandit(run: Evidence) -> bool:
+    """The action decides the reward, for a context that stays, so there is nothing more to see."""
+    rows = regression.sample(np.arange(len(run)))
+    context, rewards = regression.state_features(run, run.observations[rows]), run.rewards[rows, None]
+    both = np.hstack([context, regression.action_features(run, rows)])
+    without, knowing = (regression.unexplained(regression.expanded(x), rewards)[0] for x in (context, both))
+    return min(without, 1) - knowing > (0.5 if np.ptp(context.astype(float), axis=0).any() else 0.1)
+
+
+def stuck_inputs(run: Evidence) -> Finding | None:
+    """Inputs that never vary. One or two at a value other than 0 tend to be the plant's settings, and do no harm."""
+    plain = [n for n, x in enumerate(run.inputs) if x.is_plain and x.leaf.low[x.index] < x.leaf.high[x.index]]
+    # A category, a flag or a count may be waiting for something that the agent has yet to do.
+    real = [n for n in plain if run.inputs[n].leaf.kind == "box" and not run.inputs[n].leaf.is_whole]
+    both = np.concatenate([run.observations[:, real], run.next_observations[run.last][:, real]])
+    stuck = {n: value for n, value, span in zip(real, both[0], np.ptp(both, axis=0), strict=True) if not span}
+    if 4 * len(stuck) < len(plain):
+        stuck = {n: value for n, value in stuck.items() if not value and len(plain) <= 32}
+    if not stuck or is_frozen(run):
+        return None
+    shown = ", ".join(f"{run.inputs[n].code('obs')} is {value + 0:g}" for n, value in list(stuck.items())[:6])
+    return Finding(
+        "constant_input",
+        f"{shown}{f', and {len(stuck) - 6} more are constant' * (len(stuck) > 6)} in all {len(run):,} steps. If that should "
+        "vary, the env does not write it into the observation, or clips or rounds it away. If not, leave it out.",
+    )
+
+
+def hidden_state(run: Evidence) -> Finding | None:
+    """The past predicts what happens next, beyond the observation and the action."""
+    rows = regression.sample(np.flatnonzero(run.time > 0))
+    has_memory = getattr(run.model, "memory", False) or getattr(run.model, "observation_stages", None)
+    if has_memory or len(rows) < 1500 or any(x.index is None for x in run.inputs) or is_frozen(run):
+        return None
+    columns = [n for n, x in enumerate(run.inputs) if x.is_plain and x.leaf.kind == "box" and run.moves[n] > 0.05]
+    columns = [n for n in columns if not run.clocks[n]]
+    names = [*(f"the next change in {run.inputs[n].code('obs')}" for n in columns), "the reward"]
+    targets = np.column_stack([run.changes[rows][:, columns], run.rewards[rows]])
+    now = np.hstack([regression.state_features(run, run.observations[rows]), regression.action_features(run, rows)])
+    features = regression.expanded(now)
+    without = regression.unexplained(features, targets)
+    past = _history(run, rows)
+    remembering = regression.unexplained(np.hstack([features, regression.expanded(np.hstack([now, past]))]), targets)
+    without = without.clip(max=1)
+    best = np.where(_is_gain(without, remembering), without - remembering, 0).argmax()
+    if not _is_gain(without[best], remembering[best]):
+        return None
+    # The past also helps a weak model with dynamics that are merely hard, so a stronger one gets a try without it.
+    without[best] = min(without[best], regression.unexplained_by_network(now, targets[:, best]))
+    if not _is_gain(without[best], remembering[best]):
+        return None
+    return Finding(
+        "hidden_state",
+        f"the observation and the action explain {1 - without[best]:.0%} of the variance of {names[best]}, and with the "
+        f"earlier observations and actions that is {1 - remembering[best]:.0%}. So the observation is not the whole state: a speed "
+        "is missing, say, or an action or a reading arrives late. Put what is missing into the observation, or set memory=True.",
+    )
+
+
+def _is_gain(without: Any, remembering: Any) -> Any:
+    """Of the shares of a variance that are left: the past explains much of the whole, or nearly all the rest."""
+    gain = without - remembering
+    return ((gain > 0.15) & (gain > 0.3 * without)) | ((gain > 0.02) & (gain > 0.8 * without))
+
+
+def _history(run: Evidence, rows: np.ndarray) -> np.ndarray:
+    starts = rows - run.time[rows]
+    parts = [run.observations[rows] - run.observations[np.maximum(rows - lag, starts)] for lag in (1, 3)]
+    parts.append(run.observations[starts])
+    for near, far in pairwise(_SPANS):
+        lags = range(near, far)
+        parts.append(sum(regression.action_features(run, rows - lag) * (rows - lag >= starts)[:, None] for lag in lags))
+    return np.hstack(parts)
