@@ -97,7 +97,9 @@ TUNING = {
     "cartpole: only costs": Setup(
         "quitting_pays", lambda: Edited(cartpole(), lambda _, obs, __, *rest: (obs, -abs(obs[2]), *rest)), 5000
     ),
-    "motor: gamma 0.99": Setup("quitting_pays", partial(outside.motor, rotor_frame=False), 10_000, lambda: {"gamma": 0.99}),
+    "motor: gamma 0.99": Setup(
+        "quitting_pays", partial(outside.motor, rotor_frame=False), 10_000, lambda: {"gamma": 0.99}
+    ),
     "supply chain": Setup("action_range time_limit", outside.supply_chain, 20_000, lambda: {"policy_kwargs": {}}),
     "pendulum: torques up to 200": Setup(
         "action_range", lambda: acting(pendulum(), lambda x: x.clip(-2, 2), Box(-200, 200, (1,))), 5000

@@ -61,6 +61,11 @@ def axiom_exporters() -> dict[str, Callable[..., Any]] | None:
     """Return exporters by the suffix of the files that they write, such as ``".onnx"``. See ``export.Exporter``."""
 
 
+@hookspec
+def axiom_checks() -> dict[str, Callable[..., Any]] | None:
+    """Return checks by name, for ``model.diagnose()``. Each takes a ``diagnosis.Evidence``, and gives ``Finding`` objects."""
+
+
 @hookspec(firstresult=True)
 def axiom_load_transitions(source: Any) -> Any:
     """Return the ``Transitions`` in ``source``, or None to leave it to another plugin."""

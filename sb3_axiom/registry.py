@@ -24,6 +24,7 @@ KINDS = {
     "axiom_action_constraints": "action constraint",
     "axiom_reward_terms": "reward term",
     "axiom_exporters": "exporter",
+    "axiom_checks": "check",
 }
 _BUILTIN = "sb3_axiom.builtin"
 

@@ -64,6 +64,13 @@ def axiom_exporters() -> dict[str, Callable[..., Any]]:
 
 
 @hookimpl
+def axiom_checks() -> dict[str, Callable[..., Any]]:
+    from sb3_axiom.diagnosis.checks import CHECKS
+
+    return {check.__name__: check for check in CHECKS}
+
+
+@hookimpl
 def axiom_load_transitions(source: Any) -> Any:
     from sb3_axiom.data.loaders import load_builtin
 

@@ -20,7 +20,7 @@ from sb3_axiom import __version__
 from sb3_axiom.zoo.messages import one_line, show_warning
 
 COMMANDS = [
-    *("train", "evaluate", "export", "plot", "tune", "sweep", "record"),
+    *("train", "evaluate", "diagnose", "export", "plot", "tune", "sweep", "record"),
     *("fit", "estimate", "compare", "info", "plugins"),
 ]
 _ALIASES = {"evaluate": ["enjoy"]}

@@ -51,11 +51,17 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
         return
     clipped, idle = {}, []
     # A few projections cannot vouch for a picture. A parameter of one choice is idle whenever another is chosen.
-    if all(x.index is not None for x in run.inputs) and codec.n_actions + 8 * codec.n_parameters <= 256 and codec.ownership is None:
+    if (
+        all(x.index is not None for x in run.inputs)
+        and codec.n_actions + 8 * codec.n_parameters <= 256
+        and codec.ownership is None
+    ):
         effects = _Effects(run, rows)
         chosen = effects.surprise(regression.action_features(run, rows))
         starts = np.append(codec.offsets[:-1], codec.n_actions + np.arange(codec.n_parameters))
-        score, variety = (np.maximum.reduceat(x, starts) for x in (effects.scores(chosen).max(axis=1), chosen.std(axis=0)))
+        score, variety = (
+            np.maximum.reduceat(x, starts) for x in (effects.scores(chosen).max(axis=1), chosen.std(axis=0))
+        )
         clipped = {n: _effective_range(run, effects, rows, n) for n in range(codec.n_branches, codec.width)}
         idle = [run.outputs[n] for n in np.flatnonzero((score < _CHANCE) & (variety > 0.15)) if not clipped.get(n)]
     if idle:
@@ -84,7 +90,9 @@ def _effective_range(run: Evidence, effects: _Effects, rows: np.ndarray, column:
     if not fits.any():
         return None
     # The part that explains most, and for safety the next wider one if that fits too.
-    best = np.where(fits, np.abs(effects.outcomes[:, clearest] @ inner) / (np.linalg.norm(inner, axis=0) + 1e-9), 0).argmax()
+    best = np.where(
+        fits, np.abs(effects.outcomes[:, clearest] @ inner) / (np.linalg.norm(inner, axis=0) + 1e-9), 0
+    ).argmax()
     return tuple(bounds[:, best - bool(best and fits[best - 1])])
 
 
@@ -114,7 +122,9 @@ def dead_choices(run: Evidence) -> Finding | None:
     """A choice that never changes the observation. One such may mean "wait", so it is named only if the agent fails."""
     if run.action_codec.width != 1 or not run.action_codec.n_branches or is_frozen(run):
         return None
-    has_effect = (run.changes[:, ~run.clocks] != 0).any(axis=1) | run.terminated | (run.rewards > np.median(run.rewards))
+    has_effect = (
+        (run.changes[:, ~run.clocks] != 0).any(axis=1) | run.terminated | (run.rewards > np.median(run.rewards))
+    )
     choices, groups, counts = np.unique(run.actions[:, 0], return_inverse=True, return_counts=True)
     dead = (np.bincount(groups, has_effect) == 0) & (counts >= 100)
     fails = run.success_rate is not None and run.success_rate < 0.5

@@ -29,7 +29,9 @@ def find_cycles(run: Evidence) -> Cycles:
         ignored[n] |= len(np.unique(run.observations[rows, n])) > len(rows) / 2
     numbers, steps = np.full(len(rows), -1), []
     if run.moves[~ignored].any():
-        before, after = ((x[rows][:, ~ignored] + 0.0) for x in (run.observations, run.next_observations))  # -0.0 is 0.0.
+        before, after = (
+            (x[rows][:, ~ignored] + 0.0) for x in (run.observations, run.next_observations)
+        )  # -0.0 is 0.0.
         path: list[int] = []
         for at, row in enumerate(rows.tolist()):
             if not at or not run.time[row]:

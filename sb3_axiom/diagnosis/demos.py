@@ -16,7 +16,9 @@ def demos_in_other_units(run: Evidence) -> Finding | None:
         low, high = ours.min(), ours.max()
         starts, own_starts = theirs[demos.first], ours[run.first]
         is_outside = np.mean((starts < 2 * low - high) | (starts > 2 * high - low)) > 0.5 or (
-            np.mean(np.abs(starts - own_starts.mean()) > 3 * np.ptp(own_starts)) > 0.5 and len(run.first) >= 20 and np.ptp(own_starts) > 0
+            np.mean(np.abs(starts - own_starts.mean()) > 3 * np.ptp(own_starts)) > 0.5
+            and len(run.first) >= 20
+            and np.ptp(own_starts) > 0
         )
         moves = [np.abs(x[x != 0]) for x in (run.changes[:, n], demos.changes[:, n])]
         ratio = np.median(moves[1]) / np.median(moves[0]) if min(map(len, moves)) >= 20 else 1
@@ -41,7 +43,10 @@ def demos_with_other_actions(run: Evidence) -> Finding | None:
     expand = regression.expansion(run.changes[rows])
     features, taken = expand(run.changes[rows]), regression.action_features(run, rows)
     is_told = regression.unexplained(features, taken) < 0.5
-    read, logged = expand(demos.changes[shown]) @ regression.solve(features, taken), regression.action_features(demos, shown)
+    read, logged = (
+        expand(demos.changes[shown]) @ regression.solve(features, taken),
+        regression.action_features(demos, shown),
+    )
     odd = []
     for n, entry in enumerate(run.outputs):
         name = entry.code("action")
@@ -56,8 +61,12 @@ def demos_with_other_actions(run: Evidence) -> Finding | None:
             errors = np.mean((read[:, column] - logged[:, column]) ** 2)
             if errors > 0.5 * (read[:, column].var() + taken[:, column].var()):
                 half = codec.half_span[n - codec.n_branches]
-                odd.append(f"the demonstrations' {name} is off by {half * errors**0.5:.3g} from what has that effect in the env")
+                odd.append(
+                    f"the demonstrations' {name} is off by {half * errors**0.5:.3g} from what has that effect in the env"
+                )
     if not odd:
         return None
-    advice = "Their actions are numbered, scaled or timed in another way. Convert them, or record them again in this env."
+    advice = (
+        "Their actions are numbered, scaled or timed in another way. Convert them, or record them again in this env."
+    )
     return Finding("demos", f"{'; '.join(odd[:4])}. {advice}")

@@ -29,7 +29,13 @@ def limit_below_demos(run: Evidence) -> Finding | None:
 def end_as_truncation(run: Evidence) -> Finding | None:
     """The task has a last step, which the observation counts towards, and the env reports it as a time limit."""
     limit, clocks = _limit(run, run.truncated), np.flatnonzero(run.clocks & run.counters)
-    if limit is None or not len(clocks) or run.terminated.any() or run.success_rate is not None or not np.ptp(run.rewards):
+    if (
+        limit is None
+        or not len(clocks)
+        or run.terminated.any()
+        or run.success_rate is not None
+        or not np.ptp(run.rewards)
+    ):
         return None
     name, end = run.inputs[clocks[0]].code("obs"), run.next_observations[run.truncated, clocks[0]]
     return Finding(

@@ -181,7 +181,9 @@ class Evidence:
     @cached_property
     def wins(self) -> np.ndarray:
         """For each episode: whether it ended in a terminal state that pays far more than other steps, and so is a goal."""
-        usual, high = np.quantile(self.rewards[~self.terminated], [0.5, 0.99]) if not self.terminated.all() else (np.inf, 0)
+        usual, high = (
+            np.quantile(self.rewards[~self.terminated], [0.5, 0.99]) if not self.terminated.all() else (np.inf, 0)
+        )
         found = self.terminated[self.last] & (self.rewards[self.last] > high + abs(high - usual))
         # A payment that comes at a fixed time ends no quest.
         return found & (np.ptp(self.lengths[self.finished]) > 0 if found.any() else False)

@@ -67,7 +67,10 @@ def _describe(run: Evidence, cycles: Cycles, group: list[int]) -> str:
     for row in steps[:6]:
         action = ", ".join(f"{x:.3g}" for x in run.actions[row])
         moved = [n for n in np.flatnonzero((run.changes[row] != 0) & ~cycles.ignored) if run.inputs[n].is_plain][:3]
-        moves = [f"{run.inputs[n].code('obs')} from {run.observations[row, n]:g} to {run.next_observations[row, n]:g}" for n in moved]
+        moves = [
+            f"{run.inputs[n].code('obs')} from {run.observations[row, n]:g} to {run.next_observations[row, n]:g}"
+            for n in moved
+        ]
         words.append(f"action {action} pays {run.rewards[row]:.3g}" + f" and takes {', '.join(moves)}" * bool(moves))
     seen = run.observations[np.concatenate([cycles.steps[number] for number in group])]
     fixed = np.flatnonzero((np.ptp(seen, axis=0) == 0) & (np.ptp(run.observations[cycles.rows], axis=0) > 0))
@@ -85,7 +88,9 @@ def _missing_pays(run: Evidence) -> str | None:
     """Where no state comes back exactly, as with continuous ones, the returns still show a loophole."""
     if (agreement := _agreement(run)) is not None:
         advice = "Find the term of the reward that rises in the worst episode of evaluate --worst --trace, and mend it."
-        return f"the return works against the objective, {_against_objective(run)}. {advice}" if agreement < -0.5 else None
+        return (
+            f"the return works against the objective, {_against_objective(run)}. {advice}" if agreement < -0.5 else None
+        )
     returns, wins = np.add.reduceat(run.rewards, run.first), run.wins
     cut = run.is_recent & run.truncated[run.last]
     if wins.sum() < 3 or cut.sum() < max(5, 0.5 * run.is_recent.sum()):

@@ -29,7 +29,9 @@ def evidence_of(model: Any, most_steps: int = _MOST_STEPS) -> Evidence:
     """Of an off-policy model, ours or a stock one."""
     buffer, is_ours = getattr(model, "replay_buffer", None), is_axiom(type(model))
     if is_ours and model._axiom.progress.is_offline:
-        raise ValueError("a diagnosis needs steps that the agent took itself; to judge a model from a log, use estimate()")
+        raise ValueError(
+            "a diagnosis needs steps that the agent took itself; to judge a model from a log, use estimate()"
+        )
     if buffer is None or not getattr(buffer, "n_transitions", buffer.size()):
         raise ValueError(
             f"a diagnosis reads the replay buffer, and this {type(model).__name__} has no steps in one; call learn() first, "

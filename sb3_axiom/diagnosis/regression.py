@@ -32,7 +32,11 @@ def state_features(evidence: Evidence, observations: np.ndarray) -> np.ndarray:
     """Rows of observations, with a column for each category of a discrete input."""
     parts = [observations]
     for column, (leaf, index) in enumerate(evidence.inputs):
-        if leaf.kind == "discrete" and index is not None and sum(x.shape[1] for x in parts[1:]) + leaf.counts.max() <= _MOST_CATEGORIES:
+        if (
+            leaf.kind == "discrete"
+            and index is not None
+            and sum(x.shape[1] for x in parts[1:]) + leaf.counts.max() <= _MOST_CATEGORIES
+        ):
             parts.append(observations[:, [column]] == np.arange(leaf.low[index], leaf.high[index] + 1))
     return np.hstack(parts)
 

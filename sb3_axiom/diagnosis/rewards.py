@@ -38,7 +38,9 @@ def reward_offset(run: Evidence) -> Finding | None:
     """Where episodes can end early, an offset is a bonus for staying or a cost of time, and so part of the task."""
     mean, spread = run.rewards.mean(), run.rewards.std()
     # A reward that is the same at most steps is a sparse one.
-    is_sparse = np.mean(run.rewards == np.median(run.rewards)) > 0.5 and abs(np.median(run.rewards)) <= 2 * np.ptp(run.rewards)
+    is_sparse = np.mean(run.rewards == np.median(run.rewards)) > 0.5 and abs(np.median(run.rewards)) <= 2 * np.ptp(
+        run.rewards
+    )
     if not 0 < 10 * spread < abs(mean) or is_sparse or (run.terminated.any() and _lengths_differ([run])):
         return None
     return Finding(

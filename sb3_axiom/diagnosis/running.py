@@ -48,7 +48,9 @@ def warn_of_certain(model: Any, is_over: bool) -> None:
     :param is_over: Whether ``learn`` is about to return.
     """
     buffer, told = model.replay_buffer, _told.setdefault(model, _Told())
-    if not isinstance(buffer, AxiomReplayBuffer) or (n_steps := buffer.experience.storage.n_added) < told.next_look:
+    if model._follows_sb3 or not isinstance(buffer, AxiomReplayBuffer):
+        return
+    if (n_steps := buffer.experience.storage.n_added) < told.next_look:
         return
     if is_over:
         told.next_look = 2 * n_steps
@@ -57,4 +59,4 @@ def warn_of_certain(model: Any, is_over: bool) -> None:
     for finding in diagnose(evidence, only_certain=True):
         if finding.kind not in told.kinds:
             told.kinds.add(finding.kind)
-            warnings.warn(f"{finding} model.diagnose() looks for more.", stacklevel=3)
+            warnings.warn(f"{finding} For more, call model.diagnose().", stacklevel=3)

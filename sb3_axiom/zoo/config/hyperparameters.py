@@ -9,6 +9,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_axiom import registry
 from sb3_axiom.algorithms.defaults import USUAL_RATE
 from sb3_axiom.checks import (
     check_flag,
@@ -118,6 +119,12 @@ def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[
                 kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key, key == "demos")
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
+    if (
+        isinstance(name := kwargs.get("traps"), str)
+        and {".", ":"} & {*name}
+        and name not in registry.named("axiom_trap_rules")
+    ):
+        kwargs["traps"] = import_name(name)
     if isinstance(kwargs.get("train_freq"), list):
         kwargs["train_freq"] = tuple(kwargs["train_freq"])
     if "noise_type" in config:

@@ -26,7 +26,9 @@ def diagnose_run(run: Run) -> list[Finding]:
     """From the steps that the folder keeps, or else as they were found when training ended."""
     experiment, result = run.experiment, run.result
     if not view_of(experiment.cls).has_replay_buffer:
-        raise ValueError(f"a diagnosis reads the replay buffer, and {experiment.algo} has none; try dqn or sac for a while")
+        raise ValueError(
+            f"a diagnosis reads the replay buffer, and {experiment.algo} has none; try dqn or sac for a while"
+        )
     if result is None and run.checkpoint.exists():
         register_env(experiment.env, experiment.gym_packages)
         return findings_of(run, view_of(experiment.cls).load_checkpoint(run.checkpoint, None, "cpu"))
@@ -35,12 +37,14 @@ def diagnose_run(run: Run) -> list[Finding]:
         model.load_replay_buffer(run.replay_buffer)  # type: ignore[attr-defined]
         return findings_of(run, model)
     if result is None or "findings" not in result:
-        raise ValueError(f"{run.folder} keeps neither steps nor findings; train it again, or further with --resume and -n")
+        raise ValueError(
+            f"{run.folder} keeps neither steps nor findings; train it again, or further with --resume and -n"
+        )
     return [Finding(each["kind"], each["message"]) for each in result["findings"]]
 
 
 def report(findings: list[Finding]) -> str:
     if not findings:
         return "The diagnosis found nothing wrong."
-    head = f"The diagnosis has {len(findings)} finding{'s' * (len(findings) > 1)}; see \"When it does not learn\" in the manual."
+    head = f'The diagnosis has {len(findings)} finding{"s" * (len(findings) > 1)}; see "When it does not learn" in the manual.'
     return "\n\n".join([head, *map(str, findings)])

@@ -185,7 +185,14 @@ def _findings(run: Run, model: Any) -> list[Finding] | None:
         return None
 
 
-def _finish(run: Run, model: Any, seconds: float, evaluations: dict[str, list[Any]], best: float, findings: list[Finding] | None = None) -> None:
+def _finish(
+    run: Run,
+    model: Any,
+    seconds: float,
+    evaluations: dict[str, list[Any]],
+    best: float,
+    findings: list[Finding] | None = None,
+) -> None:
     result = {"steps": model.num_timesteps, "seconds": seconds}
     if evaluations:
         result["mean_reward"] = np.mean(evaluations["results"][-1])
