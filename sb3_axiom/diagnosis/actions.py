@@ -51,11 +51,8 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
         return
     clipped, idle = {}, []
     # A few projections cannot vouch for a picture. A parameter of one choice is idle whenever another is chosen.
-    if (
-        all(x.index is not None for x in run.inputs)
-        and codec.n_actions + 8 * codec.n_parameters <= 256
-        and codec.ownership is None
-    ):
+    is_small = all(x.index is not None for x in run.inputs) and codec.n_actions + 8 * codec.n_parameters <= 256
+    if is_small and codec.ownership is None and not codec.by_row:
         effects = _Effects(run, rows)
         chosen = effects.surprise(regression.action_features(run, rows))
         starts = np.append(codec.offsets[:-1], codec.n_actions + np.arange(codec.n_parameters))
@@ -67,8 +64,9 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
     if idle:
         yield Finding(
             "idle_action",
-            f"{listed(idle, 'action')} varied freely in {len(run):,} steps, with no effect on the observation or the reward in "
-            f"the {_SPANS[-1] - 1} steps that followed. Check that step() uses it, in the units of the action space.",
+            f"{listed(idle, 'action')} varied freely in {len(run):,} steps, with no effect on the observation or the "
+            f"reward in the {_SPANS[-1] - 1} steps that followed. Check that step() uses it, in the units of the action "
+            "space.",
         )
     yield from _ranges(run, clipped)
 
@@ -112,15 +110,15 @@ def _ranges(run: Evidence, clipped: dict[int, Any]) -> Iterator[Finding]:
         shown = [", ".join(f"{float(f'{x:.3g}'):g}" for x in bound) for bound in (low, high)]
         yield Finding(
             "action_range",
-            f"{'; '.join(parts[:4])}. Exploration and the network's precision are spread over the whole range. Give the action "
-            f"space the bounds that matter, such as low=[{shown[0]}], high=[{shown[1]}]; or, for an action that only "
+            f"{'; '.join(parts[:4])}. Exploration and the network's precision are spread over the whole range. Give the "
+            f"action space the bounds that matter, such as low=[{shown[0]}], high=[{shown[1]}]; or, for an action that only "
             "presses against a bound, check that the task can be done within it.",
         )
 
 
 def dead_choices(run: Evidence) -> Finding | None:
     """A choice that never changes the observation. One such may mean "wait", so it is named only if the agent fails."""
-    if run.action_codec.width != 1 or not run.action_codec.n_branches or is_frozen(run):
+    if run.action_codec.width != 1 or not run.action_codec.n_branches or run.action_codec.by_row or is_frozen(run):
         return None
     has_effect = (
         (run.changes[:, ~run.clocks] != 0).any(axis=1) | run.terminated | (run.rewards > np.median(run.rewards))

@@ -36,7 +36,7 @@ def demos_in_other_units(run: Evidence) -> Finding | None:
 def demos_with_other_actions(run: Evidence) -> Finding | None:
     """From the agent's own steps we learn to tell an action by its effect, and then read the demonstrations' so."""
     demos, codec = run.demos, run.action_codec
-    if demos is None or len(demos) < 30 or codec.n_actions > 256 or demos_in_other_units(run):
+    if demos is None or len(demos) < 30 or codec.n_actions > 256 or codec.by_row or demos_in_other_units(run):
         return None
     rows, shown = regression.sample(np.arange(len(run))), regression.sample(np.arange(len(demos)))
     # Only changes are used, since the observation itself would tell what the policy likes to do there.

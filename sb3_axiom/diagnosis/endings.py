@@ -22,7 +22,8 @@ def limit_below_demos(run: Evidence) -> Finding | None:
     return Finding(
         "time_limit",
         f"the env cuts episodes after {limit:,} steps, but the demonstrations need {demos.lengths.min():,} to "
-        f"{demos.lengths.max():,} to reach their end. Raise the time limit, as in max_episode_steps={2 * demos.lengths.max()}.",
+        f"{demos.lengths.max():,} to reach their end. Raise the time limit, as in "
+        f"max_episode_steps={2 * demos.lengths.max()}.",
     )
 
 
@@ -40,9 +41,9 @@ def end_as_truncation(run: Evidence) -> Finding | None:
     name, end = run.inputs[clocks[0]].code("obs"), run.next_observations[run.truncated, clocks[0]]
     return Finding(
         "time_limit",
-        f"every episode ends after {limit:,} steps with truncated=True, and {name} is a clock. So the agent adds the value of a "
-        f"future from {name} = {np.median(end):g} on, which it never sees, and does not plan for the end. If the task is over "
-        "then, return terminated=True at that step. If it goes on, take the clock out of the observation.",
+        f"every episode ends after {limit:,} steps with truncated=True, and {name} is a clock. So the agent adds the "
+        f"value of a future from {name} = {np.median(end):g} on, which it never sees, and does not plan for the end. If "
+        "the task is over then, return terminated=True at that step. If it goes on, take the clock out of the observation.",
     )
 
 
@@ -55,9 +56,10 @@ def limit_as_termination(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "time_limit",
-        f"{ends.sum():,} episodes end after exactly {limit:,} steps with terminated=True, and nothing in the observation shows "
-        "that end. The agent takes it for a sudden death in whatever state it was in. If it is only a time limit, return "
-        "truncated=True and terminated=False. If the task is over then, put the time left into the observation.",
+        f"{ends.sum():,} episodes end after exactly {limit:,} steps with terminated=True, and nothing in the "
+        "observation shows that end. The agent takes it for a sudden death in whatever state it was in. If it is only "
+        "a time limit, return truncated=True and terminated=False. If the task is over then, put the time left into "
+        "the observation.",
     )
 
 
@@ -70,9 +72,10 @@ def goal_as_truncation(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "time_limit",
-        f"{len(lengths):,} episodes end with truncated=True after {lengths.min():,} to {lengths.max():,} steps, in states that the "
-        "observation tells apart. That is no time limit, but the agent values those states as if the episode went on. "
-        "Return terminated=True for a goal or a failure; step() gives obs, reward, terminated, truncated, info in that order.",
+        f"{len(lengths):,} episodes end with truncated=True after {lengths.min():,} to {lengths.max():,} steps, in "
+        "states that the observation tells apart. That is no time limit, but the agent values those states as if the "
+        "episode went on. Return terminated=True for a goal or a failure; step() gives obs, reward, terminated, "
+        "truncated, info in that order.",
     )
 
 

@@ -48,8 +48,8 @@ class Entry(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it means something by itself, unlike a pixel."""
-        return self.index is not None and self.leaf.size <= 64 and not self.leaf.is_image
+        """Whether it means something by itself, unlike a pixel or a cell in a padded set of rows."""
+        return self.index is not None and self.leaf.size <= 64 and not (self.leaf.is_image or self.leaf.has_rows)
 
 
 def leaf_code(root: str, leaf: Leaf) -> str:

@@ -22,7 +22,8 @@ def loophole(run: Evidence) -> Finding | None:
             return Finding(
                 "loophole",
                 f"{share:.0%} of the recent positive reward comes from cycles that lead back to where they began, {why}. "
-                f"{_describe(run, cycles, commonest)} Mend the reward so that no cycle pays{propose(run, cycles, commonest)}",
+                f"{_describe(run, cycles, commonest)} Mend the reward so that no cycle "
+                f"pays{propose(run, cycles, commonest)}",
             )
     if why := _missing_pays(run):
         return Finding("loophole", why)
@@ -41,8 +42,8 @@ def _against_objective(run: Evidence) -> str:
     name, sums, returns = run.objective
     low, high = np.array_split(np.argsort(returns), 4)[::3]
     return (
-        f"while {name} is {sums[high].mean():.3g} at a return of {returns[high].mean():.3g}, and {sums[low].mean():.3g} at a "
-        f"return of {returns[low].mean():.3g}"
+        f"while {name} is {sums[high].mean():.3g} at a return of {returns[high].mean():.3g}, and {sums[low].mean():.3g} "
+        f"at a return of {returns[low].mean():.3g}"
     )
 
 
@@ -67,10 +68,8 @@ def _describe(run: Evidence, cycles: Cycles, group: list[int]) -> str:
     for row in steps[:6]:
         action = ", ".join(f"{x:.3g}" for x in run.actions[row])
         moved = [n for n in np.flatnonzero((run.changes[row] != 0) & ~cycles.ignored) if run.inputs[n].is_plain][:3]
-        moves = [
-            f"{run.inputs[n].code('obs')} from {run.observations[row, n]:g} to {run.next_observations[row, n]:g}"
-            for n in moved
-        ]
+        before, after = run.observations[row], run.next_observations[row]
+        moves = [f"{run.inputs[n].code('obs')} from {before[n]:g} to {after[n]:g}" for n in moved]
         words.append(f"action {action} pays {run.rewards[row]:.3g}" + f" and takes {', '.join(moves)}" * bool(moves))
     seen = run.observations[np.concatenate([cycles.steps[number] for number in group])]
     fixed = np.flatnonzero((np.ptp(seen, axis=0) == 0) & (np.ptp(run.observations[cycles.rows], axis=0) > 0))
@@ -98,8 +97,9 @@ def _missing_pays(run: Evidence) -> str | None:
     if returns[cut].mean() <= max(np.quantile(returns[wins], 0.5), 0):
         return None
     return (
-        f"{cut.sum()} of the last {run.is_recent.sum()} episodes ran into the time limit and earned {returns[cut].mean():.3g}, "
-        f"while the {wins.sum()} that reached the goal earned {np.median(returns[wins]):.3g}. The goal ends the payments, so the agent "
-        "keeps away from it. Pay for progress (the change in distance) and not for being near, or take a constant off the "
-        f"reward of each step so that none is positive: reward - {run.rewards[~run.terminated].max():.2g}."
+        f"{cut.sum()} of the last {run.is_recent.sum()} episodes ran into the time limit and earned "
+        f"{returns[cut].mean():.3g}, while the {wins.sum()} that reached the goal earned "
+        f"{np.median(returns[wins]):.3g}. The goal ends the payments, so the agent keeps away from it. Pay for progress "
+        "(the change in distance) and not for being near, or take a constant off the reward of each step so that none "
+        f"is positive: reward - {run.rewards[~run.terminated].max():.2g}."
     )

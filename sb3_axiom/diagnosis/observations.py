@@ -29,8 +29,8 @@ def frozen_observation(run: Evidence) -> Finding | None:
     resets = "only reset() changes it" if np.ptp(run.observations, axis=0).any() else "nor does reset()"
     return Finding(
         "frozen_observation",
-        f"none of {len(run):,} steps changed the observation; {resets}. The agent cannot see what its actions do. Have step() "
-        "build the observation from the new state, and return that.",
+        f"none of {len(run):,} steps changed the observation; {resets}. The agent cannot see what its actions do. Have "
+        "step() build the observation from the new state, and return that.",
     )
 
 
@@ -88,8 +88,9 @@ def hidden_state(run: Evidence) -> Finding | None:
     return Finding(
         "hidden_state",
         f"the observation and the action explain {1 - without[best]:.0%} of the variance of {names[best]}, and with the "
-        f"earlier observations and actions that is {1 - remembering[best]:.0%}. So the observation is not the whole state: a speed "
-        "is missing, say, or an action or a reading arrives late. Put what is missing into the observation, or set memory=True.",
+        f"earlier observations and actions that is {1 - remembering[best]:.0%}. So the observation is not the whole "
+        "state: a speed is missing, say, or an action or a reading arrives late. Put what is missing into the "
+        "observation, or set memory=True.",
     )
 
 

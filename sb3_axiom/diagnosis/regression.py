@@ -87,7 +87,8 @@ def unexplained(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def unexplained_by_network(inputs: np.ndarray, target: np.ndarray) -> float:
-    """As ``unexplained`` for one target, by a small neural network. It is slower, and follows contacts and switches better."""
+    """As ``unexplained`` for one target, by a small neural network. It is slower, and follows contacts and switches "
+    "better."""
     x, y = (th.from_numpy(standardized(values)).float() for values in (inputs, target[:, None]))
     is_held_out, generator = th.arange(len(y)) * 40 // len(y) % 4 == 0, th.Generator().manual_seed(0)
     shapes = [(x.shape[1], 64), (64, 64), (64, 1)]

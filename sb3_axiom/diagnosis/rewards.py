@@ -46,7 +46,8 @@ def reward_offset(run: Evidence) -> Finding | None:
     return Finding(
         "reward_offset",
         f"the reward is {mean:.4g} with a standard deviation of {spread:.3g}, so the part that the agent can change is "
-        f"{spread / abs(mean):.1%} of what its values must hold. Take the constant off: return reward {'-' if mean > 0 else '+'} {abs(mean):.4g}.",
+        f"{spread / abs(mean):.1%} of what its values must hold. Take the constant off: return reward "
+        f"{'-' if mean > 0 else '+'} {abs(mean):.4g}.",
     )
 
 
@@ -83,8 +84,9 @@ def quitting_pays(run: Evidence) -> Finding | None:
     return Finding(
         "quitting_pays",
         f"{len(ends)} of the last {is_late.sum()} episodes terminated early, with a last reward of {final:.3g}. The "
-        f"steps before that paid {usual:.3g} each, which comes to {going_on:.3g} with gamma={gamma:g}. So it pays the agent to "
-        f"end the episode. Give that end a reward of {2 * going_on:.2g}, or add {-2 * usual:.2g} to the reward of every other step"
+        f"steps before that paid {usual:.3g} each, which comes to {going_on:.3g} with gamma={gamma:g}. So it pays the "
+        f"agent to end the episode. Give that end a reward of {2 * going_on:.2g}, or add {-2 * usual:.2g} to the reward "
+        "of every other step"
         + (f", or set gamma={max(1 - 4 * usual / final, 0):.2f} or less." if final < 10 * usual else "."),
     )
 
@@ -107,6 +109,7 @@ def values(run: Evidence) -> Finding | None:
     return Finding(
         "values",
         f"the model values its recent steps at {found:.3g}, but the discounted returns that followed were "
-        f"{returns[rows].mean():.3g}, and none in the run lay outside {low:.3g} to {high:.3g}. Its values have diverged. Lower "
-        f"gamma ({gamma:g}) or learning_rate, or move the target network more slowly; the defaults do all three.",
+        f"{returns[rows].mean():.3g}, and none in the run lay outside {low:.3g} to {high:.3g}. Its values have "
+        f"diverged. Lower gamma ({gamma:g}) or learning_rate, or move the target network more slowly; the defaults do "
+        "all three.",
     )

@@ -7,6 +7,7 @@ import pytest
 import sb3_axiom
 from sb3_axiom import registry
 from sb3_axiom.cli import build_parser
+from sb3_axiom.cli.options import FRESH_SEED
 from tests.released import interface
 from tests.released.cases import ALGORITHMS, FOLDER
 
@@ -58,7 +59,8 @@ def test_a_command_keeps_its_flags(name):
     released, today = RELEASED["commands"][name], interface.commands(build_parser())[name]
     for flag, old in released.items():
         new = today[flag]
-        assert new["default"] == old["default"], flag
+        is_fresh = name in ("evaluate", "enjoy") and flag == "--seed"  # 0 replayed the episodes of demonstrations.
+        assert new["default"] == (FRESH_SEED if is_fresh else old["default"]), flag
         assert new["nargs"] in {None: (None, "?", "+", "*"), "+": ("+", "*")}.get(old["nargs"], [old["nargs"]]), flag
         assert new["choices"] is None or set(old["choices"] or [None]) <= set(new["choices"]), flag
     assert all(released.get(flag, {}).get("required") for flag, new in today.items() if new["required"])
