@@ -2,6 +2,6 @@
 
 from sb3_axiom.diagnosis.evidence import Evidence, Finding, Objective, certain
 from sb3_axiom.diagnosis.reading import evidence_of
-from sb3_axiom.diagnosis.running import EARLY_LOOK, diagnose, warn_of_certain
+from sb3_axiom.diagnosis.running import diagnose, warn_of_certain
 
-__all__ = ["EARLY_LOOK", "Evidence", "Finding", "Objective", "certain", "diagnose", "evidence_of", "warn_of_certain"]
+__all__ = ["Evidence", "Finding", "Objective", "certain", "diagnose", "evidence_of", "warn_of_certain"]

@@ -59,7 +59,9 @@ def _why_it_is_not_the_task(run: Evidence, cycles: Cycles, commonest: list[int])
     pay = run.rewards[steps].mean()
     others = run.rewards[(run.rewards > 0) & ~np.isclose(run.rewards, pay)]
     if len(steps) == 1 and len(others) > 0.02 * len(run) and pay > 1.5 * others.max():
-        return f"and no other step has paid more than {others.max():.3g}. Unless the task is to stand still, that is a loophole"
+        return (
+            f"and no other step has paid more than {others.max():.3g}. That is a loophole, unless the task is to stay"
+        )
     return None
 
 

@@ -10,8 +10,6 @@ from sb3_axiom.diagnosis.evidence import Evidence, Finding
 from sb3_axiom.diagnosis.reading import evidence_of
 from sb3_axiom.replay.buffer import AxiomReplayBuffer
 
-#: A longer call of ``learn`` looks once after so many steps, so that the user need not wait for its end.
-EARLY_LOOK = 10_000
 _FEWEST_STEPS, _STEPS_FOR_LEARN = 1000, 10_000
 
 
@@ -59,4 +57,4 @@ def warn_of_certain(model: Any, is_over: bool) -> None:
     for finding in diagnose(evidence, only_certain=True):
         if finding.kind not in told.kinds:
             told.kinds.add(finding.kind)
-            warnings.warn(f"{finding} For more, call model.diagnose().", stacklevel=3)
+            warnings.warn(f"{finding} For more, call model.diagnose().", stacklevel=4 + (not is_over))
