@@ -120,9 +120,9 @@ def dead_choices(run: Evidence) -> Finding | None:
     """A choice that never changes the observation. One such may mean "wait", so it is named only if the agent fails."""
     if run.action_codec.width != 1 or not run.action_codec.n_branches or run.action_codec.by_row or is_frozen(run):
         return None
-    has_effect = (
-        (run.changes[:, ~run.clocks] != 0).any(axis=1) | run.terminated | (run.rewards > np.median(run.rewards))
-    )
+    if not run.moves[steady := ~(run.clocks | run.noise)].any():
+        return None
+    has_effect = run.changes[:, steady].any(axis=1) | run.terminated | (run.rewards > np.median(run.rewards))
     choices, groups, counts = np.unique(run.actions[:, 0], return_inverse=True, return_counts=True)
     dead = (np.bincount(groups, has_effect) == 0) & (counts >= 100)
     fails = run.success_rate is not None and run.success_rate < 0.5

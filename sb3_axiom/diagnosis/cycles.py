@@ -24,9 +24,7 @@ class Cycles(NamedTuple):
 def find_cycles(run: Evidence) -> Cycles:
     """Erase each episode's loops as they close. Clocks, counters and noise never come back, so they are left out."""
     rows = np.arange(max(len(run) - _MOST_STEPS, 0), len(run))
-    ignored = run.clocks | run.counters
-    for n in np.flatnonzero(run.moves > 0.99):
-        ignored[n] |= len(np.unique(run.observations[rows, n])) > len(rows) / 2
+    ignored = run.clocks | run.counters | run.noise
     numbers, steps = np.full(len(rows), -1), []
     if run.moves[~ignored].any():
         before, after = (

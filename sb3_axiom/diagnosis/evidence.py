@@ -169,6 +169,13 @@ class Evidence:
         return found
 
     @cached_property
+    def noise(self) -> np.ndarray:
+        """For each input: whether it changes at each step to a value that it has hardly ever had."""
+        found, recent = self.moves > 0.99, self.observations[self.recent]
+        found[found] = [len(np.unique(column)) > len(recent) / 2 for column in recent[:, found].T]
+        return found
+
+    @cached_property
     def finished(self) -> np.ndarray:
         """For each episode: whether the env ended it."""
         return (self.terminated | self.truncated)[self.last]

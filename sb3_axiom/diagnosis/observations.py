@@ -9,7 +9,7 @@ from sb3_axiom.diagnosis import regression
 from sb3_axiom.diagnosis.evidence import Entry, Evidence, Finding, certain
 
 #: The history is the mean action over each of these spans of steps back.
-_SPANS = (1, 2, 3, 5, 9, 13, 17, 25, 33)
+_SPANS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33)
 
 
 def listed(entries: list[Entry], root: str = "obs") -> str:
@@ -76,7 +76,11 @@ def hidden_state(run: Evidence) -> Finding | None:
     features = regression.expanded(now)
     without = regression.unexplained(features, targets)
     past = _history(run, rows)
-    remembering = regression.unexplained(np.hstack([features, regression.expanded(np.hstack([now, past]))]), targets)
+    # With few rows, the past alone does better than its random functions.
+    both = (
+        np.hstack([features, x]) for x in (regression.standardized(past), regression.expanded(np.hstack([now, past])))
+    )
+    remembering = np.minimum(*(regression.unexplained(x, targets) for x in both))
     without = without.clip(max=1)
     best = np.where(_is_gain(without, remembering), without - remembering, 0).argmax()
     if not _is_gain(without[best], remembering[best]):

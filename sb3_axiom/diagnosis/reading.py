@@ -88,4 +88,4 @@ def _values(model: Any, steps: EncodedSteps, rows: np.ndarray) -> np.ndarray:
             values = policy.critic.of(observations, choices.long(), parameters).mean(1) / policy.reward_scale.factor
         else:
             values = policy.branches.total(policy.outputs(observations)["q_values"], choices.long())
-    return values.cpu().numpy() * reward_unit(statistics)
+    return values.cpu().numpy().ravel() * reward_unit(statistics)

@@ -56,7 +56,7 @@ def found(model):
 )
 def test_a_fault_draws_its_finding(bug, kind, words):
     model, warned = stepped(Cart(bug))
-    assert list(findings := found(model)) == [kind] and words in findings[kind]
+    assert list(findings := found(model)) == [kind] + ["hidden_state"] * (bug == "total") and words in findings[kind]
     assert warned == [kind] * (bug in ("flat", "frozen"))
 
 

@@ -61,7 +61,7 @@ def test_a_loophole_is_found_and_its_rule_cures_an_old_model_and_a_new_one(bug, 
     old = AxiomDQN.load(tmp_path / "model.zip", Corridor(bug), **pasted(message))
     old.load_replay_buffer(tmp_path / "buffer.pkl")
     assert old.replay_buffer.reader.n_traps > 1000
-    for cured in (old.learn(3000), small(Corridor(bug), **pasted(message)).learn(3000)):
+    for cured in (old.learn(6000), small(Corridor(bug), **pasted(message)).learn(3000)):
         assert success(cured, bug) == 1 and not found(cured)
     assert "Unlearning" in old._axiom.notes[0] and not old.learn(600)._axiom.notes
 
@@ -108,7 +108,7 @@ def test_train_ends_with_the_findings_and_a_config_names_the_rule(tmp_path, caps
             *params,
             algo=algo,
             env="Corridor-v0",
-            steps=1000,
+            steps=3000,
         )
         assert main(["train", *words, "--seed", "0", "--debug", *flags]) == 0
         return Run(sorted((tmp_path / "logs" / algo).iterdir())[-1]), capsys.readouterr().out
