@@ -17,8 +17,7 @@ from sb3_axiom import Transitions, record_demos, registry
 
 registry.register_envs()
 SMALL = {"policy_kwargs": {"net_arch": [64, 64]}}
-UNSTABLE = {"gamma": 0.99, "n_steps": 1, "target_update_interval": 1, "double": False, "learning_rate": 0.05}
-UNSTABLE |= {"policy_kwargs": {"plain": True}, "per": False}
+UNSTABLE = {"gamma": 0.9999, "tau": 1.0, "learning_rate": 0.01, "policy_kwargs": {"n_critics": 1, "net_arch": [64, 64]}}
 cartpole, pendulum, acrobot = (partial(gym.make, name) for name in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"))
 
 
@@ -120,7 +119,7 @@ TUNING = {
     "mixer: a valve is stuck": Setup("idle_action", lambda: acting(own.Mixer(), lambda x: np.array([x[0], 40])), 4000),
     "cartpole: a sensor reads 0": Setup("constant_input", lambda: seeing(cartpole(), lambda x: x * [1, 1, 1, 0]), 3000),
     "pendulum: 1000 a step": Setup("reward_offset", lambda: TransformReward(pendulum(), lambda r: r + 1000), 3000),
-    "acrobot: diverges": Setup("values", acrobot, 8000, lambda: UNSTABLE),
+    "pendulum: diverges": Setup("values", pendulum, 4000, lambda: UNSTABLE),
 }
 
 SOUND = {

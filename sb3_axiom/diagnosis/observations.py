@@ -89,25 +89,27 @@ def hidden_state(run: Evidence) -> Finding | None:
     without[best] = min(without[best], regression.unexplained_by_network(now, targets[:, best]))
     if not _is_gain(without[best], remembering[best]):
         return None
+    causes = "the reward depends on a target or a count that it does not show, or comes late"
+    if best < len(columns):
+        causes = "a speed is missing, say, or an action or a reading arrives late"
     return Finding(
         "hidden_state",
         f"the observation and the action explain {1 - without[best]:.0%} of the variance of {names[best]}, and with the "
-        f"earlier observations and actions that is {1 - remembering[best]:.0%}. So the observation is not the whole "
-        "state: a speed is missing, say, or an action or a reading arrives late. Put what is missing into the "
-        "observation, or set memory=True.",
+        f"episode's earlier steps that is {1 - remembering[best]:.0%}. So the observation is not the whole state: {causes}. Put "
+        "what is missing into the observation. If earlier observations and actions show it, set memory=True instead.",
     )
 
 
 def _is_gain(without: Any, remembering: Any) -> Any:
     """Of the shares of a variance that are left: the past explains much of the whole, or nearly all the rest."""
     gain = without - remembering
-    return ((gain > 0.15) & (gain > 0.3 * without)) | ((gain > 0.02) & (gain > 0.8 * without))
+    return ((gain > 0.2) & (gain > 0.4 * without)) | ((gain > 0.02) & (gain > 0.8 * without))
 
 
 def _history(run: Evidence, rows: np.ndarray) -> np.ndarray:
     starts = rows - run.time[rows]
     parts = [run.observations[rows] - run.observations[np.maximum(rows - lag, starts)] for lag in (1, 3)]
-    parts.append(run.observations[starts])
+    parts += [run.observations[starts], run.rewards[rows - 1, None]]
     for near, far in pairwise(_SPANS):
         lags = range(near, far)
         parts.append(sum(regression.action_features(run, rows - lag) * (rows - lag >= starts)[:, None] for lag in lags))
