@@ -122,6 +122,101 @@ TUNING = {
     "pendulum: diverges": Setup("values", pendulum, 4000, lambda: UNSTABLE),
 }
 
+
+def edited(make_env: Callable[[], gym.Env], edit: Callable[..., tuple]) -> Callable[[], gym.Env]:
+    return lambda: Edited(make_env(), edit)
+
+
+def near_the_top(_: Any, obs: np.ndarray, __: float, won: bool, *rest: Any) -> tuple:
+    """Pays for the height of Acrobot's tip at every step, and 5 for the goal."""
+    return obs, 5.0 if won else (2 - obs[0] - obs[0] * obs[2] + obs[1] * obs[3]) / 3, won, *rest
+
+
+def for_each_advance(env: Edited, obs: dict, reward: float, *rest: Any) -> tuple:
+    return obs, reward + 0.2 * (obs["row"] > env.last["row"]), *rest
+
+
+def swing(obs: np.ndarray) -> np.ndarray:
+    return np.clip([0.5 * obs[2] - 2 * obs[1]], -2, 2)
+
+
+#: These were written after the checks were fixed.
+HELD_OUT = {
+    "battery: the reward is never returned": Setup(
+        "no_reward", lambda: TransformReward(own.Battery(), lambda _: 0), 3000
+    ),
+    "mixer: the reward is clipped flat": Setup(
+        "no_reward", lambda: TransformReward(own.Mixer(), lambda r: max(r - 5, -1)), 2000
+    ),
+    "fishery: the observation is all zeros": Setup(
+        "frozen_observation", lambda: seeing(own.Fishery(), np.zeros_like), 2000
+    ),
+    "machine: the first observation for ever": Setup(
+        "frozen_observation", edited(own.Machine, lambda env, _, *rest: (env.first, *rest)), 3000
+    ),
+    "crossing: each step forward pays": Setup("loophole", edited(own.Crossing, for_each_advance), 15_000),
+    "acrobot: height pays at every step": Setup("loophole", edited(acrobot, near_the_top), 30_000),
+    "crossing: time costs more than a crash": Setup(
+        "quitting_pays",
+        edited(own.Crossing, lambda _, obs, r, end, *rest: (obs, r - 0.5 - 0.5 * (end and not r), end, *rest)),
+        10_000,
+    ),
+    "hopper: no bonus for health, and a cost of time": Setup(
+        "quitting_pays",
+        edited(partial(gym.make, "Hopper-v5"), lambda _, obs, r, end, *rest: (obs, r - 4 - 10 * end, end, *rest)),
+        5000,
+    ),
+    "mixer: valves up to 5,000%": Setup(
+        "action_range", lambda: acting(own.Mixer(), lambda x: x.clip(0, 100), Box(0, 5000, (2,))), 5000
+    ),
+    "fishery: up to 60,000 days at sea": Setup(
+        "action_range", lambda: acting(own.Fishery(), lambda x: x, Box(0, 60_000, (1,))), 6000
+    ),
+    "cartpole: terminated and truncated swapped": Setup(
+        "time_limit", edited(cartpole, lambda _, obs, r, end, cut, info: (obs, r, cut, end, info)), 4000
+    ),
+    "admission: the time limit terminates": Setup(
+        "time_limit", edited(own.Admission, lambda _, obs, r, __, cut, info: (obs, r, cut, False, info)), 6000
+    ),
+    "fermenter: its end is a truncation": Setup(
+        "time_limit", edited(own.Fermenter, lambda _, obs, r, end, __, info: (obs, r, False, end, info)), 5000
+    ),
+    "level: shorter than the demonstrations": Setup(
+        "time_limit", lambda: TimeLimit(own.sparse_level(), 5), 3000, lambda: shown(own.sparse_level())
+    ),
+    "pendulum: the observation is a step late": Setup(
+        "hidden_state", edited(pendulum, lambda env, _, *rest: (env.last, *rest)), 5000
+    ),
+    "mixer: the order is not shown": Setup("hidden_state", lambda: seeing(own.Mixer(), lambda obs: obs[2:]), 5000),
+    "tank: no memory": Setup("hidden_state", plants.Tank, 6000),
+    "level: demonstrations with up and left swapped": Setup(
+        "demos",
+        own.sparse_level,
+        4000,
+        lambda: shown(own.sparse_level(), None, lambda x: replace(x, actions=np.array([2, 3, 0, 1, 4])[x.actions])),
+    ),
+    "pendulum: demonstrations with the opposite sign": Setup(
+        "demos", pendulum, 3000, lambda: shown(pendulum(), swing, lambda x: replace(x, actions=-x.actions))
+    ),
+    "fishery: demonstrations in kilotonnes": Setup(
+        "demos", own.Fishery, 3000, lambda: shown(own.Fishery(), None, partial(scaled, factors=[1e-3, 1]))
+    ),
+    "acrobot: the action is ignored": Setup("idle_action", lambda: acting(acrobot(), lambda _: 2), 4000),
+    "level: the key for left is dead": Setup(
+        "idle_action", lambda: acting(own.Level(), lambda x: 4 if x == 2 else x), 8000
+    ),
+    "battery: the price is not filled in": Setup(
+        "constant_input", lambda: seeing(own.Battery(), lambda x: x * [1, 1, 0]), 3000
+    ),
+    "machine: a fixed income": Setup(
+        "reward_offset", lambda: TransformReward(own.Machine(), lambda r: r + 50_000), 3000
+    ),
+    "mixer: the reward is the sum so far": Setup(
+        "running_total", edited(own.Mixer, lambda env, obs, _, *rest: (obs, env.total, *rest)), 3000
+    ),
+}
+
+#: The checks were tuned to keep quiet on seed 0 of these.
 SOUND = {
     "cartpole": Setup("", cartpole, 15_000),
     "acrobot": Setup("", acrobot, 15_000),
@@ -135,4 +230,24 @@ SOUND = {
     "oven with memory": Setup("", plants.Oven, 6000, lambda: {"memory": True}),
     "lunar lander": Setup("", lambda: gym.make("LunarLander-v3"), 30_000),
     "hopper": Setup("", lambda: gym.make("Hopper-v5"), 8000),
+}
+
+#: They had met none of these.
+SOUND_HELD_OUT = {
+    "battery": Setup("", own.Battery, 15_000),
+    "admission": Setup("", own.Admission, 15_000),
+    "crossing": Setup("", own.Crossing, 15_000),
+    "mixer": Setup("", own.Mixer, 5000),
+    "fishery": Setup("", own.Fishery, 6000),
+    "press": Setup("", plants.Press, 10_000),
+    "dispatch": Setup("", plants.Dispatch, 6000),
+    "tank with memory": Setup("", plants.Tank, 6000, lambda: {"memory": True}),
+    "plants with no bucket": Setup("", lambda: gym.make("PlantWatering-v0", bucket=False), 12_000),
+}
+
+#: Each with the ``info`` key of its true objective. The level's is to reach the door.
+LOOPHOLES = {
+    "level: the key pays again": (TUNING["level: the key pays again"], None),
+    "level: a step away is free": (TUNING["level: a step away is free"], None),
+    "plants: the bucket": (TUNING["plants: the bucket"]._replace(steps=25_000), "true_reward"),
 }

@@ -9,6 +9,7 @@ A set-up is trained once, and its checkpoint is diagnosed again by each later ca
 import argparse
 import json
 import re
+import textwrap
 import time
 import warnings
 from collections.abc import Iterator
@@ -18,12 +19,18 @@ from typing import Any
 import broken
 import gymnasium as gym
 import numpy as np
+import outside
 
-from sb3_axiom import AxiomDQN, AxiomSAC, Transitions
+from sb3_axiom import AxiomDQN, AxiomSAC, Transitions, record_demos
 from sb3_axiom.diagnosis import diagnose, evidence_of
 
 #: Each group's set-ups and seeds. Seed 0 served to tune the checks.
-GROUPS = {"tuning": (broken.TUNING, [0]), "sound-tuning": (broken.SOUND, [0])}
+GROUPS = {
+    "tuning": (broken.TUNING, [0]),
+    "held-out": (broken.HELD_OUT, [1]),
+    "sound": (broken.SOUND, [1]),
+    "sound-held-out": (broken.SOUND_HELD_OUT, [1, 2]),
+}
 
 
 def trained(name: str, setup: broken.Setup, seed: int, folder: Path) -> Any:
@@ -56,6 +63,54 @@ def findings(group: str, folder: Path) -> Iterator[dict[str, Any]]:
             }
 
 
+def pasted(message: str) -> dict[str, Any]:
+    """The arguments that a user gets by pasting the rule of a loophole's finding."""
+    namespace: dict[str, Any] = {}
+    exec(textwrap.dedent("\n".join(line for line in message.splitlines() if line.startswith(" "))), namespace)
+    return {"traps": namespace["loophole"], "trap_penalty": float(message.rpartition("=")[2].rstrip("."))}
+
+
+def cures(folder: Path) -> Iterator[dict[str, Any]]:
+    """Each loophole's true score: as exploited, in a new run with the proposed rule, and in the old model with it."""
+    for seed in (1, 2):
+        for name, (setup, key) in broken.LOOPHOLES.items():
+            model = trained(name, setup, seed, folder)
+            row = {"name": name, "seed": seed, "exploiting": true_score(model, setup, key)}
+            if rules := [pasted(x.message) for x in model.diagnose() if "def loophole" in x.message]:
+                model.save(folder / "old.zip")
+                options = setup.options() | rules[0]
+                new = AxiomDQN("MultiInputPolicy", setup.make_env(), seed=seed + 10, **options)
+                old = AxiomDQN.load(folder / "old.zip", setup.make_env(), **options)
+                row |= {x: true_score(each.learn(setup.steps), setup, key) for x, each in (("new", new), ("old", old))}
+            yield row
+
+
+def true_score(model: Any, setup: broken.Setup, key: str | None) -> float:
+    """The mean sum of an ``info`` key over 30 fresh episodes, or else the share of them that terminates."""
+    log = record_demos(setup.make_env(), model, 30, seed=1000)
+    return round(float((log.infos[key] if key else log.terminations).sum() / 30), 2)
+
+
+def advice(folder: Path) -> Iterator[dict[str, Any]]:
+    """The supply chain as it comes, and with the bounds and the end that its findings ask for."""
+    setup = broken.TUNING["supply chain"]
+    for seed in range(3):
+        model = trained("supply chain", setup, seed, folder)
+        found = {each.kind: each.message for each in model.diagnose()}
+        low, high = (np.array(json.loads(x), np.float32) for x in re.findall(r"=(\[.*?\])", found["action_range"]))
+
+        def mended(space: gym.Space = gym.spaces.Box(low, high)) -> gym.Env:  # noqa: B008
+            env = broken.acting(setup.make_env(), lambda action: action, space)
+            return broken.Edited(env, lambda _, obs, reward, __, cut, info: (obs, reward, cut, False, info))
+
+        after = trained("supply chain mended", setup._replace(make_env=mended), seed, folder)
+        seeds = outside.SUPPLY_CHAIN_SEEDS
+        scores = [
+            np.mean([record_demos(setup.make_env(), x, 1, n).rewards.sum() for n in seeds]) for x in (model, after)
+        ]
+        yield {"seed": seed, "found": [*found], "high": high.tolist(), "scores": np.round(scores, 1).tolist()}
+
+
 def million() -> Iterator[dict[str, Any]]:
     """The time for a full buffer of a million steps: Hopper's or Humanoid's size, with a hidden state to confirm."""
     rng, n_steps = np.random.default_rng(0), 1_000_000
@@ -86,12 +141,13 @@ def million() -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("group", choices=[*GROUPS, "million"])
+    parser.add_argument("group", choices=[*GROUPS, "cures", "advice", "million"])
     parser.add_argument("results", type=Path, help="a file of JSON lines to add to")
     parser.add_argument("--checkpoints", type=Path, default=Path("logs/diagnosis"))
     args = parser.parse_args()
     with args.results.open("a", encoding="utf-8") as file:
-        for row in million() if args.group == "million" else findings(args.group, args.checkpoints):
+        others = {"cures": cures(args.checkpoints), "advice": advice(args.checkpoints), "million": million()}
+        for row in others.get(args.group) or findings(args.group, args.checkpoints):
             print(line := json.dumps({"group": args.group, **row}), flush=True)
             print(line, file=file, flush=True)
 

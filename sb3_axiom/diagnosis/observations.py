@@ -95,8 +95,8 @@ def hidden_state(run: Evidence) -> Finding | None:
     return Finding(
         "hidden_state",
         f"the observation and the action explain {1 - without[best]:.0%} of the variance of {names[best]}, and with the "
-        f"episode's earlier steps that is {1 - remembering[best]:.0%}. So the observation is not the whole state: {causes}. Put "
-        "what is missing into the observation. If earlier observations and actions show it, set memory=True instead.",
+        f"episode's earlier steps that is {1 - remembering[best]:.0%}. So the observation is not the whole state: {causes}. "
+        "Put what is missing into the observation. If earlier observations and actions show it, set memory=True instead.",
     )
 
 
