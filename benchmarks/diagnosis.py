@@ -1,4 +1,4 @@
-"""Does ``diagnose`` name a planted fault, and keep quiet about a sound run? The set-ups are in broken.py.
+"""Does ``diagnose`` name a planted fault, and keep quiet about a sound run? The set-ups are in faults.py.
 
 python benchmarks/diagnosis.py held-out results.jsonl --checkpoints FOLDER
 python benchmarks/diagnosis.py million results.jsonl
@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import broken
+import faults
 import gymnasium as gym
 import numpy as np
 import outside
@@ -26,19 +26,19 @@ from sb3_axiom.diagnosis import diagnose, evidence_of
 
 #: Each group's set-ups and seeds. Seed 0 served to tune the checks.
 GROUPS = {
-    "tuning": (broken.TUNING, [0]),
-    "held-out": (broken.HELD_OUT, [1]),
-    "sound": (broken.SOUND, [1]),
-    "sound-held-out": (broken.SOUND_HELD_OUT, [1, 2]),
+    "tuning": (faults.TUNING, [0]),
+    "held-out": (faults.HELD_OUT, [1]),
+    "sound": (faults.SOUND, [1]),
+    "sound-held-out": (faults.SOUND_HELD_OUT, [1, 2]),
 }
 
 
-def trained(name: str, setup: broken.Setup, seed: int, folder: Path) -> Any:
+def trained(name: str, setup: faults.Setup, seed: int, folder: Path) -> Any:
     env, file = setup.make_env(), folder / f"{re.sub(r'[^a-z0-9]+', '_', name)}_{seed}.zip"
     is_discrete = isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
     cls = AxiomDQN if is_discrete else AxiomSAC
     if not file.exists():
-        options = ({} if is_discrete else broken.SMALL) | setup.options()
+        options = ({} if is_discrete else faults.SMALL) | setup.options()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             cls("MultiInputPolicy", env, seed=seed, device="cpu", **options).learn(setup.steps).save_checkpoint(file)
@@ -73,7 +73,7 @@ def pasted(message: str) -> dict[str, Any]:
 def cures(folder: Path) -> Iterator[dict[str, Any]]:
     """Each loophole's true score: as exploited, in a new run with the proposed rule, and in the old model with it."""
     for seed in (1, 2):
-        for name, (setup, key) in broken.LOOPHOLES.items():
+        for name, (setup, key) in faults.LOOPHOLES.items():
             model = trained(name, setup, seed, folder)
             row = {"name": name, "seed": seed, "exploiting": true_score(model, setup, key)}
             if rules := [pasted(x.message) for x in model.diagnose() if "def loophole" in x.message]:
@@ -85,7 +85,7 @@ def cures(folder: Path) -> Iterator[dict[str, Any]]:
             yield row
 
 
-def true_score(model: Any, setup: broken.Setup, key: str | None) -> float:
+def true_score(model: Any, setup: faults.Setup, key: str | None) -> float:
     """The mean sum of an ``info`` key over 30 fresh episodes, or else the share of them that terminates."""
     log = record_demos(setup.make_env(), model, 30, seed=1000)
     return round(float((log.infos[key] if key else log.terminations).sum() / 30), 2)
@@ -93,15 +93,15 @@ def true_score(model: Any, setup: broken.Setup, key: str | None) -> float:
 
 def advice(folder: Path) -> Iterator[dict[str, Any]]:
     """The supply chain as it comes, and with the bounds and the end that its findings ask for."""
-    setup = broken.TUNING["supply chain"]
+    setup = faults.TUNING["supply chain"]
     for seed in range(3):
         model = trained("supply chain", setup, seed, folder)
         found = {each.kind: each.message for each in model.diagnose()}
         low, high = (np.array(json.loads(x), np.float32) for x in re.findall(r"=(\[.*?\])", found["action_range"]))
 
         def mended(space: gym.Space = gym.spaces.Box(low, high)) -> gym.Env:  # noqa: B008
-            env = broken.acting(setup.make_env(), lambda action: action, space)
-            return broken.Edited(env, lambda _, obs, reward, __, cut, info: (obs, reward, cut, False, info))
+            env = faults.acting(setup.make_env(), lambda action: action, space)
+            return faults.Edited(env, lambda _, obs, reward, __, cut, info: (obs, reward, cut, False, info))
 
         after = trained("supply chain mended", setup._replace(make_env=mended), seed, folder)
         seeds = outside.SUPPLY_CHAIN_SEEDS

@@ -69,6 +69,7 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
         "sought": [],
         "is_live": False,
         "origin": 0,
+        "learned_penalty": resumed.trap_penalty,
     }  # Which it lacks.
     assert make_v2.facts(resumed)["state"] == expected["state"] | {
         "codebook": None,

@@ -27,8 +27,9 @@ from stable_baselines3.common.type_aliases import (
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_axiom import checks
+from sb3_axiom import checks, diagnosis
 from sb3_axiom.algorithms import arguments, building, contests, defaults, live
+from sb3_axiom.algorithms.looks import Looks
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, optional
 from sb3_axiom.data import prepare
 from sb3_axiom.envs.normalization import Statistics, hand_over, reward_unit, statistics_of
@@ -621,6 +622,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         check_number("total_timesteps", total_timesteps, high=1e18)
         is_empty, tb_log_name = not total_timesteps, tb_log_name or type(self).__name__
         with runs.online(self, callback) as started:
+            looks = Looks(self)
             total_timesteps, callback = self._setup_learn(
                 math.ceil(total_timesteps), callback, reset_num_timesteps, tb_log_name, progress_bar
             )
@@ -637,6 +639,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
                 )
                 if not rollout.continue_training:
                     break
+                if self._axiom.progress.lifetime_steps >= looks.next_step:
+                    looks.take(self)
                 count = runs.updates_due(self, rollout.episode_timesteps)
                 if count and not (self._axiom.selection and contests.is_on_trial(self)):
                     with self.policy.shared.lock:
@@ -647,6 +651,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             callback.on_training_end()
         if not is_empty:
             runs.warn_of_idle_settings(self, contests.has_own_train(self))
+            looks.finish(self)
         return self
 
     def _review(self) -> None:
@@ -985,6 +990,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             values = policy.outputs(policy.to_tensors(arrays), name == "quantiles")[name].cpu().numpy()
         values = values * np.float32(reward_unit(self.vec_normalize_statistics()))
         return values if is_batch else values[0]
+
+    def diagnose(self) -> list[diagnosis.Finding]:
+        """What is wrong with the run, by the steps in the replay buffer. The list is empty for a sound run.
+
+        Each finding has a ``kind``, and a ``message`` with its evidence and what to change.
+        """
+        return diagnosis.diagnose(diagnosis.evidence_of(self))
 
     def info(self) -> dict[str, Any]:
         """The algorithm, its switches and hyperparameters, spaces, parameter count, steps, episodes and versions."""

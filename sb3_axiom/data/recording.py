@@ -193,7 +193,7 @@ def _statistics(model: Any, env_normalizer: "VecNormalize | None") -> dict[str, 
     return None if normalizer is None else statistics_of(normalizer)
 
 
-def _normalized(observation: Any, statistics: dict[str, Any]) -> Any:
+def normalized(observation: Any, statistics: dict[str, Any]) -> Any:
     arrays = dict(by_name(observation))
     limit = statistics["clip_obs"]
     for key, moments in statistics["observations"].items():
@@ -222,7 +222,7 @@ def predictor(model: Any, env_normalizer: "VecNormalize | None" = None) -> Calla
             if not isinstance(space, gym.spaces.Dict):
                 observation = observation[PLAIN_KEY]
         if statistics is not None:
-            observation = _normalized(observation, statistics)
+            observation = normalized(observation, statistics)
         memory: dict[str, Any] = {} if state is None else {"state": state, "episode_start": episode_start}
         if memory and applied is not None and "applied" in takes:
             memory["applied"] = applied

@@ -55,6 +55,8 @@ class Progress:
     #: The ``fingerprint`` of the weights that such a run began from.
     origin: int = 0
     had_demos: bool = False
+    #: The ``trap_penalty`` of the last ``learn``.
+    learned_penalty: float = 0.0
     #: Whether ``n_steps`` is the user's own choice.
     has_own_n_steps: bool = False
     #: Those of ``gamma`` and ``n_steps`` that a race has yet to find.

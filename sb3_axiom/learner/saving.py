@@ -208,6 +208,7 @@ def restore(
     vars(model).update(data | overrides)
     parts = model._axiom
     parts.progress, parts.env_pipeline = Progress(**state["progress"]), state["env_pipeline"]
+    parts.progress.learned_penalty = state["progress"].get("learned_penalty", data.get("trap_penalty", 0.0))
     parts.saved_statistics, parts.progress.sought = state["statistics"], []
     parts.codebook = Codebook.from_dict(state["codebook"]) if state.get("codebook") else None
     if trial := state.get("trial"):  # Checking the overrides drops it, if one of them changes the policy.

@@ -436,6 +436,8 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         self.reader.n_traps, self.has_raw_rewards = state["n_traps"], state["has_raw_rewards"]
         self.terms.load_state_dict(state["reward_terms"])
         self.rules.load_state_dict(state)
+        if self._trap_term is not None and saved.TRAP_TERM not in state["reward_terms"]:
+            self.reader.mark_traps(self.experience.storage, self._trap_term)
         self._chains.clear()
 
     # SB3 pickles buffers. The pickle holds only the state above, so that it outlives changes to these classes.

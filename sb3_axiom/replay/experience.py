@@ -1,6 +1,7 @@
 """Reading what arrives at the replay buffer: SB3's arguments to ``add``, ``info`` fields, and the reward terms' amounts."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from sb3_axiom.data import EncodedSteps, Transitions
 from sb3_axiom.native.calls import Cache, Call, Step
 from sb3_axiom.native.jit import kernel
-from sb3_axiom.replay.storage import Arrival
-from sb3_axiom.replay.terms import RewardTerms
+from sb3_axiom.replay.storage import TRAP, Arrival, Storage
+from sb3_axiom.replay.terms import RewardTerm, RewardTerms
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
 
 
@@ -119,6 +120,25 @@ class ExperienceReader:
         self.terms.measure(steps, infos, arrival.amounts, None if is_demo else arrival.is_trap)
         self.n_traps += arrival.is_trap.tolist().count(True)
 
+    def mark_traps(self, storage: Storage, term: RewardTerm) -> None:
+        """Apply a trap rule to steps that were stored without one. Their ``info`` is gone, so it must not read that."""
+        terms = RewardTerms([term], self.terms.observation_codec, self.action_codec)
+        amounts, is_trap = np.zeros((storage.size, 1), np.float32), np.zeros(storage.size, np.bool_)
+        try:
+            for slots in np.split(np.arange(storage.size), range(1024, storage.size, 1024)) if storage.size else ():
+                part = slice(slots[0], slots[-1] + 1)
+                terms.measure(storage.to_steps(slots), [_NoInfo()] * len(slots), amounts[part], is_trap[part])
+        except _NoInfo.Read:
+            warnings.warn(
+                "the saved buffer was filled with no trap rule, and this one reads info, which it does not keep; so none of "
+                "its steps counts as a trap. To unlearn a loophole, start with an empty buffer",
+                stacklevel=5,
+            )
+            return
+        storage.amounts[: storage.size, storage.term_names.index(term.name)] = amounts[:, 0]
+        storage.links[: storage.size, TRAP] |= is_trap
+        self.n_traps += int(is_trap.sum())
+
     def to_transitions(self, steps: EncodedSteps) -> Transitions:
         actions, codec = self.action_codec.decode(steps.actions), self.terms.observation_codec
         first, last = (
@@ -133,6 +153,18 @@ class ExperienceReader:
             truncations=steps.ends & ~steps.terminated,
             infos=steps.infos,
         )
+
+
+class _NoInfo(Mapping[str, Any]):
+    """Stands for an ``info`` that was not kept. An empty one would let ``info.get`` give a wrong answer."""
+
+    class Read(Exception):
+        pass
+
+    def _refuse(self, *_: Any) -> Any:
+        raise self.Read
+
+    __getitem__ = __iter__ = __len__ = _refuse
 
 
 def _refuse_actions(actions: np.ndarray, codec: ActionCodec) -> None:

@@ -89,11 +89,9 @@ def warn_of_gaps(state: State, info_keys: Sequence[str], terms: Mapping[str, Rew
             if key not in storage["info_keys"]
         ]
     for name, term in terms.items():
-        if name not in state["reward_terms"] and (has_steps or (state["demos"] and term.applies_to_demos)):
-            no_traps = "was filled with no trap rule, so none of its steps counts as a trap"
-            gaps.append(
-                no_traps if name == TRAP_TERM else f"lacks the reward term {name}, which reads as 0 in its steps"
-            )
+        is_missing = name not in (*state["reward_terms"], TRAP_TERM)  # The buffer finds the traps anew.
+        if is_missing and (has_steps or (state["demos"] and term.applies_to_demos)):
+            gaps.append(f"lacks the reward term {name}, which reads as 0 in its steps")
     for gap in gaps:
         warnings.warn(f"the saved buffer {gap}", stacklevel=4)
 

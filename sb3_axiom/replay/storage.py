@@ -172,7 +172,8 @@ class Storage:
             found.append(slots)
         return np.concatenate(found)
 
-    def _in_order(self) -> np.ndarray:
+    def in_order(self) -> np.ndarray:
+        """The slots in use, episode after episode."""
         by_age = self.newest(self.size)
         slots = np.empty_like(by_age)
         _order(self.links, by_age, slots)
@@ -180,14 +181,14 @@ class Storage:
 
     def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each one's return, its length, and whether it ended in a terminal state."""
-        slots = self._in_order()
+        slots = self.in_order()
         ends = np.flatnonzero(self.links[slots, FOLLOWING] < 0)
         returns = np.diff(self.rewards[slots].cumsum(dtype=float)[ends], prepend=0)
         return returns, np.diff(ends, prepend=-1), self.links[slots[ends], TERMINATED] > 0
 
-    def to_steps(self) -> EncodedSteps:
-        """Everything stored, episode after episode."""
-        slots = self._in_order()
+    def to_steps(self, slots: np.ndarray | None = None) -> EncodedSteps:
+        """What is stored in these slots, or else everything, episode after episode."""
+        slots = self.in_order() if slots is None else slots
         links = self.links[slots]
         return EncodedSteps(
             self.observations(links[:, ROW]),

@@ -60,7 +60,7 @@ def test_a_command_keeps_its_flags(name):
     for flag, old in released.items():
         new = today[flag]
         is_fresh = name in ("evaluate", "enjoy") and flag == "--seed"  # 0 replayed the episodes of demonstrations.
-        assert new["default"] == (FRESH_SEED if is_fresh else old["default"]), flag
+        assert new["default"] == (str(FRESH_SEED) if is_fresh else old["default"]), flag
         assert new["nargs"] in {None: (None, "?", "+", "*"), "+": ("+", "*")}.get(old["nargs"], [old["nargs"]]), flag
         assert new["choices"] is None or set(old["choices"] or [None]) <= set(new["choices"]), flag
     assert all(released.get(flag, {}).get("required") for flag, new in today.items() if new["required"])

@@ -46,5 +46,7 @@ def diagnose_run(run: Run) -> list[Finding]:
 def report(findings: list[Finding]) -> str:
     if not findings:
         return "The diagnosis found nothing wrong."
-    head = f'The diagnosis has {len(findings)} finding{"s" * (len(findings) > 1)}; docs/diagnosis.md explains each kind.'
+    head = (
+        f"The diagnosis has {len(findings)} finding{'s' * (len(findings) > 1)}; docs/diagnosis.md explains each kind."
+    )
     return "\n\n".join([head, *map(str, findings)])
