@@ -647,7 +647,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
                         self.train(batch_size=self.batch_size, gradient_steps=count)
                         if self._axiom.race:
                             contests.advance_race(self, count)
-            contests.end_trial(self)
+            contests.end_trial(self, callback)
             callback.on_training_end()
         if not is_empty:
             runs.warn_of_idle_settings(self, contests.has_own_train(self))

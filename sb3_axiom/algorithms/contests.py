@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_axiom import checks
@@ -264,11 +266,28 @@ def _using(model: Any, entry: Entry) -> Iterator[None]:
         _use(model, before)
 
 
-def end_trial(model: Any) -> None:
+def end_trial(model: Any, callback: BaseCallback) -> None:
     """When ``learn`` has taken its last step."""
-    parts, selection = model._axiom, model._axiom.selection
-    if not selection or model.num_timesteps < selection.end:
-        return
+    if (selection := model._axiom.selection) and model.num_timesteps >= selection.end:
+        _judge(model, selection)
+        if model.limits:
+            _replace_best_models(model, callback)
+    elif selection and model.limits:
+        warnings.warn(
+            "learn() was stopped before the end of its trial, so the policy may break its limits", stacklevel=3
+        )
+
+
+def _replace_best_models(model: Any, callback: BaseCallback) -> None:
+    """An ``EvalCallback`` keeps the policy with the best return, which is one that breaks the limits."""
+    if isinstance(callback, EvalCallback) and callback.best_model_save_path is not None:
+        model.save(Path(callback.best_model_save_path, "best_model.zip"))
+    for inner in getattr(callback, "callbacks", ()):
+        _replace_best_models(model, inner)
+
+
+def _judge(model: Any, selection: Selection) -> None:
+    parts = model._axiom
     terms = getattr(parts.replay, "terms", None)
     parts.selection, parts.trial = None, selection.result(model.num_timesteps, list(terms.by_name) if terms else [])
     if parts.trial is None:
@@ -279,14 +298,14 @@ def end_trial(model: Any) -> None:
         warnings.warn(
             f"the trial of {_why_trial(model)} had {selection.end - selection.training_end:,} steps, too few for two fresh "
             f"episodes of the policy that it chose, so {outcome}; {advice}",
-            stacklevel=3,
+            stacklevel=4,
         )
         return
     parts.tried, n_tried = fingerprint(model.policy), selection.n_tried
     choice = f"the best of {n_tried} policies" if n_tried > 1 else "the last policy, with no room to try others"
     _say(model, f"Kept {'a policy calibrated to the limits' if selection.calibration else choice}: {parts.trial}")
     if doubt := parts.trial.doubt():
-        warnings.warn(doubt, stacklevel=3)
+        warnings.warn(doubt, stacklevel=4)
 
 
 def _say(model: Any, message: str) -> None:

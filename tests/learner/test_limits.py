@@ -4,9 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3, load_safetensors, save_safetensors
+from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3, load_safetensors, record_demos, save_safetensors
 from sb3_axiom.builtin.limits import Limit
 from sb3_axiom.learner.calibration import Calibration
 from tests.algorithms.test_every_algorithm import stop_at
@@ -116,7 +118,8 @@ def test_two_limits_on_a_continuous_action(cls):
 
 @pytest.mark.parametrize("step", [4000, 6300, 7500])
 def test_it_goes_on_from_a_checkpoint(step, tmp_path):
-    model = chooser(Offers(), 3).learn(8000, stop_at(step))
+    with pytest.warns(UserWarning, match="stopped before the end of its trial"):
+        model = chooser(Offers(), 3).learn(8000, stop_at(step))
     model.save_checkpoint(tmp_path / "checkpoint.zip")
     loaded = AxiomDQN.load_checkpoint(tmp_path / "checkpoint.zip", Offers())
     assert loaded.replay_buffer.terms.state_dict() == model.replay_buffer.terms.state_dict()
@@ -134,6 +137,21 @@ def test_a_saved_model_keeps_its_price_and_takes_another_limit(tmp_path):
     loosened = AxiomDQN.load(tmp_path / "model", Offers(), limits={"cost": 6})
     assert loosened.trial is None
     assert_takes_the_best(loosened.learn(4000), 0.6)
+
+
+def test_the_best_model_of_sb3s_callback_is_not_the_one_that_earned_most(tmp_path):
+    callback = EvalCallback(make_vec_env(Offers), eval_freq=100, best_model_save_path=tmp_path, verbose=0)
+    chooser(Offers(), 3).learn(3000, [callback])
+    assert callback.best_mean_reward > 4
+    assert_takes_the_best(AxiomDQN.load(tmp_path / "best_model.zip"))
+
+
+def test_limits_are_refused_where_they_could_not_act():
+    log = record_demos(Offers(), lambda _: 0, 3, seed=0)
+    with pytest.raises(ValueError, match="limits sets its prices by episodes"):
+        AxiomDQN.from_logs("MlpPolicy", log, limits={"cost": 1}).learn_offline(1)
+    with pytest.raises(ValueError, match="limits needs our own replay buffer"):
+        small(AxiomDQN, limits={"cost": 1}, replay_buffer_class=ReplayBuffer)
 
 
 def test_a_price_that_is_far_off_is_mended_by_new_copies():
@@ -171,6 +189,7 @@ def test_under_a_limit_for_each_step_only_the_excess_is_charged():
     assert rewards_of(buffer) == {n: n - 2 * (2 * n - 3) for n in range(5)}
 
 
+@pytest.mark.filterwarnings("ignore:learn.. was stopped")
 def test_a_blend_leaves_what_the_copies_share():
     model = chooser(Offers(), 3, budget={"costs": [0, 1], "limit": 1}).learn(800, stop_at(650))
     weights, copies = model._axiom.selection._weights, model._axiom.selection.calibration.copies
