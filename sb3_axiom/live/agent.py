@@ -1,5 +1,7 @@
 """``LiveAgent``: the user's side of ``model.live()``."""
 
+import os
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -34,6 +36,8 @@ class _Stream:
     #: Of the step under way. The outcome waits here if the next ``act`` has to say where the step led.
     observation: Arrays | None = None
     action: Any = None
+    #: What tells the action that ``act`` returned, if that is an array.
+    returned: Any = None
     outcome: Outcome | None = None
 
 
@@ -52,7 +56,9 @@ class LiveAgent:
     ) -> None:
         self._model = model = learner.model
         self._learner, self._stages, self._notices, self._outlets = learner, stages, notices, outlets
-        self._background, self._folder, self._closing = background, folder, closing
+        self._background, self._folder, self._pid = background, folder, os.getpid()
+        #: It also runs when the agent is dropped, or Python exits.
+        self._finish = weakref.finalize(self, _close_if_own, closing, self._pid)
         self._inputs, self._lock = Inputs(model.policy, model._axiom.codebook), model.policy.shared.lock
         #: The one that was used longest ago comes first.
         self._streams: OrderedDict[Hashable, _Stream] = OrderedDict()
@@ -79,7 +85,7 @@ class LiveAgent:
     def act(self, obs: Any, stream: Hashable = None, action_masks: Any = None) -> Any:
         """The action to take, in the action space's own form. It explores, as ``learn`` does.
 
-        :param obs: One observation, flat or nested.
+        :param obs: One observation, flat or nested. A model that was made from a table also takes a row by column name.
         :param stream: Any key for the machine or the customer whose observation this is.
         :param action_masks: True for each legal action, with branches end to end; or put it in the observation.
         """
@@ -105,7 +111,7 @@ class LiveAgent:
                 raise FloatingPointError(
                     f"the policy has no finite action for {obs!r:.200}, which may be far too large"
                 )
-            own.observation, own.action = observation, rows
+            own.observation, own.action, own.returned = observation, rows, _key_of(actions[0])
             self._keep(stream, own)
         return actions[0]
 
@@ -141,7 +147,8 @@ class LiveAgent:
                     f", or it was not among the newest max_streams={self._learner.n_lanes:,}" * self._has_forgotten
                 )
                 raise ValueError(f"observe() has no action to go with{_on(stream)}: act() comes first{forgotten}")
-            action = own.action if applied is None else self._inputs.applied(applied, own.observation)
+            is_ours = applied is None or (own.returned and own.returned == _key_of(applied))
+            action = own.action if is_ours else self._inputs.applied(applied, own.observation)
             outcome = self._inputs.outcome(reward, next_obs, terminated, truncated, info, demo, action_masks, action)
             if demo and (constraints := self._model.policy.constraints).binds_exploration:
                 advice = "; without demo=True it is learned from, and not imitated"
@@ -167,13 +174,17 @@ class LiveAgent:
             if self._is_closed:
                 return
             self._is_closed = True
-        with self._closing, self._lock:
-            if (n_lost := sum(map(self._drop, list(self._streams)))) > max(1, self._model.num_timesteps // 20):
-                self._notices.tell(
-                    "unfinished",
-                    f"{n_lost:,} steps were not stored, since no reward or no next observation came for them; give "
-                    "observe() terminated=True for a stream's last step, or next_obs",
-                )
+        try:
+            with self._lock:
+                n_lost = sum(map(self._drop, list(self._streams)))
+        finally:
+            self._finish()
+        if n_lost > max(1, self._model.num_timesteps // 20):
+            self._notices.tell(
+                "unfinished",
+                f"{n_lost:,} steps were not stored, since no reward or no next observation came for them; give observe() "
+                "terminated=True for a stream's last step, or next_obs",
+            )
         self._notices.warn()
 
     # Streams
@@ -181,6 +192,10 @@ class LiveAgent:
     def _begin_call(self) -> None:
         if self._is_closed:
             raise ValueError("this agent is closed; call model.live() again")
+        if os.getpid() != self._pid:
+            raise ValueError(
+                "an agent serves only the process that called live(); call that after forking, or use threads"
+            )
         self._notices.warn(stacklevel=4)
 
     def _new_stream(self) -> _Stream:
@@ -243,9 +258,9 @@ class LiveAgent:
         )
         if outcome.terminated or outcome.truncated:
             self._drop(key)
+        self._learner.store()
         for outlet in self._outlets:
             outlet(record.pack())
-        self._learner.store()
 
     def _following(self, observation: Arrays, outcome: Outcome, current: Arrays | None) -> Arrays:
         """Where a step led. Nothing is learned from that if it terminated, so its own observation may stand in."""
@@ -268,6 +283,15 @@ class LiveAgent:
 
 
 _GOES_ON = np.zeros(1, np.bool_)
+
+
+def _key_of(action: Any) -> Any:
+    return (action.dtype, action.tobytes()) if type(action) is np.ndarray else None
+
+
+def _close_if_own(closing: ExitStack, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child has none of the threads, and must leave the learner and the folder alone.
+        closing.close()
 
 
 def _on(stream: Hashable) -> str:

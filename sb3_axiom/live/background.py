@@ -22,11 +22,12 @@ from sb3_axiom.live.spool import Spool
 from sb3_axiom.replay.hindsight import HindsightBuffer
 
 #: The seconds between two batches of steps, and those for which ``finish`` waits.
-INTERVAL, PATIENCE = 0.02, 120
+INTERVAL, PATIENCE = 0.05, 120
 #: A learner hangs if so many bytes of steps wait for it.
 LONGEST_QUEUE = 500_000_000
 #: One that has died is started again, unless that has happened so often within so many seconds.
 MOST_RESTARTS, RESTART_SPAN = 3, 600
+_FINISH = b""
 _START = "import sys; sys.path[:] = sys.argv[2:]; from sb3_axiom.live.worker import main; main(int(sys.argv[1]))"
 
 
@@ -97,14 +98,10 @@ class Background:
 
     def finish(self) -> tuple[bytes, bool] | None:
         """Its checkpoint, and whether that has every step. None if it has died."""
-        self._is_finishing, watchdog = True, threading.Timer(PATIENCE, lambda: self._process.kill())
-        watchdog.start()
-        try:
-            self._spool.close()
-            self._send_steps([], "finish")
-            self._listener.join()
-        finally:
-            watchdog.cancel()
+        self._is_finishing = True
+        self._spool.items.append(_FINISH)
+        self._listener.join(PATIENCE)
+        self.close()
         return self._result
 
     def close(self) -> None:
@@ -124,14 +121,14 @@ class Background:
             with suppress(OSError):
                 pipe.close()
 
-    def _send_steps(self, steps: list[bytes], kind: str = "steps") -> None:
+    def _send_steps(self, steps: list[bytes]) -> None:
         """With the state of the reward terms, which are measured and priced here."""
         self._is_open.wait()
         terms, state = self._model.replay_buffer.terms, {}
         if terms.by_name:
             with self._model.policy.shared.lock:
                 state = terms.state_dict()
-        _send(self._pipe, (kind, b"".join(steps), state))
+        _send(self._pipe, (b"".join(steps), state, steps[-1] == _FINISH))
 
     # In the listener's thread
 

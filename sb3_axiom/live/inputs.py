@@ -21,8 +21,9 @@ class Inputs:
 
     def observation(self, name: str, value: Any, action_masks: Any, is_terminal: bool = False) -> Arrays:
         """A batch of one by leaf name, as a VecEnv would give it. It lacks the mask if none was given."""
-        codec, value = self.codec, self.codebook.centred(value) if self.codebook else value
+        codec = self.codec
         try:
+            value = self._from_log(self.codebook, value) if self.codebook else value
             arrays, is_batch = codec.batch(value, action_masks, self.action_codec.n_actions or None)
             if MASK_KEY in arrays and not is_terminal:
                 self.action_codec.check_mask(arrays[MASK_KEY])
@@ -45,6 +46,14 @@ class Inputs:
                 f'observation space Dict({{"obs": ..., "{MASK_KEY}": MultiBinary({self.action_codec.n_actions})}})'
             )
         return {x.name: arrays[x.name].astype(x.dtype).reshape(1, *x.shape) for x in codec.leaves if x.name in arrays}
+
+    def _from_log(self, codebook: Codebook, value: Any) -> Any:
+        if not (
+            hasattr(value, "items") and all(x.name in value and not np.ndim(value[x.name]) for x in codebook.inputs)
+        ):
+            return codebook.centred(value)
+        leaves = codebook.expand(codebook.read(value)[None])
+        return {x.name: leaves[x.name].reshape(x.shape) for x in self.codec.leaves if x.name in leaves}
 
     def outcome(
         self, reward: Any, next_obs: Any, terminated: Any, truncated: Any, info: Any, demo: Any, action_masks: Any,

@@ -98,6 +98,6 @@ class Journal(Spool):
             if file and self._path.stat().st_size <= len(self._header) + 4:  # A full disk would get five a second.
                 self._path.unlink()
 
-    def close(self, timeout: float | None = None) -> None:
-        super().close(timeout)
+    def close(self) -> None:
+        super().close()
         self._close_file()

@@ -94,10 +94,12 @@ class Learner:
         buffer.reader.n_traps += arrival.is_trap.item()
         vars(model)["num_timesteps"] += 1
         progress.lifetime_steps, progress.had_demos = progress.lifetime_steps + 1, progress.had_demos or is_demo
-        runs.watch_rewards(model, arrival.steps.rewards)
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         if self._updates:
+            runs.watch_rewards(model, arrival.steps.rewards)
             model._on_step()
+        else:
+            progress.scaling_is_due = True
         self._count(lane, arrival.steps.rewards.item(), arrival.steps.ends.item(), is_demo)
 
     def _count(self, lane: int, reward: float, is_last: bool, is_demo: bool) -> None:

@@ -114,9 +114,9 @@ def serve(inbox: Queue[Any], send: Send) -> None:
     while True:
         with suppress(Empty):
             first = inbox.get(block=not learner.owed, timeout=NEWS_INTERVAL)
-            for kind, *content in [first, *(inbox.get() for _ in range(inbox.qsize()))]:
-                _take(learner, *content)
-                if kind == "finish":
+            for steps, terms, is_last in [first, *(inbox.get() for _ in range(inbox.qsize()))]:
+                _take(learner, steps, terms)
+                if is_last:
                     learner.finish()
                     model.save_checkpoint(file := io.BytesIO())
                     return send("finished", file.getvalue(), learner.is_whole)

@@ -24,7 +24,7 @@ class Spool:
             if items := [self.items.popleft() for _ in range(len(self.items))]:
                 self._write(items)
 
-    def close(self, timeout: float | None = None) -> None:
+    def close(self) -> None:
         """Write what is left."""
         self._is_closed.set()
-        self._thread.join(timeout)
+        self._thread.join()

@@ -265,3 +265,19 @@ def test_what_would_be_passed_over_is_refused():
                 call()
         with pytest.raises(ValueError, match="has no place for"):
             agent.act([0, 0, 0], action_masks=[1, 1, 1])
+
+
+def test_a_model_from_a_table_takes_its_rows_and_a_dropped_agent_closes():
+    table = pd.DataFrame(
+        {"Stock": 1e9 + np.arange(40.0), "Weather": ["sun", "rain"] * 20, "Order": "few", "Profit": 1.0}
+    )
+    table.loc[::3, "Order"] = "many"
+    columns = {"observations": ["Stock", "Weather"], "actions": "Order", "rewards": "Profit"}
+    model = AxiomDQN.from_logs("MlpPolicy", Transitions.load(table, columns=columns, one_step=True), support=None)
+    agent = model.live(background=False)
+    assert model.codebook.decision(agent.act(table.iloc[7])) in ("few", "many")
+    agent.observe(2.0, terminated=True)
+    del agent
+    model.live(background=False).close()
+    seen = stored(model).observations["obs"]
+    np.testing.assert_array_equal(seen[-1], seen[7])
