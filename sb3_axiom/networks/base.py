@@ -168,7 +168,7 @@ class Network(Predictor):
 
     def in_units(self, values: th.Tensor) -> th.Tensor:
         """Scaled values, in the units that the caller works in."""
-        return values if is_training_pass() or self.shared is None else values / self.shared.reward_scale.factor
+        return values if is_training_pass() or self.shared is None else values / self.shared.reward_scale.divisor
 
     def save(self, path: PathLike) -> None:
         """As in SB3, this is a pickle."""

@@ -18,10 +18,19 @@ NEGLIGIBLE = 1e-7
 class RewardScale(nn.Module):
     """Holds the factor with the weights. Left to choose it, it makes the root mean square of the non-zero rewards 1."""
 
+    #: ``factor``, for dividing values by. An engine would have to record anew whenever a number that it has read changes.
+    divisor: th.Tensor
+
     def __init__(self) -> None:
         super().__init__()
+        self.register_buffer("divisor", th.ones(()), persistent=False)
         self.factor = 1.0
         self._seen = np.zeros(2, np.float32)  # The number of non-zero rewards, and their size.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "factor":
+            self.divisor.fill_(value)
 
     @property
     def is_measured(self) -> bool:

@@ -142,4 +142,4 @@ class HybridPolicy(ActorCriticPolicy):
         parameters = self.constraints.project(observations, self.actor(observations))
         scores = self.critic.scores(self.critic.features(observations), parameters)
         choices = self.branches.greedy(scores, observations.get(MASK_KEY))
-        return {"choices": choices, "parameters": parameters, "q_values": scores / self.reward_scale.factor}
+        return {"choices": choices, "parameters": parameters, "q_values": scores / self.reward_scale.divisor}

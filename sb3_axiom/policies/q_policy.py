@@ -158,7 +158,7 @@ class QPolicy(AxiomPolicy):
         network, _ = self.networks
         scores = network.evaluate(observations).means(network.tail)
         choices = self.branches.greedy(scores, observations.get(MASK_KEY))
-        return {"choices": choices, "q_values": scores / self.reward_scale.factor}
+        return {"choices": choices, "q_values": scores / self.reward_scale.divisor}
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         network, _ = self.networks
@@ -216,5 +216,5 @@ class QuantilePolicy(QPolicy):
         outputs = super().outputs(observations)
         if quantiles:
             with training_pass():
-                outputs["quantiles"] = self.quantile_net(observations).transpose(1, 2) / self.reward_scale.factor
+                outputs["quantiles"] = self.quantile_net(observations).transpose(1, 2) / self.reward_scale.divisor
         return outputs

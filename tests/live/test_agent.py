@@ -245,6 +245,15 @@ def test_a_bad_update_never_reaches_the_acting_policy(fault):
     assert model._n_updates == 20 - (fault == "loss")
 
 
+def test_nothing_is_recorded_in_the_loop_though_the_rewards_scale_changes(monkeypatch):
+    model = tiny(budget={"costs": [0, 1, 2], "limit": 1}, memory=True, learning_starts=3, gradient_steps=0)
+    with model.live(background=False) as agent:
+        monkeypatch.delattr("sb3_axiom.engines.capturing.CapturingEngine._record")
+        for start in (0, 20):
+            assert max(count(agent, start, start + 20)) == 1
+            model.policy.reward_scale.factor *= 8
+
+
 def test_what_would_be_passed_over_is_refused():
     class Own(AxiomDQN):
         def _store_transition(self, *arguments):
