@@ -26,6 +26,10 @@ FOR_COMPONENTS = {
     "exploration_fraction": 1.0,
     "exploration_final_eps": 0.1,
 }
+#: With ``choose_from``, each sample brings many rows. A discount for each step favours the short jobs of a queue, so it is
+#: slight, and later random choices would drown the small difference between two rows, so the window is one step.
+FOR_SETS = {"learning_rate": FallingRate(3e-3, 3e-5), "batch_size": 32}
+SET_HORIZONS = ((0.999, 1), (0.9, 1))
 #: For a control loop: memory, and one continuous action. Its few episodes are noisy, and a larger network or more updates
 #: learn that noise. With less exploration some seeds end poorly.
 FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": -0.5}
@@ -46,6 +50,8 @@ def resolve(arguments: dict[str, Any], given: Collection[str], policy_name: str 
 
     if network.get("shared_components"):
         default(**FOR_COMPONENTS)
+    elif values.get("choose_from") is not None:
+        default(**FOR_SETS)
 
     if is_stock_class(values["replay_buffer_class"], values["replay_buffer_kwargs"]):
         default(n_steps=1, per=False)
@@ -124,6 +130,8 @@ def follow_run(model: Any, n_steps: int) -> None:
 
 def horizons(model: Any) -> Sequence[Horizon]:
     """What ``gamma="auto"`` and ``n_steps="auto"`` choose from."""
+    if model.choose_from is not None and _is_ours(model, "horizons"):
+        return SET_HORIZONS
     # A short horizon ends before a long dead time does, and a loop's few episodes are too noisy to choose by.
     is_fixed = _is_loop(model) and _is_ours(model, "horizons")
     return type(model).horizons[: 1 if is_fixed else None]

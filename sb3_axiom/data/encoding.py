@@ -34,14 +34,12 @@ def encode(log: Any, observation_codec: ObservationCodec, action_codec: ActionCo
     observations = _observations("observations", log.observations, observation_codec, origin)
     next_observations = _observations("next_observations", log.next_observations, observation_codec, origin)
     actions = _actions(log.actions, action_codec, origin)
-    if (chosen := observation_codec.chosen) is not None:
-        _check_rows(
-            observation_codec.present(chosen, observations) & (observations.get(MASK_KEY, 1) != 0), actions, origin
-        )
     _refuse(~(np.abs(log.rewards) <= np.finfo(np.float32).max), "rewards", "is not a finite float32", origin)
     for key, values in log.infos.items():
         _refuse(np.isnan(values), f"infos/{key}", "is NaN or blank", origin)
-    if observation_codec.mask is not None and chosen is None:
+    if action_codec.by_row:
+        _check_rows(observation_codec.legal_rows(observations), actions, origin)
+    elif observation_codec.mask is not None:
         _check_choices(observations[MASK_KEY], actions, action_codec, origin)
         legal = np.logical_or.reduceat(_rows(next_observations[MASK_KEY]) != 0, action_codec.offsets[:-1], axis=1)
         reason = "leaves no legal action, although the step does not terminate"

@@ -13,7 +13,8 @@ from sb3_axiom.networks.preprocessing import OneHot, Preprocessor
 class RowEncoder(nn.Module):
     """Embeds each row, beside the features that all rows have in common, and sums the set up.
 
-    The summary is the embeddings' mean and maximum, and the set's size. Sums would grow out of range in a larger set.
+    The summary is the embeddings' sum, their maximum and the set's size. The sum is a mean times the size that ``RowWise``
+    gives, so a set that is larger than any in training looks like a sample of itself, and nothing leaves its range.
     """
 
     def __init__(self, n_columns: int, n_common: int, widths: Sequence[int], style: LayerStyle) -> None:
@@ -37,7 +38,8 @@ class RowEncoder(nn.Module):
         hidden, count = hidden * present, present.sum(dim=1).clamp(min=1)
         # The padding's zeros take part in the maximum, so a 0 always must.
         largest = hidden.amax(dim=1).relu() if rows.shape[1] else hidden.sum(dim=1)
-        return hidden, th.cat([hidden.sum(dim=1) / count, largest, sizes.sum(dim=1) / count], dim=1)
+        size = sizes.sum(dim=1) / count
+        return hidden, th.cat([hidden.sum(dim=1) * (2 * size / count), largest, size], dim=1)
 
 
 class RowsInContext(nn.Module):

@@ -10,6 +10,9 @@ from sb3_axiom.native.jit import kernel
 from sb3_axiom.replay.pools import NOWHERE, Pool, as_table
 from sb3_axiom.spaces import Arrays, Leaf
 
+#: For so many new runs at the least, since the steps that hold its arrays are made again each time that it is used up.
+_LEAST_ROOM = 2**15
+
 
 class SetPool(Pool):
     """Run-length encoded: each run is one of the set's rows, and how often it repeats. So nothing is lost, whatever pads it.
@@ -31,7 +34,7 @@ class SetPool(Pool):
             return False
         kept = self.state_dict(n_used)
         count = len(kept["runs"])
-        size = count + count // 2 + max(needed, 2**12)
+        size = count + count // 2 + max(2 * needed, _LEAST_ROOM)
         runs, repeats = np.zeros((size, self.runs.shape[1]), self.runs.dtype), np.zeros(size, np.int32)
         values = np.zeros(self.values.shape, np.int64)
         runs[:count], repeats[:count], values[:n_used] = kept["runs"], kept["repeats"], kept["index"]

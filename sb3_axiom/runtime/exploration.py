@@ -23,9 +23,10 @@ def epsilon_greedy(
 ) -> tuple[np.ndarray, np.ndarray]:
     """``[rows]`` choices, counted from 0, and their probabilities. A random choice may fall on the greedy one.
 
-    :param legal: ``[rows, actions]``.
+    :param legal: ``[rows, actions]``. Where a set has no legal row, the greedy choice is the only one.
     """
+    legal = np.column_stack([legal, is_stuck := ~legal.any(axis=1)])
     n_legal = legal.sum(axis=1)
     random = (legal.cumsum(axis=1) > rng.integers(n_legal)[:, None]).argmax(axis=1)
-    choices = np.where(rng.random(len(greedy)) < rate, random, greedy)
+    choices = np.where((rng.random(len(greedy)) < rate) & ~is_stuck, random, greedy)
     return choices, rate / n_legal + (1 - rate) * (choices == greedy)

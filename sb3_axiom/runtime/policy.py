@@ -19,6 +19,7 @@ from .spaces.budget import Budget
 from .spaces.codebook import Codebook
 from .spaces.leaves import Leaf
 from .spaces.observations import MASK_KEY, Arrays, ObservationCodec
+from .spaces.sets import for_file, presence_key
 from .state import ACTION_OFFSET, State, StateWatch, checked_state, override
 from .telemetry import disable_telemetry
 
@@ -105,6 +106,7 @@ class OnnxPolicy:
         self._masked: bool = self.metadata["masked"]
         forms = {leaf.name: (leaf.shape, input_dtype(leaf)) for leaf in codec.inputs}
         forms[MASK_KEY] = ((codec.mask.size if codec.mask else actions.n_actions,), np.dtype(bool))
+        forms |= {presence_key(leaf): (leaf.shape[:1], np.dtype(bool)) for leaf in codec.sets if leaf.row}
         self._inputs = [(key, name, *forms[key]) for key, name in self.metadata["inputs"].items()]
         self._takes_mask = MASK_KEY in self.metadata["inputs"]
         self._wanted = ["action", "parameters"] if actions.kind == "hybrid" else ["action"]
@@ -236,7 +238,9 @@ class OnnxPolicy:
         greedy, state = self.predict(observation, state, episode_start, deterministic, action_masks, applied=applied)
         codec, n_rows = self.action_codec, np.size(greedy)
         legal = np.ones((n_rows, codec.n_actions), bool)
-        if self._masked:
+        if codec.by_row:
+            legal = self.observation_codec.legal_rows(self.check(observation, action_masks)[0])
+        elif self._masked:
             legal = np.reshape(observation[MASK_KEY] if action_masks is None else action_masks, (n_rows, -1)) != 0
         # With no generator, each call seeds its own: the workers of a server that forks would otherwise all draw alike.
         choices, chances = epsilon_greedy(np.ravel(greedy) - codec.starts, legal, rate, np.random.default_rng(rng))
@@ -336,6 +340,7 @@ class OnnxPolicy:
             raise ValueError(
                 "this policy remembers its episode, so it needs the steps in their order, with their actions"
             )
+        arrays = for_file(self.observation_codec.sets, arrays)
         feed = {name: arrays[key].astype(dtype, copy=False) for key, name, _, dtype in self._inputs}
         return feed | {"state": arrays[STATE_KEY]} if self.state_size else feed
 
@@ -373,7 +378,7 @@ class OnnxPolicy:
         return is_stacked and not self.frames.padding
 
     def _check(self, codec: ObservationCodec, observation: Any, action_masks: Any) -> tuple[Arrays, bool]:
-        arrays, is_batch = codec.batch(observation, action_masks, self.action_codec.n_actions or None)
+        arrays, is_batch = codec.batch(observation, action_masks, self.action_codec.n_actions or None, pads=False)
         if MASK_KEY in arrays and not self._takes_mask:
             raise ValueError(f"{MASK_KEY!r} was given, but the model was trained without masks, so its file takes none")
         if self._takes_mask and MASK_KEY not in arrays:

@@ -30,7 +30,12 @@ def play(env: gym.Env, rule: Rule, seed: int) -> dict[str, np.ndarray]:
         following, reward, terminated, truncated, info = env.step(action)
         steps.append({"observations": observation, "actions": action, "rewards": reward, **info})
         observation, done = following, terminated or truncated
-    return {key: np.array([step[key] for step in steps]) for key in steps[0]}
+    return {key: _column([step[key] for step in steps]) for key in steps[0]}
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    """Sets of different sizes stay an array each."""
+    return np.fromiter(values, object) if len(set(map(np.shape, values))) > 1 else np.array(values)
 
 
 def returns(env: gym.Env, make_rule: Callable[[], Rule], n_episodes: int = 200, key: str = "rewards") -> np.ndarray:

@@ -1,12 +1,14 @@
 """The plants behave as they say, and their rules earn what the README says."""
 
+import copy
+
 import axiom_plants as plants
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from sb3_axiom import AxiomSAC, export_onnx
+from sb3_axiom import AxiomDQN, AxiomSAC, export_onnx
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo import Experiment
 from sb3_axiom.zoo.runs.training import train
@@ -27,6 +29,38 @@ def test_a_rule_of_thresholds_comes_close_to_the_desks_optimum():
 
     fees, waiting = (plants.returns(plants.Desk(), make_rule, 30, key).mean() for key in ("rewards", "waiting"))
     assert 0.96 < fees / plants.desk_optimum(waiting / 1000) < 1.01
+
+
+def best_of_all_orders(env):
+    """By trying every legal row at every step."""
+    results = []
+    for action in np.flatnonzero(env.action_masks()) if hasattr(env, "action_masks") else range(len(env.jobs)):
+        _, reward, terminated, _, _ = (branch := copy.deepcopy(env)).step(action)
+        results.append(reward + (0 if terminated else best_of_all_orders(branch)))
+    return max(results)
+
+
+@pytest.mark.parametrize(
+    ("env", "optimum"), [(plants.Setups(5), plants.best_schedule), (plants.Knapsack(9), plants.best_packing)]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_an_optimum_is_the_best_of_all_orders(env, optimum, seed):
+    assert optimum(env.reset(seed=seed)[0]) == pytest.approx(best_of_all_orders(env), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Dispatch", "Setups", "Courier", "Knapsack"])
+def test_a_zoo_config_trains_a_choice_from_a_set(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train(Experiment.from_config("dqn", f"{name}-v0", None, {"n_timesteps": 102}, eval_episodes=1, seed=0))
+    assert OnnxPolicy(run.onnx).action_codec.by_row
+
+
+@pytest.mark.slow
+def test_a_schedule_from_the_file_beats_the_rule_with_setups(tmp_path):
+    model = AxiomDQN("MlpPolicy", "Setups-v0", choose_from="obs", seed=0).learn(40_000)
+    file, env = OnnxPolicy(export_onnx(model, tmp_path / "setups.onnx")), plants.Setups()
+    ours, rule = (plants.returns(env, x) for x in (lambda: plants.as_rule(file), lambda: plants.wspt_with_setups))
+    assert ours.mean() > rule.mean()
 
 
 @pytest.mark.filterwarnings("ignore:.*normalized space")

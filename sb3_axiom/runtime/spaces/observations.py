@@ -41,6 +41,7 @@ class ObservationCodec:
         #: The sets of rows, and the one that the action chooses from.
         self.sets = [leaf for leaf in self.inputs if leaf.has_rows]
         self.chosen = next((leaf for leaf in self.sets if leaf.by_row), None)
+        self._with_rows = [leaf for leaf in self.leaves if leaf.has_rows]
 
     def to_arrays(self, observations: Any) -> Arrays:
         """A VecEnv's batch by leaf name, unchecked."""
@@ -102,15 +103,17 @@ class ObservationCodec:
 
     def for_training(self, arrays: Arrays) -> Arrays:
         """A batch with its sets, and their mask, padded as in training. One with more rows than that is refused."""
-        fitted = dict(arrays)
-        for leaf in (x for x in self.leaves if x.has_rows and np.shape(arrays[x.name])[1:] != x.shape):
+        fitted = arrays
+        for leaf in self._with_rows:
+            if getattr(arrays[leaf.name], "shape", ())[1:] == leaf.shape:
+                continue
             if leaf is self.mask:
                 tables = list(arrays[leaf.name])
             else:
                 tables, _ = as_tables(leaf, arrays[leaf.name])
                 is_used = self.present(leaf, {**arrays, leaf.name: stacked(tables)})
                 check_count(leaf, int(np.max(is_used.nonzero()[1], initial=-1)) + 1, leaf.by_row)
-            fitted[leaf.name] = stacked(tables, leaf.shape[0])[:, : leaf.shape[0]]
+            fitted = {**fitted, leaf.name: stacked(tables, leaf.shape[0])[:, : leaf.shape[0]]}
         return fitted
 
     def present(self, leaf: Leaf, arrays: Arrays) -> np.ndarray:
@@ -118,6 +121,11 @@ class ObservationCodec:
         if leaf.row is not None:
             return arrays[leaf.name][..., -1] != 0
         return np.ones(arrays[leaf.name].shape[:2], bool) if self.mask is None else arrays[MASK_KEY] != 0
+
+    def legal_rows(self, arrays: Arrays) -> np.ndarray:
+        """``[batch, rows]``: which rows the action may be."""
+        assert self.chosen is not None
+        return self.present(self.chosen, arrays) & (arrays.get(MASK_KEY, 1) != 0)
 
     def _stacked(self, value: Any) -> Any:
         """A list of whole observations as one batch by leaf name. Anything else is returned as it is."""

@@ -31,7 +31,8 @@ def default_space(experiment: Experiment) -> Config:
         space.pop("target_update_interval", None)
         if "tau" in known:
             space["tau"] = {"low": 0.001, "high": 0.05, "log": True}
-    if "policy_kwargs.net_arch" in space and (config.get("policy_kwargs") or {}).get("shared_components"):
+    is_by_row = config.get("choose_from") or (config.get("policy_kwargs") or {}).get("shared_components")
+    if "policy_kwargs.net_arch" in space and is_by_row:
         space["policy_kwargs.net_arch"] = [[16], [32], [64]]
     elif "exploration_fraction" in known and config["policy"] == "CnnPolicy":  # Its dense layer is the extractor's.
         space["policy_kwargs.net_arch"] = [[], [128], [256]]
