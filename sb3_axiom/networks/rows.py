@@ -13,15 +13,15 @@ from sb3_axiom.networks.preprocessing import OneHot, Preprocessor
 class RowEncoder(nn.Module):
     """Embeds each row, beside the features that all rows have in common, and sums the set up.
 
-    The summary is the embeddings' sum, their maximum and the set's size. The sum is a mean times the size that ``RowWise``
-    gives, so a set that is larger than any in training looks like a sample of itself, and nothing leaves its range.
+    The summary is the embeddings' mean, sum and maximum, and the set's size. The sum is the mean times the size that
+    ``RowWise`` gives, so a set that is larger than any in training looks like a sample of itself, and nothing leaves its range.
     """
 
     def __init__(self, n_columns: int, n_common: int, widths: Sequence[int], style: LayerStyle) -> None:
         super().__init__()
         self.layers = style.stack(n_columns, widths)
         self.common = nn.Linear(n_common, widths[0], bias=False) if n_common else None
-        self.width, self.summary_dim = widths[-1], 2 * widths[-1] + 1
+        self.width, self.summary_dim = widths[-1], 3 * widths[-1] + 1
 
     def forward(self, rows: th.Tensor, common: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
         """``[batch, rows, width]`` embeddings, which are 0 in the padding, and the ``[batch, summary_dim]`` summary.
@@ -38,8 +38,8 @@ class RowEncoder(nn.Module):
         hidden, count = hidden * present, present.sum(dim=1).clamp(min=1)
         # The padding's zeros take part in the maximum, so a 0 always must.
         largest = hidden.amax(dim=1).relu() if rows.shape[1] else hidden.sum(dim=1)
-        size = sizes.sum(dim=1) / count
-        return hidden, th.cat([hidden.sum(dim=1) * (2 * size / count), largest, size], dim=1)
+        mean, size = hidden.sum(dim=1) / count, sizes.sum(dim=1) / count
+        return hidden, th.cat([mean, 2 * size * mean, largest, size], dim=1)
 
 
 class RowsInContext(nn.Module):

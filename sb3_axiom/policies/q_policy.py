@@ -58,15 +58,14 @@ class QPolicy(AxiomPolicy):
         **kwargs: Any,
     ) -> None:
         is_ours = shared_components or (not args and gets_default_network(kwargs))
-        chooses_rows = getattr(action_space, "by_row", False)
-        if is_ours and not (chooses_rows or kwargs.keys() & OPTIMIZER_KEYS):
+        if is_ours and not kwargs.keys() & OPTIMIZER_KEYS:
             # Under LayerNorm, weights that grow learn ever more slowly. And a component's embedding would fit the noise in
             # the few steps that were its own.
             kwargs |= {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.1}}
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
         self.shared_components = shared_components
         self.branches = branches_of(self.action_codec)
-        is_by_row = shared_components or chooses_rows
+        is_by_row = shared_components or self.action_codec.by_row
         if shared_components:
             self._check_components()
         if self.net_arch is None or (is_ours and not is_by_row):
