@@ -18,7 +18,6 @@ from pathlib import Path
 import axiom_operators as ops
 import numpy as np
 import pandas as pd
-import psutil
 import torch as th
 from axiom_plants.rig import rig_p
 from sepsis import Sepsis
@@ -104,10 +103,9 @@ def run_sepsis(_, seed):
 def run_scale(rows, seed):
     """In a process of its own, whose peak memory is then this fit's. Linux only: ``ru_maxrss`` would count the parent's."""
     log = source(ops.PLANTS["battery"], rows, seed)
-    before = psutil.Process().memory_info().rss
     model, result = timed_fit(log, seed=seed)
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    yield result | scores(ops.PLANTS["battery"], model) | {"megabytes": (peak - before) / 1e6}
+    yield result | scores(ops.PLANTS["battery"], model) | {"megabytes": peak / 1e6}
 
 
 def rules(plant):
@@ -239,7 +237,7 @@ TASKS = {
     "calibration": (run_calibration, [*CALIBRATION, "sepsis 1000 0", "sepsis 10000 0"], 1),
     "motor": (run_motor, ["motor"], 5),
     "sepsis": (run_sepsis, ["sepsis"], 10),
-    "scale": (run_scale, [ROWS, 10 * ROWS], 1),
+    "scale": (run_scale, [15 * ROWS], 1),
     "d3rlpy": (run_d3rlpy, ["battery DiscreteCQL 10000", "battery DiscreteBCQ 10000", "greenhouse TD3PlusBC 5000"], 1),
 }
 

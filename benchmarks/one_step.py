@@ -126,9 +126,8 @@ def report(results):
         if name == "offers":
             low, high = np.transpose([*runs["interval of the best"]])
             ratios = (high - low) / runs["width by IPS"]
-            print(
-                f"  width against IPS: {ratios.min():.2f} to {ratios.max():.2f}; holds in {((low <= runs.best) & (runs.best <= high)).sum()}"
-            )
+            n_holding = ((low <= runs.best) & (runs.best <= high)).sum()
+            print(f"  width against IPS: {ratios.min():.2f} to {ratios.max():.2f}; holds in {n_holding}")
 
 
 def main():

@@ -132,6 +132,31 @@ def recorded_confounder(rng, aim):
     return press.case(press.draw() * press.effect() + 1.2 * press.lure * feed, {"Feed": column})
 
 
+def dead_time_in_a_loop(rng, aim):
+    """A valve moves a level only after a dead time, and the reward is minus its square. The rule is a P controller.
+
+    One that pushes hard would be the best if the valve acted at once. The truth is by simulation.
+    """
+    delay, pushes = int(rng.integers(2, 9)), {"gain": 0.4, "slight": 1.7, "loss": 2.6}[aim]
+
+    def play(gain, noise, n, width, seed, start=None):
+        own, rows = np.random.default_rng(seed), []
+        level, pipe = start or (np.zeros(width), [np.zeros(width)] * delay)
+        for _ in range(n):
+            valve, before = np.clip(-gain * level + noise * own.normal(size=width), -2, 2), level
+            level, pipe = 0.85 * level + 0.5 * pipe[0] + 0.3 * own.normal(size=width), [*pipe[1:], valve]
+            rows.append((before, valve, -(level**2)))
+        return np.array(rows), (level, pipe)
+
+    start, discounts = play(0.05, 0.6, 100, 1000, 0)[1], (1 - GAMMA) * GAMMA ** np.arange(600)
+    gain = pushes * 2 / (delay + 1)
+    earned, usual = (discounts @ play(*x, 600, 1000, 1, start)[0][:, 2].mean(axis=1) for x in ((gain, 0), (0.05, 0.6)))
+    table = pd.DataFrame(play(0.05, 0.6, 6000, 1, rng.integers(2**31))[0][..., 0], columns=["Level", "Valve", "Score"])
+    roles = {"observations": ["Level"], "actions": "Valve", "rewards": "Score"}
+    log = {"path": table.assign(Time=hours(6000)), "columns": roles, "order": "Time", "ends": "truncated"}
+    return Case(log, lambda row: float(np.clip(-gain * row["Level"], -2, 2)), float(earned - usual))
+
+
 #: Those on which the method was worked out, with seeds from 1,000 up.
 KNOWN = [
     sound,
@@ -143,6 +168,7 @@ KNOWN = [
     pooled_files,
     rare_disasters,
     recorded_confounder,
+    dead_time_in_a_loop,
 ]
 #: Those that were written once it was fixed.
 FRESH = []

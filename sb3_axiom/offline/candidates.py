@@ -61,16 +61,14 @@ RECIPES = (
     Recipe("cautious", 0.3, 3.0),
     Recipe("moderate", 0.07, 0.5),
     Recipe("bold", 0.015, 0.1),
-    Recipe("bold and short-sighted", 0.015, 0.1, gamma_power=20),
-    Recipe("free and short-sighted", 0.015, 0.02, gamma_power=20),
+    Recipe("bold and short-sighted", 0.015, 0.05, gamma_power=20),
+    Recipe("bold and very short-sighted", 0.015, 0.05, gamma_power=40),
 )
 
 
 def recipes_for(logged: Dataset) -> list[Recipe]:
-    """Those that differ from each other on this log."""
-    has_numbers, has_horizon = logged.action_codec.n_parameters, 0 < logged.gamma < 1
-    usable = [x if has_horizon else x._replace(name=x.name.partition(" and ")[0], gamma_power=1) for x in RECIPES]
-    return [*{(x.support, x.pull * has_numbers, x.gamma_power): x for x in usable[::-1]}.values()][::-1]
+    """A power does nothing to a ``gamma`` of 0 or 1."""
+    return [recipe for recipe in RECIPES if recipe.gamma_power == 1 or 0 < logged.gamma < 1]
 
 
 class Sizes(NamedTuple):

@@ -12,7 +12,7 @@ from sb3_axiom.offline import candidates, rules
 from sb3_axiom.offline.estimates import Estimate
 from sb3_axiom.offline.estimator import Estimator
 from sb3_axiom.offline.one_step import OneStepGain
-from sb3_axiom.offline.ridge import N_FOLDS
+from sb3_axiom.offline.ridge import N_FOLDS, least_squares_td
 from sb3_axiom.offline.sequential import Z_90
 
 #: A candidate's merit is its gain less so many standard errors.
@@ -58,8 +58,31 @@ def merit(estimate: Estimate) -> float:
 
 
 def best_of(merits: list[float]) -> int:
-    """The clone, which is first, stands unless another is likely to beat the operator."""
-    return int(np.argmax(merits)) if np.isfinite(merits[0]) or max(merits) > 0 else 0
+    """The clone, which is first, stands unless another is likely to beat the operator. A tie goes to a constant."""
+    return len(merits) - 1 - int(np.argmax(merits[::-1])) if np.isfinite(merits[0]) or max(merits) > 0 else 0
+
+
+def _linear_gain(estimator: Estimator, actions: np.ndarray, next_actions: np.ndarray) -> float:
+    """A second opinion, by values that are linear in the regression's design. They fall short, but do not run away."""
+    logged, model, rows = estimator.logged, estimator.audit.residuals.model, estimator.method.rows
+    if model.n_varying <= model.basis.n_linear:  # It has no room for what each action's effect depends on.
+        return np.nan
+    own, following = (model.terms(x[estimator.audit.rows[rows]]) for x in (actions, next_actions))
+    here, there = model.given_action.design[rows], model.design(logged.next_features[rows], following)
+    values = least_squares_td(here, there, rows, logged, logged.gamma)
+    advantages = ((model.design(logged.features[rows], own) - here) @ values).numpy()
+    return float(
+        np.average(advantages, weights=logged.weights[rows] + 1e-300) * logged.weights.sum() / estimator.method.seen
+    )
+
+
+def _with_opinion(estimate: Estimate, opinion: float, usual_margin: float) -> float:
+    """The merit by both gains, each weighted by its precision. The second is no surer than estimates usually are."""
+    if not np.isfinite(own := merit(estimate)) or not np.isfinite(opinion):
+        return own
+    margin = min(estimate.gain - estimate.interval[0], estimate.interval[1] - estimate.gain)
+    share = margin**2 / (margin**2 + usual_margin**2 + 1e-300)
+    return own + share * (opinion - CAUTION / Z_90 * usual_margin - own)
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:
@@ -95,37 +118,38 @@ def choose_by_quarters(
     logged, whole = estimator.logged, estimator.whole
     parts, seed, recipes = logged.deal(JUDGING + 1, rng), int(rng.integers(2**31)), candidates.recipes_for(logged)
 
-    def judged(model: AxiomAlgorithm, is_final: bool = False) -> Estimate:
-        return estimator.judge(*candidates.actions_of(model, whole), is_final)
-
     results: list[list[Estimate]] = [[] for _ in recipes]
+    opinions: list[list[float]] = [[] for _ in recipes]
     merits = np.zeros(len(recipes))
     for part, n_contenders in enumerate(N_CONTENDERS):
         contenders = np.argsort(-merits, kind="stable")[:n_contenders]
         if part:  # One that is clearly behind stays there.
             ceilings = np.array([_pooled(results[at]).interval[1] for at in contenders])
             contenders = contenders[np.isfinite(merits[contenders]) & (ceilings > merits.max())]
-        if len(contenders) < 2:
+        if part and len(contenders) < 2:
             break
         estimator.learn_from(parts == part)
         for at in contenders:
             tell(f"Trying: {recipes[at].name}")
             with warnings.catch_warnings():  # A candidate's own values decide nothing.
                 warnings.filterwarnings("ignore", "the learned values reach")
-                results[at].append(
-                    judged(candidates.train(recipes[at], logged, (parts != part) & (parts != JUDGING), seed, reach))
-                )
-            merits[at] = merit(_pooled(results[at]))
+                model = candidates.train(recipes[at], logged, (parts != part) & (parts != JUDGING), seed, reach)
+            actions = candidates.actions_of(model, whole)
+            results[at].append(estimator.judge(*actions, is_final=False))
+            opinions[at].append(_linear_gain(estimator, *actions))
+        usual = float(np.quantile([x[0].gain - x[0].interval[0] for x in results], 0.4))
+        pairs = zip(results, opinions, strict=True)
+        merits = np.array([_with_opinion(_pooled(x), float(np.mean(y)), usual / len(x) ** 0.5) for x, y in pairs])
 
     tell("Trying: constant policies")
     estimator.learn_from(is_used := parts != JUDGING)
     constants = rules.constants(logged, estimator.behaviour)
     baselines = _baselines(estimator, constants)
-    pairs = zip(recipes, results, strict=True)
+    named = zip(recipes, results, strict=True)
     tried = _listed(
-        [Candidate(x.name, candidates.settings_of(x, logged, reach), _pooled(y)) for x, y in pairs], baselines
+        [Candidate(x.name, candidates.settings_of(x, logged, reach), _pooled(y)) for x, y in named], baselines
     )
-    best = best_of([merit(each.estimate) for each in tried])
+    best = best_of([*merits, *map(merit, baselines.values())])
     tell(f"Judging: {tried[best].name}")
     if best < len(recipes):
         model = candidates.train(recipes[best], logged, is_used, seed, reach)
@@ -134,7 +158,9 @@ def choose_by_quarters(
             estimator.audit.residuals, np.tile([*constants.values()][best - len(recipes)], (len(logged), 1)), seed
         )
     estimator.learn_from(~is_used)
-    return Choice(model, judged(model, is_final=True), _marked(tried, best), baselines, is_used)
+    return Choice(
+        model, estimator.judge(*candidates.actions_of(model, whole)), _marked(tried, best), baselines, is_used
+    )
 
 
 def choose_by_cross_fitting(estimator: Estimator, rng: np.random.Generator, tell: Callable[[str], None]) -> Choice:

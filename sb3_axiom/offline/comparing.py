@@ -17,7 +17,7 @@ def difference(old: Estimate, new: Estimate, max_drop: float) -> dict[str, Any]:
     if (gap + max_drop) * (new.second_gain - old.second_gain + max_drop) < 0:
         doubt = "the two estimators contradict each other"
     for name, each in (("OLD", old), ("NEW", new)):
-        if each.failure or not (each.is_covered and each.is_within_bounds):
+        if not (each.is_covered and each.is_within_bounds):
             doubt = f"the log cannot judge {name}. {each.reason}"
     figures: dict[str, Any] = {"difference": gap, "low": gap - below, "high": gap + above}
     checks = [check for each in (old, new) for check in each.checks if not check.passed]

@@ -119,7 +119,7 @@ class Estimate:
 
     @property
     def is_covered(self) -> bool:
-        """Whether the log holds enough of the policy's actions, and of others beside them, for the interval to count."""
+        """Whether the interval counts: the log holds enough of the policy's actions and of others, and no check failed."""
         return self._lack() is None
 
     @property
@@ -141,12 +141,9 @@ class Estimate:
             f"and the log has actions like the policy's in {self.coverage:.0%} of its states."
         )
 
-    @property
-    def failure(self) -> str | None:
-        """What a check found that voids the estimate."""
-        return next((check.text for check in self.checks if check.result == "failed"), None)
-
     def _lack(self) -> str | None:
+        for check in (check for check in self.checks if check.result == "failed"):
+            return check.text
         if self.variation < MIN_VARIATION and not self.has_probabilities:
             return (
                 f"The operator hardly varies: {1 - self.variation:.0%} of the steps follow one rule, so the log cannot "
@@ -166,7 +163,7 @@ class Estimate:
 
     def _doubt(self) -> str | None:
         (low, high), (least, most) = self.interval, self.bounds
-        if lack := self.failure or self._lack():
+        if lack := self._lack():
             return lack
         if not self.is_within_bounds:
             return (

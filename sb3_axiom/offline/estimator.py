@@ -81,7 +81,7 @@ class Estimator:
         :param slack: A factor on the method's own margin.
         """
         logged, steps, method, own = self.logged, self.logged.steps, self.method, actions[self.audit.rows]
-        overlap, checks = self.behaviour.overlap(own), dict(self.checks)
+        overlap, checks = self.behaviour.overlap(own), self.checks | {x.name: x for x in self.audit.doubts(own)}
         found = method(own, next_actions[self.audit.rows], overlap)
         weights, judging = logged.weights / method.seen, np.zeros(len(logged))
         judging[method.rows] = weights[method.rows] * weights.sum() / max(weights[method.rows].sum(), 1e-300)

@@ -130,14 +130,19 @@ class OutcomeModel:
         n_level = len(self.basis.groups)
         #: How many of the basis's columns an action's effect depends on.
         self.n_varying = int(np.clip((n_columns - n_level) // n_terms, 1, n_level))
-        design = th.empty(n_rows, n_level + self.n_varying * n_terms)
-        design[:, :n_level], centred = self.basis(logged.features), self.taken - self.taken.mean(dim=0)
-        for at in range(self.n_varying):
-            design[:, n_level + at * n_terms :][:, :n_terms] = design[:, at, None] * centred
+        self._usual_terms = self.taken.mean(dim=0)
         groups = th.cat([self.basis.groups, (self.basis.groups[: self.n_varying] + ACTION).repeat_interleave(n_terms)])
         #: Regressions on the state and the action, and on the state alone.
-        self.given_action = Ridge(design, groups, self.folds)
+        self.given_action = Ridge(self.design(logged.features, self.taken), groups, self.folds)
         self.given_state = self.given_action.first(n_level)
+
+    def design(self, features: th.Tensor, terms: th.Tensor) -> th.Tensor:
+        n_level, n_terms = len(self.basis.groups), terms.shape[1]
+        design, centred = th.empty(len(terms), n_level + self.n_varying * n_terms), terms - self._usual_terms
+        design[:, :n_level] = self.basis(features)
+        for at in range(self.n_varying):
+            design[:, n_level + at * n_terms :][:, :n_terms] = design[:, at, None] * centred
+        return design
 
     def bumps(self, parameters: th.Tensor) -> th.Tensor:
         """``[..., n_bumps]``: the curves of which a parameter's effect is made."""
@@ -161,3 +166,17 @@ class OutcomeModel:
     def effects(self, weights: th.Tensor) -> th.Tensor:
         """``[rows, terms]``, each row's by the weights that did not see it."""
         return self.given_state.held_out(weights)
+
+
+def least_squares_td(here: th.Tensor, there: th.Tensor, rows: np.ndarray, logged: Dataset, gamma: float) -> th.Tensor:
+    """The weights of a value that is linear in a design (Bradtke and Barto 1996). With no end, it is off by a constant.
+
+    :param here: The design of these rows.
+    :param there: That of what follows them. It is changed in place, to what is added to their rewards.
+    """
+    there.mul_(th.from_numpy(gamma * ~logged.steps.terminated[rows]).float()[:, None])
+    rewards = th.from_numpy(logged.rewards[rows]).float()
+    if not logged.terminates:
+        there -= there.mean(dim=0)
+    matrix = (here.T @ here - here.T @ there).double() + th.eye(here.shape[1]) * (30 + len(here) / 1000)
+    return th.linalg.solve(matrix, (here.T @ (rewards - rewards.mean() * (not logged.terminates))).double()).float()

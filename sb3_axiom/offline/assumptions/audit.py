@@ -93,11 +93,11 @@ class Audit:
             self._note("late effects", "mended", text)
 
     def _remember(self) -> None:
-        need = lags.need_for_memory(self.residuals)
+        need = max(filter(None, (lags.dead_time(self.residuals), lags.need_for_memory(self.residuals))), default=None)
         if (late := lags.LateEffects(self.residuals, NEXT_VALUE)).terms:
             need = max(need or (0, ""), (late.terms[0].last, f"An action shows in the observation {late.span()} later"))
         if need:
-            self.needed_reach = need[0] + 1 if need[0] < N_LAGS // 2 else max(REACH, 2 * need[0])
+            self.needed_reach = need[0] + 1 if need[0] < N_LAGS else max(REACH, 2 * need[0])
         if not (reach := max(self.needed_reach, self.least_reach)):
             return
         advice = "Add a column that sums up that part of the past to the observations."
@@ -131,6 +131,15 @@ class Audit:
                 "Each must be the chance of its own row's action."
             )
             self._note("probabilities", "mended", text)
+
+    def doubts(self, actions: np.ndarray) -> Iterator[Check]:
+        """The checks that this policy fails, although the log does not."""
+        if self.needed_reach and lags.may_oscillate(self.residuals, actions):
+            text = (
+                "Actions take effect late, and the policy reacts so strongly to what they did that it may oscillate, in a "
+                "way that the log has never shown. Try a gentler one, or one with memory."
+            )
+            yield Check("hidden state", "failed", text)
 
     def allowances(self, policy: Departure) -> Iterator[Allowance]:
         yield from lags.late_allowances(self.residuals, self.late, policy)

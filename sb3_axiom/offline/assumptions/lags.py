@@ -27,6 +27,8 @@ LONGEST_LAG, LONGEST_RECALL = 160, 48
 ALARM_RATE = 0.008
 #: An effect counts from this share of the actions' own. A smaller one may be the model's misfit.
 MATERIAL = 0.12
+#: How near the loop's frequency response may come to the critical point. An engineer asks for 0.5.
+STABILITY_MARGIN = 0.4
 MOST_TERMS, MOST_INPUTS = 10, 16
 
 
@@ -204,6 +206,24 @@ def late_allowances(residuals: Residuals, found: list[LateEffects], policy: Depa
     yield Allowance("late effects", cause, stretch=hint(float(totals[at]), float(errors[at])), is_hint=True)
 
 
+def dead_time(residuals: Residuals) -> tuple[int, str] | None:
+    """How long an action takes to reach the observation, if the one in between does not show that it is on its way."""
+    logged, model, past = residuals.logged, residuals.model, Past(residuals.logged)
+    goes_on, actions = th.from_numpy(~logged.steps.ends)[:, None], residuals.directions()[:, :-1]
+    moves = (logged.next_features - logged.features)[:, :MOST_INPUTS] * goes_on
+    errors = model.given_action.residuals(moves) * goes_on
+    for term, needed in past.suspects(errors, actions, LONGEST_LAG):
+        earlier, own = past.summed(actions[:, term.signal], term.first, term.last), errors[:, term.outcome]
+        new = model.given_action.residuals(earlier[:, None])[:, 0]
+        effect = abs(_slope(new, own, needed)) * rms(new)
+        if rms(new) > 0.9 * float(earlier.std()) and effect > max(0.25 * rms(own), 0.1 * rms(moves[:, term.outcome])):
+            codebook = logged.log.codebook
+            names = codebook.names() if codebook and logged.observation_codec.is_plain else []
+            name = names[term.outcome] if len(names) == logged.features.shape[1] else "the observation"
+            return term.last, f"An action shows in {name} only {term.first + 1} steps later"
+    return None
+
+
 def need_for_memory(residuals: Residuals) -> tuple[int, str] | None:
     """How far back the past matters in a way that no sum of late effects describes, and what shows it."""
     past, errors, model = Past(residuals.logged), residuals.errors, residuals.model
@@ -230,6 +250,21 @@ def need_for_memory(residuals: Residuals) -> tuple[int, str] | None:
         if any(_matters(residuals, x, earlier, 4, MATERIAL * residuals.size / sway) for x in range(errors.shape[1])):
             return term.last, f"Both the operator's action and its outcome follow {what(term)}"
     return None
+
+
+def may_oscillate(residuals: Residuals, actions: np.ndarray) -> bool:
+    """Whether the policy's feedback is near instability, by Nyquist's criterion on how it answers the operator's surprises.
+
+    Each of its actions may be covered, and the swings that they would build up lie far outside the log.
+    """
+    past, model, surprises = Past(residuals.logged), residuals.model, residuals.surprises[:, residuals.tested]
+    change = (model.terms(actions) - model.taken)[:, residuals.tested] + surprises
+    sums = past.products(change - change.mean(dim=0), surprises, min(len(past.discounts), LONGEST_RECALL + 16))
+    responses, errors = total_and_error(sums.diagonal(dim1=1, dim2=2) / surprises.square().sum(dim=0))
+    responses = responses * (responses.abs() > 2 * errors)
+    distances = np.fft.rfft(np.vstack([np.ones(len(residuals.tested)), -responses.numpy()]), 1024, axis=0)
+    is_encircled = np.abs(np.unwrap(np.angle(distances), axis=0)[[0, -1]]).max() > 2
+    return bool(is_encircled or np.abs(distances).min() < STABILITY_MARGIN)
 
 
 def are_linked(residuals: Residuals, by_state: bool) -> bool:

@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_axiom.offline.dataset import Dataset
 from sb3_axiom.offline.refining import Refinement
-from sb3_axiom.offline.ridge import OutcomeModel
+from sb3_axiom.offline.ridge import OutcomeModel, least_squares_td
 
 #: The columns of the outcomes: the reward, and the discounted value of the next state.
 REWARD, NEXT_VALUE = 0, 1
@@ -86,14 +86,10 @@ class Residuals:
         return self._refined[outcome]
 
     def _next_values(self) -> th.Tensor:
-        """By the operator's values, from least-squares TD (Bradtke and Barto 1996)."""
-        logged, here = self.logged, self.model.given_state.design
-        discounts = th.from_numpy(min(logged.gamma, 0.99) * ~logged.steps.terminated).float()
-        there = self.model.basis(logged.next_features).mul_(discounts[:, None])
-        rewards = th.from_numpy(logged.rewards - logged.rewards.mean() * (not logged.terminates)).float()
-        matrix = self.model.given_state.grams.sum(dim=0) - (here.T @ there).double()
-        penalty = th.eye(len(matrix)) * (30 + len(here) / 1000)
-        return (there @ th.linalg.solve(matrix + penalty, (here.T @ rewards).double()).float()).double()
+        """By the operator's own values."""
+        logged, here, there = self.logged, self.model.given_state.design, self.model.basis(self.logged.next_features)
+        weights = least_squares_td(here, there, np.arange(len(logged)), logged, min(logged.gamma, 0.99))
+        return (there @ weights).double()
 
     def immediate_gains(self, actions: np.ndarray) -> np.ndarray:
         """How much more each of these actions earns at once than the logged one."""
