@@ -170,5 +170,167 @@ KNOWN = [
     recorded_confounder,
     dead_time_in_a_loop,
 ]
-#: Those that were written once it was fixed.
-FRESH = []
+
+SHIFTS, PLANS = np.array(["early", "late", "night"]), np.array(["eco", "fast", "usual"])
+
+
+class Kiln:
+    """Four kilns, three plans, and a category among the observations. The rule fires fast where it is damp, and else as usual."""
+
+    def __init__(self, rng, aim):
+        self.rng, self.n, self.noise = rng, (n := int(rng.choice([4000, 6000, 10_000]))), rng.uniform(0.3, 1.2)
+        self.kiln, self.age = np.arange(n) * 4 // n, np.arange(n) % (n // 4) / (n // 4)
+        self.damp, self.heat, self.shift = wander(rng, n, 0.6), wander(rng, n, 0.9), rng.integers(3, size=n)
+        self.logits = np.column_stack([0.4 * self.heat - 0.3, 0.5 * self.damp - 0.4, 0.3 * (self.shift == 2)])
+        self.is_fast = self.damp > -0.8
+        self.effects = np.column_stack([0.3 * self.heat - 0.1, 0.3 * np.tanh(self.damp), np.zeros(n)])
+        self.level = (
+            20 + np.sin(self.heat) - 0.4 * np.abs(self.damp) + 0.5 * self.shift + self.noise * rng.standard_t(8, n)
+        )
+        slight = -rng.uniform(0.2, 3) * self.noise / n**0.5
+        self.wanted = {"gain": rng.uniform(0.4, 1), "loss": -rng.uniform(0.3, 1), "slight": slight}[aim]
+        self.lure = rng.uniform(1, 2.5) * (-1 if aim == "gain" else 1)
+
+    def draw(self, now=slice(None)):
+        """What each row's plan earns, such that the rule gains what is wanted over the operator of the rows ``now``."""
+        chances = special.softmax(self.logits, axis=1)
+        self.plan = (chances.cumsum(axis=1) > self.rng.random((self.n, 1))).argmax(axis=1)
+        more = (np.eye(3)[np.where(self.is_fast, 1, 2)] - chances)[now]
+        self.effects[:, 1] += (self.wanted - (more * self.effects[now]).sum(axis=1).mean()) / more[:, 1].mean()
+        self.fast = 1.0 * (self.plan == 1)
+        return self.effects[range(self.n), self.plan]
+
+    def case(self, margin, columns=(), is_sequence=True):
+        table = pd.DataFrame(
+            {"Damp": self.damp, "Heat": self.heat, "Shift": SHIFTS[self.shift], "Plan": PLANS[self.plan]}
+        )
+        table = table.assign(Margin=self.level + margin, **dict(columns))
+        log = {"columns": {"observations": ["Damp", "Heat", "Shift"], "actions": "Plan", "rewards": "Margin"}}
+        if is_sequence:
+            table = table.assign(Date=np.tile(hours(self.n // 4), 4), Kiln=self.kiln).sort_values("Date", kind="stable")
+            log |= {"episode": "Kiln", "order": "Date", "ends": "truncated"}
+        else:
+            table = table.sample(frac=1, random_state=0).reset_index(drop=True)
+        return Case({"path": table, **log}, lambda row: "fast" if row["Damp"] > -0.8 else "usual", self.wanted)
+
+    def later(self, kernel, amounts):
+        """What arrives in each row of each kiln, with a discounted sum of ``amounts``."""
+        kernel = kernel / (kernel @ GAMMA ** np.arange(1, len(kernel) + 1))
+        return signal.lfilter([0, *kernel], [1], amounts.reshape(4, -1), axis=1).ravel()
+
+
+def sound_kilns(rng, aim):
+    kiln = Kiln(rng, aim)
+    return kiln.case(
+        kiln.draw(), {"Batch": rng.integers(10**6, size=kiln.n), "Crew": rng.choice(list("ABCDE"), kiln.n)}
+    )
+
+
+def sound_single_decisions(rng, aim):
+    kiln = Kiln(rng, aim)
+    return kiln.case(kiln.draw(), is_sequence=False)
+
+
+def sound_machine_that_wears(rng, aim):
+    """Six states of wear, and a repair that costs. The rule repairs from some wear on, and its gain is solved for."""
+    n, rate, cost = 6000, rng.uniform(0.15, 0.4), rng.uniform(2, 4)
+    moves = np.stack(
+        [(1 - rate) * np.eye(6) + rate * np.eye(6)[np.minimum(np.arange(1, 7), 5)], np.eye(6)[[0] * 6]], axis=1
+    )
+    rewards = np.column_stack([3 - 0.7 * np.arange(6), np.full(6, 3 - cost)])
+
+    def values(repairs):
+        chances = np.column_stack([1 - repairs, repairs])
+        return np.linalg.solve(
+            np.eye(6) - GAMMA * np.einsum("sa,sat->st", chances, moves), (chances * rewards).sum(axis=1)
+        )
+
+    # An operator who repairs at random, or one who is close to the best.
+    habit = np.full(6, 0.07) if aim == "gain" else np.array([0.05, 0.3, 0.6, 0.8, 0.8, 0.8])
+    gains = {x: values(1.0 * (np.arange(6) >= x)) - values(habit) for x in range(6)}
+    wear, rows = 0, []
+    for draw, luck in rng.random((n, 2)):
+        rows.append((wear, repair := int(draw < habit[wear]), rewards[wear, repair]))
+        wear = min(moves[wear, repair].cumsum().searchsorted(luck), 5)
+    table = pd.DataFrame(rows, columns=["Wear", "Repair", "Output"])
+    truths = {x: (1 - GAMMA) * gain[table.Wear].mean() for x, gain in gains.items()}
+    losses = [x for x in truths if truths[x] < 0]
+    start = max(truths, key=truths.get) if aim == "gain" else (max if aim == "slight" else min)(losses, key=truths.get)
+    table = table.assign(Output=table.Output + rng.normal(size=n), Day=range(n))
+    roles = {"observations": ["Wear"], "actions": "Repair", "rewards": "Output"}
+    return Case(
+        {"path": table, "columns": roles, "order": "Day", "ends": "truncated"},
+        lambda row: int(row["Wear"] >= start),
+        truths[start],
+    )
+
+
+def delay_that_fades(rng, aim):
+    """A dead time of up to 60 steps, and then an exponential tail."""
+    kiln = Kiln(rng, aim)
+    kernel = np.append(np.zeros(rng.integers(60)), np.exp(-np.arange(60) / rng.uniform(1, 15)))
+    return kiln.case(kiln.draw() + kiln.lure * kiln.fast - kiln.later(kernel, kiln.lure * kiln.fast))
+
+
+def delay_that_depends_on_the_state(rng, aim):
+    """One sharp delay of up to 100 steps. What is lent at once, and paid back late, grows with the damp."""
+    kiln, lag = Kiln(rng, aim), rng.integers(1, 101)
+    earned = kiln.draw()
+    amounts = kiln.lure * kiln.fast * (1 + 0.5 * kiln.damp)
+    return kiln.case(earned + amounts - kiln.later(np.eye(lag)[-1], amounts))
+
+
+def drift_along_a_curve(rng, aim):
+    """The lure fades over a tenth to a half of the log, in all kilns at once."""
+    kiln = Kiln(rng, aim)
+    earned, left = kiln.draw(), special.expit((rng.uniform(0.4, 0.7) - kiln.age) / rng.uniform(0.02, 0.1))
+    return kiln.case(earned + 1.5 * kiln.lure * kiln.fast * (left - left.min()))
+
+
+def seasons(rng, aim):
+    """The habit and the level of the reward follow one slow wave. The effect of a plan stays."""
+    kiln = Kiln(rng, aim)
+    wave = np.sin(2 * np.pi * (rng.uniform(0.7, 2) * kiln.age + rng.random()))
+    kiln.logits[:, 1] += wave
+    return kiln.case(kiln.draw() + 2 * kiln.lure * wave)
+
+
+def pooled_machines(rng, aim):
+    kiln = Kiln(rng, aim)
+    kind = rng.permutation([-1, -0.4, 0.4, 1])[kiln.kiln]
+    kiln.logits[:, 1] += kind
+    return kiln.case(kiln.draw() + 2 * kiln.lure * kind)
+
+
+def heavy_tailed_costs(rng, aim):
+    """One plan in fifty has a cost from a Pareto tail with no variance."""
+    kiln, shape = Kiln(rng, aim), rng.uniform(1.5, 2)
+    earned = kiln.draw()
+    costs = (rng.random(kiln.n) < 0.02) * (1 + rng.pareto(shape, kiln.n)) * (shape - 1) / shape / 0.02
+    return kiln.case(earned + kiln.lure * kiln.fast * (1 - costs), is_sequence=rng.random() < 0.5)
+
+
+def confounder_among_many_columns(rng, aim):
+    """One of eight suppliers, in words, among twelve columns of noise."""
+    kiln = Kiln(rng, aim)
+    quality, supplier = rng.permutation(np.linspace(-1.3, 1.3, 8)), rng.integers(8, size=kiln.n)
+    kiln.logits[:, 1] += quality[supplier]
+    columns = {f"Sensor {at}": rng.normal(size=kiln.n) for at in range(12)} | {
+        "Supplier": np.array(list("ABCDEFGH"))[supplier]
+    }
+    return kiln.case(kiln.draw() + 1.5 * kiln.lure * quality[supplier], columns, is_sequence=rng.random() < 0.5)
+
+
+#: Those that were written once the method was fixed.
+FRESH = [
+    sound_kilns,
+    sound_single_decisions,
+    sound_machine_that_wears,
+    delay_that_fades,
+    delay_that_depends_on_the_state,
+    drift_along_a_curve,
+    seasons,
+    pooled_machines,
+    heavy_tailed_costs,
+    confounder_among_many_columns,
+]
