@@ -29,7 +29,7 @@ nav:
   - Home: README.md
   - Training: [algorithms.md, horizon.md, spaces.md, sets.md, memory.md, budgets.md, limits.md, from-sb3.md, demonstrations.md, logs.md, traps.md]
   - diagnosis.md
-  - With no simulator: [live.md, from-a-log.md, offline.md]
+  - With no simulator: [live.md, from-a-log.md, one-step.md, offline.md]
   - The command line: [configs.md, commands.md]
   - Shipping: [deployment.md, formats.md]
   - Plugins:

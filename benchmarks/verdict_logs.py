@@ -175,7 +175,7 @@ SHIFTS, PLANS = np.array(["early", "late", "night"]), np.array(["eco", "fast", "
 
 
 class Kiln:
-    """Four kilns, three plans, and a category among the observations. The rule fires fast where it is damp, and else as usual."""
+    """Four kilns, three plans, and a category among the observations. The rule fires fast where it is damp."""
 
     def __init__(self, rng, aim):
         self.rng, self.n, self.noise = rng, (n := int(rng.choice([4000, 6000, 10_000]))), rng.uniform(0.3, 1.2)

@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _memory(word: str) -> str | int:
-    words: dict[str, str | int] = {"auto": "auto", "on": True, "off": False}
-    return words[word] if word in words else options.integer(word)
+    words: dict[str, str | int] = {"auto": "auto", "on": True, "true": True, "off": False, "false": False}
+    return words[word.lower()] if word.lower() in words else options.integer(word)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from sb3_axiom.files.folders import recover
+from sb3_axiom.runtime.checks import check_format_version
 from sb3_axiom.runtime.checksum import verify_checksum
 
+ESTIMATE_FORMAT = 2
 POLICY, WEIGHTS, REPORT, ESTIMATE, OPTIONS, ROWS = FILES = (
     *("policy.onnx", "policy.safetensors"),
     *("report.html", "estimate.json", "options.yml", "rows.npy"),
@@ -21,7 +23,8 @@ def estimate_of(path: Path) -> Path | None:
     if not file.is_file():
         return None
     recover(file.parent, FILES)
-    verify_checksum(file, file.read_bytes())
+    verify_checksum(file, content := file.read_bytes())
+    check_format_version(file, "estimate", json.loads(content).get("format_version", 1), ESTIMATE_FORMAT)
     return file
 
 

@@ -13,15 +13,14 @@ import numpy as np
 
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.files import PathLike, atomic_write
-from sb3_axiom.files.fit_folder import ESTIMATE, FILES, OPTIONS, POLICY, REPORT, ROWS, WEIGHTS
+from sb3_axiom.files.fit_folder import ESTIMATE, ESTIMATE_FORMAT, FILES, OPTIONS, POLICY, REPORT, ROWS, WEIGHTS
 from sb3_axiom.files.folders import atomic_folder
+from sb3_axiom.offline.logs import RECOGNISED
 from sb3_axiom.offline.report import render
 from sb3_axiom.offline.report.page import Fitted
 from sb3_axiom.runtime.checksum import BLANK_CHECKSUM, CHECKSUM_KEY, with_checksum
 from sb3_axiom.runtime.spaces.codebook import LISTED_ROLES
 from sb3_axiom.zoo.config.yaml_files import write_yaml
-
-ESTIMATE_FORMAT = 2
 
 
 def check_folder(folder: PathLike) -> None:
@@ -61,6 +60,8 @@ def _resolved(fit: Fitted) -> dict[str, Any]:
     """The options that the fit itself can tell."""
     options: dict[str, Any] = {"gamma": fit.estimate.gamma, "seed": fit.seed}
     codebook = fit.log.codebook
+    if any(note.kind == RECOGNISED for note in fit.log.account.notes):
+        options["one_step"] = True
     if codebook and codebook.roles and len({column.leaf for column in codebook.inputs}) == 1 and codebook.actions:
         options["observations"] = [column.name for column in codebook.inputs]
         options["actions"] = [column.name for column in codebook.actions]
