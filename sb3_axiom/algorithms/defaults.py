@@ -29,7 +29,8 @@ FOR_COMPONENTS = {
 #: With ``choose_from``, each sample brings many rows. A discount for each step favours the short jobs of a queue, so it is
 #: slight, and later random choices would drown the small difference between two rows, so the window is one step.
 #: A queue's episodes vary too much for a race to tell horizons apart.
-FOR_SETS, SET_HORIZONS = {"batch_size": 32}, ((0.999, 1),)
+FOR_SETS = {"learning_rate": FallingRate(1e-3, 3e-5), "batch_size": 32}
+SET_HORIZONS = ((0.999, 1),)
 #: For a control loop: memory, and one continuous action. Its few episodes are noisy, and a larger network or more updates
 #: learn that noise. With less exploration some seeds end poorly.
 FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": -0.5}

@@ -29,6 +29,8 @@ class RowQNetwork(QNetwork):
     ) -> None:
         super().__init__(encoder, values)
         self.rows, self.state_value, self.n_quantiles = rows, state_value, values.n_quantiles
+        #: Gives a factor on all rows' values. How much the choice matters varies far more than which row is best.
+        self.stakes = nn.Sequential(Linear(rows.context_dim, 1), nn.Softplus())
         self.branches = RowChoice(self.preprocessor.sets[str(self.preprocessor.chosen)].leaf.shape[:1])
 
     def forward(self, obs: Any) -> th.Tensor:
@@ -61,12 +63,13 @@ class RowValues(ActionValues):
         self.rows, self.layers = network.rows, network.get_submodule(network.role)
         common = network.extract_features(obs) if network.features_dim else None
         self.embeddings, self.context = self.rows(network.preprocessor.rows(obs), common)
+        self.stakes = network.stakes(self.context).float()
         #: ``[batch, 1, quantiles]``.
         self.state_value = None if network.state_value is None else network.state_value(self.context).float()[:, None]
 
     def of(self, embeddings: th.Tensor) -> th.Tensor:
         """``[batch, rows, quantiles]``, for some of the embeddings."""
-        values = self.layers(self.rows.join(embeddings, self.context)).float()
+        values = self.layers(self.rows.join(embeddings, self.context)).float() * self.stakes[:, None]
         return values if self.state_value is None else values + self.state_value
 
     def means(self, tail: int | None = None) -> th.Tensor:
@@ -79,6 +82,7 @@ class RowValues(ActionValues):
         values = F.linear(before_last(layers, self.rows.join(self.embeddings, self.context)), weight, bias).float()[
             ..., 0
         ]
+        values = values * self.stakes
         return values if self.state_value is None else values + self.state_value[..., :tail].mean(dim=2)
 
     def chosen(self, choices: th.Tensor) -> th.Tensor:

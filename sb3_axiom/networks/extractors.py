@@ -157,15 +157,19 @@ class SetExtractor(BaseFeaturesExtractor):
         extractor = make_extractor(spaces.Dict(rest)) if rest else None
         n_common = extractor.features_dim if extractor else 0
         encoders = [make_encoder(part.shape[1], n_common) for part in sets.values()]
-        super().__init__(observation_space, n_common + sum(encoder.summary_dim for encoder in encoders))
+        super().__init__(observation_space, n_common + sum(x.summary_dim + x.width for x in encoders))
         self.names, self.extractor, self.encoders = list(sets), extractor, nn.ModuleList(encoders)
 
     def forward(self, observations: th.Tensor | Tensors) -> th.Tensor:
         rest = dict(by_name(observations))
         sets = [rest.pop(name) for name in self.names]
         common = self.extractor(rest) if self.extractor else None
-        summaries = [encoder(rows, common)[1] for encoder, rows in zip(self.encoders, sets, strict=True)]
-        return th.cat(summaries if common is None else [common, *summaries], dim=1)
+        features = [] if common is None else [common]
+        for encoder, rows in zip(self.encoders, sets, strict=True):
+            embeddings, summary = encoder(rows, common)
+            # One row may be all that matters, such as the nearest obstacle. The padding's zeros take part, so a 0 always must.
+            features += [summary, embeddings.amax(dim=1).relu() if rows.shape[1] else embeddings.sum(dim=1)]
+        return th.cat(features, dim=1)
 
 
 def only_flattens(extractor: BaseFeaturesExtractor) -> bool:

@@ -217,12 +217,17 @@ class Standardized(Affine):
 class RowWise(nn.Module):
     """A set as ``[batch, rows, width + 1]``, with one scaling for all rows, and zeros in the padding.
 
-    The last column of a row that is present is the size of its set, as a share of the largest in training. It stops at 1,
-    since a network that had to extrapolate it would rank the rows of a larger set at random.
+    The last column of a row that is present is the size of its set, as a share of the largest in training. A network could
+    not extrapolate that, so a larger set gets the size ``beyond``.
     """
 
     #: The most rows that have been present at once, or 0 if none was counted.
     most: th.Tensor
+    #: How many sets were counted, and the means of their sizes and of the sizes' squares.
+    moments: th.Tensor
+    #: 1 for a set that is only observed. The very largest sets are too rare to have taught a ranking, so for a set to choose
+    #: from it is one deviation above the mean.
+    beyond: th.Tensor
 
     def __init__(self, leaf: Leaf, codec: ObservationCodec, standardizes: bool) -> None:
         super().__init__()
@@ -231,7 +236,8 @@ class RowWise(nn.Module):
         row = Leaf(leaf.name, leaf.path, "box", low.shape[1:], np.dtype(np.float32), low.min(axis=0), high.max(axis=0))
         self.row = Standardized(row) if standardizes else Affine(row)
         self.space = PaddedSequence(self.row.space, n_rows)  # type: ignore[arg-type]
-        self.register_buffer("most", th.zeros(()))
+        for name, values in (("most", th.zeros(())), ("moments", th.zeros(3)), ("beyond", th.ones(()))):
+            self.register_buffer(name, values)
 
     def forward(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
         values = values.float().flatten(2) if values.dim() > 2 else values.float().unsqueeze(2)
@@ -240,12 +246,19 @@ class RowWise(nn.Module):
         else:
             present = th.ones_like(values[..., :1]) if mask is None else mask.float().unsqueeze(2)
         size = present.sum(dim=1, keepdim=True) / th.where(self.most > 0, self.most, self.leaf.shape[0])
-        return th.cat([th.where(present > 0, self.row(values), 0.0), present * size.clamp(max=1)], dim=2)
+        return th.cat(
+            [th.where(present > 0, self.row(values), 0.0), present * th.where(size > 1, self.beyond, size)], dim=2
+        )
 
     def measure(self, observations: Arrays) -> None:
         """Merge the rows that are present into the statistics, in place."""
         present = self.codec.present(self.leaf, observations)
-        self.most.clamp_(min=int(present.sum(axis=1).max()))
+        sizes, (count, *means) = present.sum(axis=1), self.moments.tolist()
+        mean, square = (count * np.array(means) + [sizes.sum(), sizes @ sizes]) / (count + len(sizes))
+        self.moments.copy_(th.tensor([count + len(sizes), mean, square]))
+        self.most.clamp_(min=int(sizes.max()))
+        if self.leaf.by_row and mean:
+            self.beyond.fill_(min((mean + max(square - mean**2, 0) ** 0.5) / float(self.most), 1))
         if isinstance(self.row, Standardized) and present.any():
             rows = observations[self.leaf.name][present]
             self.row.measure(rows.reshape(len(rows), -1)[:, : self.row.width])

@@ -13,15 +13,15 @@ from sb3_axiom.networks.preprocessing import OneHot, Preprocessor
 class RowEncoder(nn.Module):
     """Embeds each row, beside the features that all rows have in common, and sums the set up.
 
-    The summary is the embeddings' mean, sum and maximum, and the set's size. The sum is the mean times the size that
-    ``RowWise`` gives, so a set that is larger than any in training looks like a sample of itself, and nothing leaves its range.
+    The summary is the embeddings' mean, their sum and the set's size. The sum is the mean times the size that ``RowWise``
+    gives, so a set that is larger than any in training looks like a sample of itself, and nothing leaves its range.
     """
 
     def __init__(self, n_columns: int, n_common: int, widths: Sequence[int], style: LayerStyle) -> None:
         super().__init__()
         self.layers = style.stack(n_columns, widths)
         self.common = nn.Linear(n_common, widths[0], bias=False) if n_common else None
-        self.width, self.summary_dim = widths[-1], 3 * widths[-1] + 1
+        self.width, self.summary_dim = widths[-1], 2 * widths[-1] + 1
 
     def forward(self, rows: th.Tensor, common: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
         """``[batch, rows, width]`` embeddings, which are 0 in the padding, and the ``[batch, summary_dim]`` summary.
@@ -36,10 +36,8 @@ class RowEncoder(nn.Module):
             hidden = layer(hidden)
         present = (sizes > 0).float()
         hidden, count = hidden * present, present.sum(dim=1).clamp(min=1)
-        # The padding's zeros take part in the maximum, so a 0 always must.
-        largest = hidden.amax(dim=1).relu() if rows.shape[1] else hidden.sum(dim=1)
         mean, size = hidden.sum(dim=1) / count, sizes.sum(dim=1) / count
-        return hidden, th.cat([mean, 2 * size * mean, largest, size], dim=1)
+        return hidden, th.cat([mean, 2 * size * mean, size], dim=1)
 
 
 class RowsInContext(nn.Module):
@@ -47,6 +45,9 @@ class RowsInContext(nn.Module):
 
     The context comes from the set's summary and the common features (FiLM; Perez et al. 2018).
     """
+
+    #: On the scale and the shift. The ranking then starts alike in every context, and the rare ones learn from the common.
+    GAIN = 0.3
 
     def __init__(self, n_columns: int, n_common: int, widths: Sequence[int], style: LayerStyle) -> None:
         super().__init__()
@@ -62,7 +63,8 @@ class RowsInContext(nn.Module):
 
     def join(self, embeddings: th.Tensor, context: th.Tensor) -> th.Tensor:
         """``[batch, rows, features_dim]``, for any of the embeddings."""
-        return th.addcmul(self.shift(context).unsqueeze(1), embeddings, 1 + self.scale(context).unsqueeze(1))
+        scale, shift = (self.GAIN * layer(context).unsqueeze(1) for layer in (self.scale, self.shift))
+        return th.addcmul(shift, embeddings, 1 + scale)
 
 
 class Components(nn.Module):

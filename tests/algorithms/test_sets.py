@@ -294,7 +294,8 @@ def test_the_statistics_count_only_the_rows_that_are_present():
     tables = model.learn(200).replay_buffer.to_transitions().observations["offers"]
     rows, scaling = tables[tables[..., 0] >= 0], model.policy.preprocessor.sets["offers"]
     np.testing.assert_allclose([scaling.row.shift, scaling.row.std], [rows.mean(axis=0), rows.std(axis=0)], atol=1e-3)
-    assert scaling.most == 5
+    sizes = (tables[..., 0] >= 0).sum(axis=1)
+    assert scaling.most == 5 and scaling.beyond.item() == pytest.approx((sizes.mean() + sizes.std()) / 5, abs=0.01)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int8])
