@@ -80,7 +80,8 @@ def cures(folder: Path) -> Iterator[dict[str, Any]]:
                 model.save(folder / "old.zip")
                 options = setup.options() | rules[0]
                 new = AxiomDQN("MultiInputPolicy", setup.make_env(), seed=seed + 10, **options)
-                old = AxiomDQN.load(folder / "old.zip", setup.make_env(), **options)
+                kept = {"demos": options["demos"]} if "demos" in options else {}
+                old = AxiomDQN.load(folder / "old.zip", setup.make_env(), **kept, **rules[0])
                 row |= {x: true_score(each.learn(setup.steps), setup, key) for x, each in (("new", new), ("old", old))}
             yield row
 

@@ -60,7 +60,9 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
             np.maximum.reduceat(x, starts) for x in (effects.scores(chosen).max(axis=1), chosen.std(axis=0))
         )
         clipped = {n: _effective_range(run, effects, rows, n) for n in range(codec.n_branches, codec.width)}
-        idle = [run.outputs[n] for n in np.flatnonzero((score < _CHANCE) & (variety > 0.15)) if not clipped.get(n)]
+        idle = [
+            run.outputs[n] for n in np.flatnonzero((score < 1.3 * _CHANCE) & (variety > 0.15)) if not clipped.get(n)
+        ]
     if idle:
         yield Finding(
             "idle_action",
@@ -117,7 +119,7 @@ def _ranges(run: Evidence, clipped: dict[int, Any]) -> Iterator[Finding]:
 
 
 def dead_choices(run: Evidence) -> Finding | None:
-    """A choice that never changes the observation. One such may mean "wait", so it is named only if the agent fails."""
+    """A choice that never changes the observation. One such may mean "wait", and tends to be at an end of the list."""
     if run.action_codec.width != 1 or not run.action_codec.n_branches or run.action_codec.by_row or is_frozen(run):
         return None
     if not run.moves[steady := ~(run.clocks | run.noise)].any():
@@ -126,7 +128,8 @@ def dead_choices(run: Evidence) -> Finding | None:
     choices, groups, counts = np.unique(run.actions[:, 0], return_inverse=True, return_counts=True)
     dead = (np.bincount(groups, has_effect) == 0) & (counts >= 100)
     fails = run.success_rate is not None and run.success_rate < 0.5
-    if dead.sum() < 2 - fails or run.lengths.mean() <= 2:
+    is_odd = len(choices) > 3 and dead[1:-1].any()
+    if dead.sum() < 2 - (fails or is_odd) or run.lengths.mean() <= 2:
         return None
     return Finding(
         "idle_action",

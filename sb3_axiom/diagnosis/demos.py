@@ -36,9 +36,12 @@ def demos_in_other_units(run: Evidence) -> Finding | None:
 def demos_with_other_actions(run: Evidence) -> Finding | None:
     """From the agent's own steps we learn to tell an action by its effect, and then read the demonstrations' so."""
     demos, codec = run.demos, run.action_codec
-    if demos is None or len(demos) < 30 or codec.n_actions > 256 or codec.by_row or demos_in_other_units(run):
+    if demos is None or codec.n_actions > 256 or codec.by_row or demos_in_other_units(run):
         return None
-    rows, shown = regression.sample(np.arange(len(run))), regression.sample(np.arange(len(demos)))
+    # A step against a wall says nothing of its action.
+    rows, shown = (regression.sample(np.flatnonzero(x.changes[:, ~run.clocks].any(axis=1))) for x in (run, demos))
+    if min(len(rows), len(shown)) < 30:
+        return None
     # Only changes are used, since the observation itself would tell what the policy likes to do there.
     expand = regression.expansion(run.changes[rows])
     features, taken = expand(run.changes[rows]), regression.action_features(run, rows)

@@ -36,11 +36,15 @@ def frozen_observation(run: Evidence) -> Finding | None:
 
 def _is_bandit(run: Evidence) -> bool:
     """The action decides the reward, for a context that stays, so there is nothing more to see."""
-    rows = regression.sample(np.arange(len(run)))
-    context, rewards = regression.state_features(run, run.observations[rows]), run.rewards[rows, None]
+    rows = regression.sample(np.flatnonzero(run.time > 0))
+    context = regression.state_features(run, run.observations[rows])
     both = np.hstack([context, regression.action_features(run, rows)])
-    without, knowing = (regression.unexplained(regression.expanded(x), rewards)[0] for x in (context, both))
-    return min(without, 1) - knowing > (0.5 if np.ptp(context.astype(float), axis=0).any() else 0.1)
+    past = np.hstack([both, regression.action_features(run, rows - 1), run.rewards[rows - 1, None]])
+    without, knowing, remembering = (
+        regression.unexplained(regression.expanded(x), run.rewards[rows, None])[0] for x in (context, both, past)
+    )
+    least = 0.5 if np.ptp(context.astype(float), axis=0).any() else 0.1
+    return min(without, 1) - knowing > least and knowing - remembering < max(0.2 * knowing, 0.02)
 
 
 def stuck_inputs(run: Evidence) -> Finding | None:

@@ -176,3 +176,12 @@ def test_a_plugin_adds_a_check_and_one_that_fails_stops_no_other():
             assert found(model) == {"count": "1000 steps"} and warned == ["count"]
     finally:
         registry.plugin_manager().unregister(plugin)
+
+
+def test_a_bandit_has_nothing_to_observe():
+    class Arms(gym.Wrapper):
+        def step(self, action):
+            observation, _, *rest = self.env.step(action)
+            return observation, float(action[0] + self.np_random.normal(0, 0.1)), *rest
+
+    assert not stepped(Arms(Cart("frozen")))[1]
