@@ -113,9 +113,9 @@ def advice(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def million() -> Iterator[dict[str, Any]]:
-    """The time for a full buffer of a million steps: Hopper's or Humanoid's size, with a hidden state to confirm."""
+    """The time for a full buffer of a million steps: Hopper's or Ant's size, with a hidden state to confirm."""
     rng, n_steps = np.random.default_rng(0), 1_000_000
-    for n_inputs, n_actions in ((11, 3), (105, 8), (348, 17)):
+    for n_inputs, n_actions in ((11, 3), (105, 8)):
         actions = rng.uniform(-1, 1, (n_steps, n_actions)).astype(np.float32)
         drive = np.roll(actions, 3, axis=0) @ rng.normal(size=(n_actions, n_inputs)).astype(np.float32)
         spaces = gym.spaces.Box(-np.inf, np.inf, (n_inputs,)), gym.spaces.Box(-1, 1, (n_actions,))

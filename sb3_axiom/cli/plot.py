@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     import pandas as pd
 
     from sb3_axiom.files import atomic_write
-    from sb3_axiom.zoo.plots.curves import LIMIT, of_limits, summarise
+    from sb3_axiom.zoo.plots.curves import LIMIT, of_limits, of_objectives, summarise
     from sb3_axiom.zoo.plots.figures import draw, save_figure
     from sb3_axiom.zoo.runs.folder import find_runs
     from sb3_axiom.zoo.runs.history import csv_cell
@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> None:
     x = "seconds" if args.x_axis == "time" else "steps"
     table = summarise(list(runs.values()), args.metric, x, args.window)
     if args.metric == "return":
-        table = pd.concat([table, *of_limits(list(runs.values()), x)], ignore_index=True)
+        others = (each for tables in (of_objectives, of_limits) for each in tables(list(runs.values()), x))
+        table = pd.concat([table, *others], ignore_index=True)
     save_figure(draw(table), args.output)
     if args.csv:
         with atomic_write(args.csv) as file:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from sb3_axiom.cli import options
 
@@ -60,12 +61,20 @@ def run(args: argparse.Namespace) -> int:
         with _hint_on_stop(), closing(finish_runs(runs, n_jobs, on_ray, args.gpus_per_job)) as outcomes:
             for each, error in outcomes:
                 failures += error is not None
-                reward = (each.result or {}).get("mean_reward")
-                outcome = f"failed: {error}" if error else "finished" if reward is None else f"return {reward:.2f}"
+                outcome = f"failed: {error}" if error else _outcome(each)
                 print(f"{each.folder} (seed {each.experiment.seed}): {outcome}", flush=True)
     if failures:
         print(f"sb3-axiom: error: {failures} of {len(runs)} runs failed; sweep --resume tries again", file=sys.stderr)
     return int(failures > 0)
+
+
+def _outcome(run: Any) -> str:
+    """The last evaluation of a finished run, and the kinds of its findings."""
+    result = run.result or {}
+    figures = {"return": "mean_reward", "success": "success_rate", run.experiment.best_on: "mean_score"}
+    parts = [f"{name} {result[key]:.2f}" for name, key in figures.items() if key in result] or ["finished"]
+    kinds = dict.fromkeys(finding["kind"] for finding in result.get("findings", ()))
+    return ", ".join(parts) + f"; diagnose finds {', '.join(kinds)}" * bool(kinds)
 
 
 @contextmanager

@@ -61,7 +61,9 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
         )
         clipped = {n: _effective_range(run, effects, rows, n) for n in range(codec.n_branches, codec.width)}
         idle = [
-            run.outputs[n] for n in np.flatnonzero((score < 1.3 * _CHANCE) & (variety > 0.15)) if not clipped.get(n)
+            run.outputs[n]
+            for n in np.flatnonzero((score < 1.3 * _CHANCE) & (variety > 0.15))
+            if not clipped.get(int(n))
         ]
     if idle:
         yield Finding(

@@ -10,6 +10,7 @@ from sb3_axiom.diagnosis.evidence import Entry, Evidence, Finding, certain
 
 #: The history is the mean action over each of these spans of steps back.
 _SPANS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33)
+_MOST_TARGETS = 64
 
 
 def listed(entries: list[Entry], root: str = "obs") -> str:
@@ -68,12 +69,12 @@ def stuck_inputs(run: Evidence) -> Finding | None:
 
 def hidden_state(run: Evidence) -> Finding | None:
     """The past predicts what happens next, beyond the observation and the action."""
-    rows = regression.sample(np.flatnonzero(run.time > 0))
+    rows = regression.sample(np.flatnonzero(run.time > 0), 12_000)
     has_memory = getattr(run.model, "memory", False) or getattr(run.model, "observation_stages", None)
     if has_memory or len(rows) < 1500 or any(x.index is None for x in run.inputs) or is_frozen(run):
         return None
-    columns = [n for n, x in enumerate(run.inputs) if x.is_plain and x.leaf.kind == "box" and run.moves[n] > 0.05]
-    columns = [n for n in columns if not run.clocks[n]]
+    is_real = [x.leaf.kind == "box" and (x.is_plain or len(x.leaf.shape) == 1) for x in run.inputs]
+    columns = np.flatnonzero(is_real & (run.moves > 0.05) & ~run.clocks)[:_MOST_TARGETS]
     names = [*(f"the next change in {run.inputs[n].code('obs')}" for n in columns), "the reward"]
     targets = np.column_stack([run.changes[rows][:, columns], run.rewards[rows]])
     now = np.hstack([regression.state_features(run, run.observations[rows]), regression.action_features(run, rows)])
@@ -112,8 +113,9 @@ def _is_gain(without: Any, remembering: Any) -> Any:
 
 def _history(run: Evidence, rows: np.ndarray) -> np.ndarray:
     starts = rows - run.time[rows]
-    parts = [run.observations[rows] - run.observations[np.maximum(rows - lag, starts)] for lag in (1, 3)]
-    parts += [run.observations[starts], run.rewards[rows - 1, None]]
+    seen = run.observations[:, np.flatnonzero(run.moves)[:_MOST_TARGETS]]
+    parts = [seen[rows] - seen[np.maximum(rows - lag, starts)] for lag in (1, 3)]
+    parts += [seen[starts], run.rewards[rows - 1, None]]
     for near, far in pairwise(_SPANS):
         lags = range(near, far)
         parts.append(sum(regression.action_features(run, rows - lag) * (rows - lag >= starts)[:, None] for lag in lags))

@@ -62,7 +62,7 @@ def _of_storage(storage: Storage, model: Any, most: int) -> Evidence:
         model.policy.shared.env_codec,
         model.policy.action_codec,
         (rewards.min(), rewards.max()),
-        storage.links[:size, TERMINATED].any(),
+        bool(storage.links[:size, TERMINATED].any()),
     )
 
 

@@ -8,14 +8,13 @@ import torch as th
 from sb3_axiom.diagnosis.evidence import Evidence
 
 _N_FEATURES = 384
-_MOST_ROWS = 20_000
 _N_UPDATES = 1500
 _MOST_CATEGORIES = 512
 
 
-def sample(rows: np.ndarray) -> np.ndarray:
+def sample(rows: np.ndarray, most: int = 20_000) -> np.ndarray:
     """At most as many as a regression needs, in their order."""
-    return np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_ROWS])
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])
 
 
 def standardized(values: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:

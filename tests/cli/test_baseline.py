@@ -159,7 +159,9 @@ def test_a_run_shows_its_objective_and_its_baseline(capsys, succeed, tmp_path):
     assert curve(run, "baseline/mean_reward").tolist() == pytest.approx(expected, abs=1e-5)
     assert f"; baseline: return {expected[1]:.2f}" in printed.out and ", true " in printed.err.rpartition("100/100")[2]
     assert 0 < curve(run, "rollout/mean_true").iloc[-1] < 10 and best_means(run)["true"] == run.result["best_score"]
-    assert f"baseline {HERE}:picky: last return" in succeed("plot", run.folder, "-o", tmp_path / "plot.png")
+    plotted = succeed("plot", run.folder, "-o", tmp_path / "plot.png")
+    assert f"baseline {HERE}:picky: last return" in plotted
+    assert f"dqn: last eval/mean_true {run.result['mean_score']:.4g}" in plotted
     assert main(["evaluate", str(run.folder), "--seed", "0"]) == 0
     assert "the run trained on the seed 0" in capsys.readouterr().err
 

@@ -10,6 +10,7 @@ from scipy.stats import trim_mean
 
 from sb3_axiom.checks import suggestion
 from sb3_axiom.zoo.config.blocks import Config
+from sb3_axiom.zoo.runs import measures
 from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.history import SECONDS, STEP, STEP_REWARD, read_episodes, read_evaluations, read_metrics
 
@@ -112,7 +113,7 @@ def _flat(config: Config, prefix: str = "") -> Config:
 
 def _baselines(runs: list[Run], metrics: dict[str, str], x: str) -> list[pd.DataFrame]:
     """A group for each rule that some runs were given as ``--baseline``, where the metric is one that it has too."""
-    curves = defaultdict(list)
+    curves = defaultdict[tuple[str, str | None], list[pd.Series]](list)
     for run in runs:
         env, rule = run.experiment.env, run.experiment.baseline
         name = "mean_reward" if metrics[env] == "return" else metrics[env].partition("/")[2]
@@ -157,6 +158,16 @@ def summarise(runs: list[Run], metric: str = "return", x: str = "steps", window:
         tables.append(table.assign(env=env, group=label, metric=metrics[env]))
     table = pd.concat([*tables, *_baselines(list(curves), metrics, x)], ignore_index=True).rename(columns={"x": x})
     return table[["env", "group", "metric", x, "iqm", "low", "high", "runs"]]
+
+
+def of_objectives(runs: list[Run], x: str = "steps") -> list[pd.DataFrame]:
+    """Tables as that of ``summarise``, for success and each ``--best-on`` key, in the evaluations of the runs that have it."""
+    keys = dict.fromkeys(filter(None, (run.experiment.best_on for run in runs)))
+    tables, logged = [], {run: {name for row in read_metrics(run) for name in row} for run in runs}
+    for name in (measures.SUCCESS, *map(measures.name_of, keys)):
+        if having := [run for run in runs if f"eval/{measures.logged_name(name)}" in logged[run]]:
+            tables.append(summarise(having, f"eval/{measures.logged_name(name)}", x))
+    return tables
 
 
 def of_limits(runs: list[Run], x: str = "steps") -> list[pd.DataFrame]:

@@ -149,7 +149,7 @@ class RunRecorder(BaseCallback):
 
     def add_evaluation(self, step: int, episodes: list[Episode]) -> None:
         key, columns = self.run.experiment.best_on, measures.columns_of(episodes)
-        arrays = {"results": columns[measures.RETURN], "ep_lengths": [episode.length for episode in episodes]}
+        arrays: dict[str, list[Any]] = {"results": columns[measures.RETURN], "ep_lengths": [x.length for x in episodes]}
         if key:
             arrays["scores"] = columns[measures.name_of(key)]
         if measures.SUCCESS in columns:

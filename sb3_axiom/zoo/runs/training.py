@@ -194,8 +194,8 @@ def _finish(
     findings: list[Finding] | None = None,
 ) -> None:
     result = {"steps": model.num_timesteps, "seconds": seconds}
-    if evaluations:
-        result["mean_reward"] = np.mean(evaluations["results"][-1])
+    means = {"mean_reward": "results", "success_rate": "successes", "mean_score": "scores"}
+    result |= {name: np.mean(evaluations[key][-1]) for name, key in means.items() if key in evaluations}
     if findings is not None:
         result["findings"] = [dataclasses.asdict(each) for each in findings]
     run.finish(result | ({"best_score": best} if best > -math.inf else {}))
