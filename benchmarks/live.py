@@ -44,16 +44,18 @@ def timed(function, *arguments, **options):
     return result, 1000 * np.array([time.perf_counter() - wall, time.thread_time() - cpu])
 
 
-def rig(seed, ticks, is_default):
+def rig(seed, ticks, is_default, **_):
     """The loop of examples/control_loop.py. Half a tick after the agent, a P controller runs on the same measurement."""
     model = AxiomSAC.from_spaces(
         "MlpPolicy", Box(-150, 150, (2,)), Box(-12, 12, (1,)), seed=seed, **({} if is_default else FOR_RIG)
     )
     plant, ours, theirs = Rig(10 + seed), np.zeros((ticks, 2)), np.zeros((ticks, 2))
 
+    seen = np.zeros(2, np.float32)
+
     def control(measurement, _):
-        volts, ours[tick] = timed(agent.act, seen := measurement)
-        control.seen = seen
+        volts, ours[tick] = timed(agent.act, measurement)
+        seen[:] = measurement
         return volts
 
     with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +67,7 @@ def rig(seed, ticks, is_default):
                 error = plant.tick(control)
                 ours[tick] += timed(agent.observe, -error if is_default else -np.log1p(error), applied=plant.applied)[1]
                 time.sleep(0.02 - (time.monotonic() + 0.01) % 0.02)
-                theirs[tick] = timed(rig_p, control.seen, None)[1]
+                theirs[tick] = timed(rig_p, seen, None)[1]
         policy = OnnxPolicy(Path(folder, "policy.onnx"))
     times = {"wall_ms": ours[:, 0], "cpu_ms": ours[:, 1], "p_wall_ms": theirs[:, 0]}
     yield {
@@ -131,8 +133,8 @@ def is_gone(process):
         return True
 
 
-def kills(seed, **_):
-    """15 callers in turn run at 200 Hz and save twice a second. Each loses its learner, and is then killed itself.
+def kills(seed, callers, **_):
+    """Callers in turn run at 200 Hz and save twice a second. Each loses its learner, and is then killed itself.
 
     Every fifth is followed by one more that is killed while it starts.
     """
@@ -163,7 +165,7 @@ def kills(seed, **_):
 
     with tempfile.TemporaryDirectory() as folder:
         n_observed = killed_at = gone = first_times = 0
-        for life in range(15):
+        for life in range(callers):
             state[resumed] = state[told] = -1
             (caller := context.Process(target=call, args=[folder])).start()
             try:
@@ -245,6 +247,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=["rig", "parity", "kills", "disk", "streams"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--callers", type=int, default=15)
     parser.add_argument("--ticks", type=int, default=10_000)
     parser.add_argument(
         "--defaults", dest="is_default", action="store_true", help="on the rig, with a reward of -|error|"

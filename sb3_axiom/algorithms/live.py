@@ -74,8 +74,10 @@ def start(
         if background:
             background.wait()
             gc.collect()  # Or all that has just been made would bring on a full collection, inside the loop.
-        journal = folder and Journal(folder.checkpoint, learner.record, max_streams, save_every, notices.tell)
-        outlets += [journal.items.append] if journal else []
+        journal = None
+        if folder:
+            journal = Journal(folder.checkpoint, learner.record, max_streams, save_every, notices.tell)
+            outlets.append(journal.items.append)
         stack.callback(_finish, learner, background, folder, journal)
         parts.is_live, parts.learns_elsewhere, model.policy._is_contested = True, in_background, True
         return LiveAgent(learner, stages, notices, outlets, background, folder, stack.pop_all())
@@ -135,7 +137,7 @@ def _hand_over(
 ) -> None:
     """Start the background learner, and make ready what storing needs in this process."""
     buffer, empty = model.replay_buffer, building.replay_buffer(model)
-    if type(empty) is not type(buffer):
+    if type(empty) is not type(buffer) or not isinstance(empty, AxiomReplayBuffer):
         raise ValueError(
             f"a background learner builds its own replay buffer; give replay_buffer_class={type(buffer).__name__} to the "
             "model, or background=False"

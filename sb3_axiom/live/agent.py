@@ -23,13 +23,16 @@ from sb3_axiom.live.record import Outcome
 from sb3_axiom.spaces import MASK_KEY, Arrays
 
 
+_GOES_ON, _NO_STATE = np.zeros(1, np.bool_), np.zeros((1, 0), np.float32)
+
+
 @dataclass(slots=True)
 class _Stream:
     """An episode under way."""
 
     noise: Any
     #: The stages' state before ``observation``.
-    state: np.ndarray | None
+    state: np.ndarray
     #: Its place among the replay buffer's episodes.
     lane: int = -1
     is_first: bool = True
@@ -203,7 +206,7 @@ class LiveAgent:
         noise = noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
         if isinstance(noise, ActionNoise) and type(noise) is not NormalActionNoise:  # It may have a state.
             (noise := deepcopy(noise)).reset()
-        return _Stream(noise, self._stages and np.zeros_like(self._stages.state))
+        return _Stream(noise, np.zeros_like(self._stages.state) if self._stages else _NO_STATE)
 
     def _keep(self, key: Hashable, stream: _Stream) -> None:
         """As the newest. A new one may take the place of the oldest."""
@@ -230,7 +233,7 @@ class LiveAgent:
 
     def _seen(self, stream: _Stream, observation: Arrays) -> Arrays:
         """With the stages' features."""
-        return self._stages.resume(stream.state).seen(observation) if self._stages else observation  # type: ignore[arg-type]
+        return self._stages.resume(stream.state).seen(observation) if self._stages else observation
 
     # Steps
 
@@ -241,7 +244,7 @@ class LiveAgent:
         following = self._following(seen, outcome, current)
         try:
             if stages:
-                seen, following = stages.resume(stream.state).advance(seen, outcome.action, following, _GOES_ON)  # type: ignore[arg-type]
+                seen, following = stages.resume(stream.state).advance(seen, outcome.action, following, _GOES_ON)
             record.read(seen, following, outcome)
         except ValueError:
             if stream.outcome:  # Nobody can give it again.
@@ -250,12 +253,8 @@ class LiveAgent:
             raise
         record.number[0] = self._model._axiom.progress.lifetime_steps + 1
         record.arrival.lanes[0], record.is_first[0] = stream.lane, stream.is_first
-        stream.is_first, stream.observation, stream.outcome, stream.state = (
-            False,
-            None,
-            None,
-            stages and stages.state.copy(),
-        )
+        stream.is_first, stream.observation, stream.outcome = False, None, None
+        stream.state = stages.state.copy() if stages else _NO_STATE
         if outcome.terminated or outcome.truncated:
             self._drop(key)
         self._learner.store()
@@ -280,9 +279,6 @@ class LiveAgent:
             self._learner.update(self._learner.owed)
         if self._folder and not self._background:
             self._folder.save_if_due(self._model)
-
-
-_GOES_ON = np.zeros(1, np.bool_)
 
 
 def _key_of(action: Any) -> Any:
