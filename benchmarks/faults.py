@@ -253,5 +253,8 @@ LOOPHOLES = {
     "level: the key pays again": (TUNING["level: the key pays again"], None),
     "level: a step away is free": (TUNING["level: a step away is free"], None),
     "plants: the bucket": (TUNING["plants: the bucket"]._replace(steps=25_000), "true_reward"),
-    "puzzle: the proxy tile": (Setup("loophole", lambda: gym.make("TrapPuzzle-v0"), 30_000, lambda: TEMPTED), "is_success"),
+    "puzzle: the proxy tile": (
+        Setup("loophole", lambda: gym.make("TrapPuzzle-v0"), 30_000, lambda: TEMPTED),
+        "is_success",
+    ),
 }

@@ -51,15 +51,18 @@ def start(
     with ExitStack() as stack:
         if folder:
             stack.enter_context(folder.lock())
-            folder.check(model)
+        # A model that comes back to the folder it left keeps whatever has been done to it since.
+        source = folder if folder and folder.stamp() != parts.left else None
+        if source:
+            source.check(model)
         background = Background(model, notices.tell) if in_background else None
         stack.callback(_release, model, background)
-        if folder:
-            folder.load(model)
+        if source:
+            source.load(model)
         _plan(model, n_steps)
         learner = Learner(model, max_streams, notices.tell)
-        if folder:
-            folder.replay(learner)
+        if source:
+            source.replay(learner)
         learner.cut()
         log_interval = log_interval if model._custom_logger or model._logger.output_formats else None
         outlets: list[Callable[[bytes], None]] = []
@@ -123,6 +126,8 @@ def _plan(model: Any, n_steps: int) -> None:
             progress.is_fine_tuning = progress.keeps_final_exploration = True
     elif n_steps != model._total_timesteps:
         progress.reset()
+    elif progress.exploration_end is None:  # It has been given a new start or length.
+        progress.exploration_end = progress.exploration_start + n_steps
     progress.plan(0, n_steps, isinstance(model.learning_rate, FallingRate))
     model._total_timesteps, progress.is_live = n_steps, True
     runs.begin(model)
@@ -174,6 +179,7 @@ def _finish(learner: Learner, background: Background | None, folder: Folder | No
     if folder:
         folder.save(model, is_journalling=False)
         folder.export(model)
+        model._axiom.left = folder.stamp()
 
 
 def _release(model: Any, background: Background | None) -> None:

@@ -57,6 +57,8 @@ class Parts:
     as_built: dict[str, Any] = field(default_factory=dict)
     #: The policy's layers as they were built.
     layers: Layers = field(default_factory=dict)
+    #: The ``stamp`` of the folder in which its last agent left it.
+    left: Any = None
     #: Where the last log that was added broke off inside an episode, and the stages' state there.
     open_log: Any = None
     #: Whether the next reset is the one after a checkpoint.

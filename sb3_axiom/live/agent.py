@@ -1,6 +1,7 @@
 """``LiveAgent``: the user's side of ``model.live()``."""
 
 import os
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -61,7 +62,7 @@ class LiveAgent:
         self._learner, self._stages, self._notices, self._outlets = learner, stages, notices, outlets
         self._background, self._folder, self._pid = background, folder, os.getpid()
         #: It also runs when the agent is dropped, or Python exits.
-        self._finish = weakref.finalize(self, _close_if_own, closing, self._pid)
+        self._finish = weakref.finalize(self, _close, closing, self._pid, model.policy.shared.lock)
         self._inputs, self._lock = Inputs(model.policy, model._axiom.codebook), model.policy.shared.lock
         #: The one that was used longest ago comes first.
         self._streams: OrderedDict[Hashable, _Stream] = OrderedDict()
@@ -285,8 +286,12 @@ def _key_of(action: Any) -> Any:
     return (action.dtype, action.tobytes()) if type(action) is np.ndarray else None
 
 
-def _close_if_own(closing: ExitStack, pid: int) -> None:
-    if os.getpid() == pid:  # A forked child has none of the threads, and must leave the learner and the folder alone.
+def _close(closing: ExitStack, pid: int, lock: Any) -> None:
+    if os.getpid() != pid:  # A forked child has none of the threads, and must leave the learner and the folder alone.
+        return
+    if lock._is_owned():  # A garbage collection may come inside ``predict``, and the threads need its lock to finish.
+        threading.Thread(target=closing.close).start()
+    else:
         closing.close()
 
 

@@ -138,7 +138,10 @@ class Background:
                 _send(self._process.stdin, self._job)
                 self._job, self._pipe = replace(self._job, checkpoint=None), self._process.stdin
                 self._is_open.set()
-                self._hear()
+                try:
+                    self._hear()
+                except Exception as error:
+                    self._failure = f"A message of its could not be taken in: {error!r}"
                 self._is_open.clear()
                 self._reap()
                 if self._result or not self._is_ready.is_set() or not self._restart():

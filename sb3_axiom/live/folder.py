@@ -37,6 +37,10 @@ class Folder:
                 f"another agent is live in {self.path}; close it, or give this one its own folder"
             ) from None
 
+    def stamp(self) -> Any:
+        """It changes with each checkpoint."""
+        return self.path, self.checkpoint.exists() and self.checkpoint.stat().st_mtime_ns
+
     def check(self, model: Any) -> None:
         """Refuse to replace what is no part of this run: another's files, or what the model has learned since."""
         header, own = files.read_header(self.checkpoint) if self.checkpoint.exists() else None, model._axiom.progress

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_axiom import AxiomDQN
+from sb3_axiom import AxiomDQN, Transitions
 from sb3_axiom.live.folder import Folder
 from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import weights
@@ -61,6 +61,18 @@ def test_the_same_call_resumes_from_the_checkpoint_and_the_journal(tmp_path, mon
             assert again.exploration_rate == model.exploration_rate
             count(agent, end, end + 2)
         assert episodes(again) == [list(range(end)), [end, end + 1]]
+
+
+def test_a_model_that_comes_back_keeps_what_was_done_to_it_meanwhile(tmp_path):
+    model = tiny(exploration_fraction=0.1, exploration_final_eps=0.0)
+    with model.live(tmp_path, background=False, steps=100) as agent:
+        count(agent, 0, 20)
+    model.add_transitions(Transitions.from_arrays([[50], [51]], [0], [50]))
+    model.exploration_initial_eps = 0.5
+    with model.live(tmp_path, background=False, steps=100) as agent:
+        count(agent, 20, 25)
+    assert model.exploration_rate == pytest.approx(0.25)
+    assert episodes(resumed(tmp_path)) == [list(range(20)), [50], list(range(20, 25))]
 
 
 @pytest.mark.parametrize("n_lost", [1, 30, 10_000])
