@@ -23,7 +23,6 @@ from sb3_axiom.live.notices import Notices
 from sb3_axiom.live.record import Outcome
 from sb3_axiom.spaces import MASK_KEY, Arrays
 
-
 _GOES_ON, _NO_STATE = np.zeros(1, np.bool_), np.zeros((1, 0), np.float32)
 
 
