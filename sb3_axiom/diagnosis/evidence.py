@@ -36,7 +36,8 @@ def certain(check: Check) -> Check:
     return check
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     """One number of the observation or of the action. Its ``index`` in the leaf is None for a projection."""
 
     leaf: Leaf

@@ -30,7 +30,8 @@ def standardized(values: np.ndarray, like: np.ndarray | None = None) -> np.ndarr
 def state_features(evidence: Evidence, observations: np.ndarray) -> np.ndarray:
     """Rows of observations, with a column for each category of a discrete input."""
     parts = [observations]
-    for column, (leaf, index) in enumerate(evidence.inputs):
+    for column, entry in enumerate(evidence.inputs):
+        leaf, index = entry.leaf, entry.index
         if (
             leaf.kind == "discrete"
             and index is not None

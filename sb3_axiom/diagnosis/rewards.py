@@ -93,7 +93,7 @@ def quitting_pays(run: Evidence) -> Finding | None:
 
 def values(run: Evidence) -> Finding | None:
     """The model's values lie far outside all the discounted returns that were ever seen."""
-    if run.values is None or _has_hindsight(run):
+    if run.values is None or run.model._n_updates < 100 or _has_hindsight(run):
         return None
     gamma, rows = run.model.gamma, run.recent[:: -(-len(run.recent) // 500)]
     # An episode that was cut goes on, as far as the values know, at its mean reward.

@@ -123,11 +123,12 @@ class ExperienceReader:
     def mark_traps(self, storage: Storage, term: RewardTerm) -> None:
         """Apply a trap rule to steps that were stored without one. Their ``info`` is gone, so it must not read that."""
         terms = RewardTerms([term], self.terms.observation_codec, self.action_codec)
+        no_info: Any = _NoInfo()
         amounts, is_trap = np.zeros((storage.size, 1), np.float32), np.zeros(storage.size, np.bool_)
         try:
             for slots in np.split(np.arange(storage.size), range(1024, storage.size, 1024)) if storage.size else ():
                 part = slice(slots[0], slots[-1] + 1)
-                terms.measure(storage.to_steps(slots), [_NoInfo()] * len(slots), amounts[part], is_trap[part])
+                terms.measure(storage.to_steps(slots), [no_info] * len(slots), amounts[part], is_trap[part])
         except _NoInfo.Read:
             warnings.warn(
                 "the saved buffer was filled with no trap rule, and this one reads info, which it does not keep; so none of "

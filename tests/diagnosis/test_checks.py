@@ -92,7 +92,7 @@ def test_values_that_have_diverged(env, layer):
     model, _ = stepped(env, 500, reward_scale=2.0)
     for name, bias in getattr(model, layer).named_parameters():
         bias.data += 1e4 * (name.endswith("bias") and len(bias) < 8)
-    run = evidence_of(model)
+    run, model._n_updates = evidence_of(model), 100
     if layer == "q_net":
         expected = model.q_values({key: x[:5] for key, x in run.steps.observations.items()})
         np.testing.assert_allclose(run.values(np.arange(5)), expected[range(5), run.actions[:5, 0].astype(int)], 1e-5)
