@@ -464,6 +464,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         """A phase's loss: ``critic_loss``, against ``compute_target`` with no gradient and the networks in eval mode."""
         self.policy.set_training_mode(False)
         with th.no_grad():
+            if self.policy.constraints.computes_mask:
+                batch = batch._replace(observations=self.policy.constraints.masked(batch.observations))
             batch = batch._replace(next_observations=self._with_candidates(batch.next_observations))
             target = self.compute_target(batch)
         if target.shape != (shape := (len(batch.rewards), self.policy.n_quantiles)):

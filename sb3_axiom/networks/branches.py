@@ -93,26 +93,30 @@ class RowChoice(Branches):
         return values.unsqueeze(1)
 
     def legal(self, values: th.Tensor, mask: th.Tensor | None) -> th.Tensor:
-        """With a first entry for no row, which any legal row beats."""
-        legal = super().legal(values, mask)
-        return th.cat([legal.new_full((legal.shape[0], 1, 1), -1e30), legal], dim=2)
+        """Where no row is legal, the first stands in for the choice of none, so that a loss stays finite."""
+        if mask is not None:
+            is_first = th.arange(values.shape[1], device=values.device) == 0
+            mask = mask.bool() | (is_first & (mask.float().sum(dim=1, keepdim=True) == 0))
+        return super().legal(values, mask)
 
     def greedy(self, values: th.Tensor, mask: th.Tensor | None = None) -> th.Tensor:
-        return self.legal(values, mask).argmax(dim=2) - 1
+        if not values.shape[1]:
+            return values.new_full((len(values), 1), -1, dtype=th.int64)
+        best = super().legal(values, mask).argmax(dim=2)
+        return best if mask is None else th.where(mask.float().sum(dim=1, keepdim=True) > 0, best, -1)
 
     def places(self, choices: th.Tensor) -> th.Tensor:
-        return choices + 1
+        """In an empty set the first row is padding, which has the value of choosing none."""
+        return choices.clamp(min=0)
 
     def spread(self, values: th.Tensor) -> th.Tensor:
         return values
 
-    # In an empty set the first row is padding, and has the value of choosing none.
-
     def pick(self, values: th.Tensor, choices: th.Tensor) -> th.Tensor:
-        return super().pick(values, choices.clamp(min=0))
+        return super().pick(values, self.places(choices))
 
     def one_hot(self, choices: th.Tensor) -> th.Tensor:
-        return super().one_hot(choices.clamp(min=0))
+        return super().one_hot(self.places(choices))
 
 
 def branches_of(actions: ActionCodec) -> Branches:

@@ -35,8 +35,13 @@ class Dataset:
 
     def __init__(self, log: Transitions, observation_space: spaces.Space, action_space: spaces.Space, gamma: float):
         self.log, self.observation_space, self.action_space, self.gamma = log, observation_space, action_space, gamma
-        self.observation_codec = ObservationCodec(describe(flatten(observation_space)))
         self.action_codec = ActionCodec(describe(action_space, "action"))
+        if self.action_codec.by_row or ObservationCodec(describe(observation_space)).sets:
+            raise ValueError(
+                "the estimator's networks take no set of rows, as choose_from and a Sequence have; to learn from this log, "
+                "use from_logs and learn_offline, and judge the policy in an env"
+            )
+        self.observation_codec = ObservationCodec(describe(flatten(observation_space)))
         self.steps = steps = log.encode(self.observation_codec, self.action_codec, "log")
         self.terminates, self.is_one_step = bool(steps.terminated.any()), bool(steps.terminated.all())
         if gamma == 1 and not self.terminates:

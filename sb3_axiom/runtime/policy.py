@@ -38,6 +38,10 @@ def input_dtype(leaf: Leaf) -> np.dtype:
 
 def describe_leaf(leaf: Leaf) -> str:
     """The values that one part of a space takes, in a few words."""
+    if leaf.row is not None:
+        return f"any number of rows of {describe_leaf(leaf.row)}"
+    if leaf.by_row and not leaf.shape:
+        return "the number of a row, or -1 for none"
     low, high = (
         f"{bound.flat[0]:g}" if len(set(bound.flat)) == 1 else f"[{', '.join(f'{x:g}' for x in bound.flat)}]"
         for bound in (leaf.low, leaf.high)

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 import torch as th
+from axiom_munchausen import MunchausenDQN
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,6 +30,7 @@ from sb3_axiom import (
     save_safetensors,
     wrap_env,
 )
+from sb3_axiom.offline import estimate
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.spaces.description import choosing_from
@@ -206,6 +208,7 @@ class CheapOffers(Offers):
         return super().step(action)
 
 
+@pytest.mark.filterwarnings("ignore:.*its limit")
 @pytest.mark.parametrize(("cls", "padded"), [(AxiomQRDQN, False), (AxiomDQN, True)])
 def test_it_goes_with_every_switch_and_through_every_file(cls, padded, tmp_path):
     env, seen = CheapOffers(padded=padded, masks=not padded), []
@@ -349,6 +352,19 @@ def test_vector_envs_logs_and_a_larger_env_for_evaluation():
     clone = AxiomDQN.from_logs("MultiInputPolicy", log, single.observation_space, single.action_space, **options)
     clone.learn_offline(600)
     assert clone.predict(observation([[0.1, 0.8]] * 8 + [[0.9, 0.2]] + [[0.4, 0.5]]), deterministic=True)[0] == 8
+    with pytest.raises(ValueError, match="take no set of rows"):
+        estimate(clone, log)
+
+
+def test_a_plugins_loss_knows_the_padding_and_the_choice_of_none():
+    model = MunchausenDQN(
+        "MultiInputPolicy", Offers(), choose_from="offers", **QUICK | {"n_steps": 1, "engine": "torch"}
+    )
+    batch = model.learn(21).replay_buffer.draw(40, np.random.default_rng(0))[0].map(th.as_tensor)
+    cut = batch.map(th.clone)
+    for side in (cut.observations, cut.next_observations):
+        side["offers"] = side["offers"][:, :5]  # The sixth row is always padding.
+    th.testing.assert_close(model.critic_phase(cut).td_errors, model.critic_phase(batch).td_errors)
 
 
 def vec(**options):

@@ -39,7 +39,8 @@ class MunchausenDQN(AxiomDQN):
         """``r + α·[τ·log π(a|s)] + γ·τ·log Σ exp(Q(s', ·) / τ)``, with the branches' terms summed."""
         tau = self.temperature
         log_policy = (self._legal_values(batch.observations) / tau).log_softmax(dim=2)
-        bonus = (tau * log_policy.gather(2, batch.choices[..., None])).clamp(min=self.log_floor).sum(dim=1)
+        taken = self.policy.branches.places(batch.choices)[..., None]
+        bonus = (tau * log_policy.gather(2, taken)).clamp(min=self.log_floor).sum(dim=1)
         soft_value = tau * (self._legal_values(batch.next_observations) / tau).logsumexp(dim=2).sum(dim=1, keepdim=True)
         return self.alpha * bonus + batch.bootstrap(soft_value)
 
