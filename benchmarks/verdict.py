@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["run", "report"])
     parser.add_argument("--generators", nargs="+", help="only these")
-    parser.add_argument("--seeds", nargs=2, type=int, default=[0, 18], metavar=("FIRST", "END"))
+    parser.add_argument("--seeds", nargs=2, type=int, default=[102, 117], metavar=("FIRST", "END"))
     parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".jsonl"))
     args = parser.parse_args()
     th.set_num_threads(1)

@@ -157,20 +157,6 @@ def dead_time_in_a_loop(rng, aim):
     return Case(log, lambda row: float(np.clip(-gain * row["Level"], -2, 2)), float(earned - usual))
 
 
-#: Those on which the method was worked out, with seeds from 1,000 up.
-KNOWN = [
-    sound,
-    sound_and_untidy,
-    sharp_delay,
-    smeared_delay,
-    sudden_drift,
-    gradual_drift,
-    pooled_files,
-    rare_disasters,
-    recorded_confounder,
-    dead_time_in_a_loop,
-]
-
 SHIFTS, PLANS = np.array(["early", "late", "night"]), np.array(["eco", "fast", "usual"])
 
 
@@ -321,6 +307,38 @@ def confounder_among_many_columns(rng, aim):
     return kiln.case(kiln.draw() + 1.5 * kiln.lure * quality[supplier], columns, is_sequence=rng.random() < 0.5)
 
 
+def slow_rise_in_prices(rng, aim):
+    """Prices compound, and the operator takes up firing fast along an S-curve. Each row is a decision by itself, with a date."""
+    kiln = Kiln(rng, aim)
+    kiln.age = np.arange(kiln.n) / kiln.n
+    kiln.logits[:, 1] += 2.4 * special.expit(8 * (kiln.age - rng.uniform(0.3, 0.7))) - 1.2
+    margin = kiln.draw() + kiln.lure * np.expm1(1.5 * kiln.age)
+    log, rule, truth = kiln.case(margin, {"Date": hours(kiln.n).floor("D")}, is_sequence=False)
+    return Case(log | {"order": "Date", "one_step": True}, rule, truth)
+
+
+def delay_and_a_new_habit(rng, aim):
+    """Two faults at once: a cost that is spread over a window of later steps, and a habit that changes halfway."""
+    kiln, first = Kiln(rng, aim), rng.integers(1, 50)
+    kiln.logits[:, 1] += np.where(kiln.age > 0.5, 0.8, -0.8)
+    earned, kernel = kiln.draw(), np.append(np.zeros(first), np.ones(rng.integers(2, 50)))
+    return kiln.case(earned + kiln.lure * kiln.fast - kiln.later(kernel, kiln.lure * kiln.fast))
+
+
+#: Those on which the method was worked out, with seeds below 6 and from 1,000 up.
+KNOWN = [
+    sound,
+    sound_and_untidy,
+    sharp_delay,
+    smeared_delay,
+    sudden_drift,
+    gradual_drift,
+    pooled_files,
+    rare_disasters,
+    recorded_confounder,
+    dead_time_in_a_loop,
+    seasons,
+]
 #: Those that were written once the method was fixed.
 FRESH = [
     sound_kilns,
@@ -329,7 +347,8 @@ FRESH = [
     delay_that_fades,
     delay_that_depends_on_the_state,
     drift_along_a_curve,
-    seasons,
+    slow_rise_in_prices,
+    delay_and_a_new_habit,
     pooled_machines,
     heavy_tailed_costs,
     confounder_among_many_columns,

@@ -15,8 +15,8 @@ from sb3_axiom.offline.one_step import OneStepGain
 from sb3_axiom.offline.ridge import N_FOLDS, least_squares_td
 from sb3_axiom.offline.sequential import Z_90
 
-#: A candidate's merit is its gain less so many standard errors.
-CAUTION = 0.5
+#: A candidate's merit is its gain less so many standard errors. Against the clone, it gets so many more instead.
+CAUTION, BENEFIT_OF_DOUBT = 0.5, 0.3
 #: The log is dealt into quarters, and the last one judges. In each round so many contenders are estimated on another.
 JUDGING, N_CONTENDERS = 3, (None, 3, 2)
 
@@ -49,17 +49,26 @@ class Choice(NamedTuple):
     is_used: np.ndarray
 
 
+def _error(estimate: Estimate) -> float:
+    """The standard error, without what a check has added to one side."""
+    return min(estimate.gain - estimate.interval[0], estimate.interval[1] - estimate.gain) / Z_90
+
+
 def merit(estimate: Estimate) -> float:
-    """What a check suspects counts in full, and sampling error in part. With all of that, only a clone could win."""
+    """What a check suspects counts in full, and sampling error in part."""
     if not (estimate.is_covered and estimate.is_within_bounds):
         return -np.inf
-    low, high = estimate.interval
-    return low + (1 - CAUTION / Z_90) * min(estimate.gain - low, high - estimate.gain)
+    return estimate.interval[0] + (Z_90 - CAUTION) * _error(estimate)
 
 
-def best_of(merits: list[float]) -> int:
-    """The clone, which is first, stands unless another is likely to beat the operator. A tie goes to a constant."""
-    return len(merits) - 1 - int(np.argmax(merits[::-1])) if np.isfinite(merits[0]) or max(merits) > 0 else 0
+def best_of(merits: list[float], estimates: list[Estimate]) -> int:
+    """The clone, which is first, stands only if it looks better than the best of the others. A tie goes to a constant.
+
+    A clone has hardly any error, so caution would always favour it.
+    """
+    best = len(merits) - 1 - int(np.argmax(merits[:0:-1]))
+    hope = merits[best] + (CAUTION + BENEFIT_OF_DOUBT) * _error(estimates[best])
+    return best if hope >= (merits[0] if np.isfinite(merits[0]) else 0) else 0
 
 
 def _linear_gain(estimator: Estimator, actions: np.ndarray, next_actions: np.ndarray) -> float:
@@ -76,13 +85,12 @@ def _linear_gain(estimator: Estimator, actions: np.ndarray, next_actions: np.nda
     )
 
 
-def _with_opinion(estimate: Estimate, opinion: float, usual_margin: float) -> float:
+def _with_opinion(estimate: Estimate, opinion: float, usual_error: float) -> float:
     """The merit by both gains, each weighted by its precision. The second is no surer than estimates usually are."""
     if not np.isfinite(own := merit(estimate)) or not np.isfinite(opinion):
         return own
-    margin = min(estimate.gain - estimate.interval[0], estimate.interval[1] - estimate.gain)
-    share = margin**2 / (margin**2 + usual_margin**2 + 1e-300)
-    return own + share * (opinion - CAUTION / Z_90 * usual_margin - own)
+    share = _error(estimate) ** 2 / (_error(estimate) ** 2 + usual_error**2 + 1e-300)
+    return own + share * (opinion - CAUTION * usual_error - own)
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:
@@ -137,7 +145,7 @@ def choose_by_quarters(
             actions = candidates.actions_of(model, whole)
             results[at].append(estimator.judge(*actions, is_final=False))
             opinions[at].append(_linear_gain(estimator, *actions))
-        usual = float(np.quantile([x[0].gain - x[0].interval[0] for x in results], 0.4))
+        usual = float(np.quantile([_error(x[0]) for x in results], 0.4))
         pairs = zip(results, opinions, strict=True)
         merits = np.array([_with_opinion(_pooled(x), float(np.mean(y)), usual / len(x) ** 0.5) for x, y in pairs])
 
@@ -149,7 +157,7 @@ def choose_by_quarters(
     tried = _listed(
         [Candidate(x.name, candidates.settings_of(x, logged, reach), _pooled(y)) for x, y in named], baselines
     )
-    best = best_of([*merits, *map(merit, baselines.values())])
+    best = best_of([*merits, *map(merit, baselines.values())], [each.estimate for each in tried])
     tell(f"Judging: {tried[best].name}")
     if best < len(recipes):
         model = candidates.train(recipes[best], logged, is_used, seed, reach)
@@ -186,14 +194,15 @@ def choose_by_cross_fitting(estimator: Estimator, rng: np.random.Generator, tell
     ]
     tried = _listed(tried, baselines := _baselines(estimator, constants))
     options = [*actions.values(), *([np.broadcast_to(x, habit.shape)] * 2 for x in constants.values())]
-    merits = np.array([merit(each.estimate) for each in tried])
+    estimates = [each.estimate for each in tried]
+    merits = np.array([*map(merit, estimates)])
 
     folds, unseen = method.model.folds, habit.copy()
     sums = np.array([np.bincount(folds, method.scores(own, behaviour.overlap(own)), N_FOLDS) for own, _ in options])
     for fold in range(N_FOLDS):
         without = (sums.sum(axis=1) - sums[:, fold]) / (folds != fold).sum() - sums.sum(axis=1) / len(folds)
-        unseen[folds == fold] = options[best_of([*merits + without])][0][folds == fold]
-    best = best_of([*merits])
+        unseen[folds == fold] = options[best_of([*merits + without], estimates)][0][folds == fold]
+    best = best_of([*merits], estimates)
     tell(f"Judging: {tried[best].name}")
     model = candidates.teach(estimator.audit.residuals, options[best][1], int(rng.integers(2**31)))
     final = candidates.actions_of(model, whole)[0]

@@ -1,5 +1,7 @@
 """Logs in which each row is a decision by itself, against inverse propensity scoring and known gains."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,3 +107,9 @@ def test_single_decisions_are_recognised_unless_the_user_or_the_log_says_otherwi
 def test_a_raw_rule_reads_observations_and_gives_a_label(rule, message):
     with pytest.raises(ValueError, match=message):
         estimate(rule, {"path": campaign(300), "columns": ROLES, "one_step": True}, raw=True)
+
+
+def test_a_stored_folder_of_version_2_knows_its_rows():
+    folder = Path(__file__).parents[1] / "fixtures" / "fit_v2"
+    found = estimate(folder, [folder / "log.csv", campaign(300, seed=1)])
+    assert (found.steps, found.has_probabilities) == (300, True)

@@ -79,7 +79,8 @@ class Levels:
 
     def __init__(self, residuals: Residuals) -> None:
         self.residuals, circumstances = residuals, residuals.logged.circumstances
-        self.groupings: list[Grouping] = []
+        #: ``[rows, n]``: a flag for each group that counts, and for a period also the time within it.
+        self.flags, self.slopes = th.zeros(2, len(residuals.errors), 0)
         #: The names of the groupings that confound, and the columns and covariance of the levels' regression.
         self.confounding: list[str] = []
         self.columns, self.covariance = th.zeros(len(residuals.errors), 0), th.zeros(0, 0)
@@ -90,7 +91,7 @@ class Levels:
             if rms(residuals.model.given_state.residuals(th.stack([angles.sin(), angles.cos()], dim=1))) > 0.2:
                 self._consider(grouping)  # It is not among the observations.
         if circumstances.times is not None and (periods := self._periods(circumstances.times)):
-            self._consider(periods)
+            self._consider(periods, circumstances.times)
 
     def _habits_and_levels(self) -> tuple[th.Tensor, th.Tensor]:
         """Columns whose means are the same in every group of one world, and the difference that counts in each."""
@@ -110,7 +111,8 @@ class Levels:
                 spans += [(start, starts[-1]), (starts[-1], end)]
         return Grouping.of("period", np.searchsorted(times[order][sorted(starts)], times, "right"))
 
-    def _consider(self, grouping: Grouping) -> None:
+    def _consider(self, grouping: Grouping, times: np.ndarray | None = None) -> None:
+        """:param times: For periods, within which a slow change goes on."""
         if len(grouping.labels) > MOST_GROUPS:
             return
         residuals, (values, scales) = self.residuals, self._habits_and_levels()
@@ -122,31 +124,33 @@ class Levels:
             )
         if not any(differs):
             return
-        self.groupings.append(grouping)
+        flags = th.eye(len(grouping.labels))[grouping.codes]
+        self.flags = th.cat([self.flags, flags], dim=1)
+        if times is not None:
+            age = flags * th.from_numpy(stats.rankdata(times)).float()[:, None]
+            self.slopes = (age - flags * age.sum(dim=0) / flags.sum(dim=0)) / flags.sum(dim=0)
         if any(differs[: len(residuals.tested)]):
             self.confounding.append(grouping.name)
         residuals.surprises, residuals.errors = self.within(residuals.surprises), self.within(residuals.errors)
 
     def within(self, values: th.Tensor) -> th.Tensor:
-        """Columns less their means in each group."""
-        for codes in (th.from_numpy(grouping.codes) for grouping in self.groupings):
-            sums = th.zeros(int(codes.max()) + 1, values.shape[1]).index_add_(0, codes, values)
-            values = values - (sums / codes.bincount()[:, None])[codes]
-        return values
+        """Columns less their levels in each group."""
+        if not (groups := th.cat([self.flags, self.slopes], dim=1)).shape[1]:
+            return values
+        return values - groups @ (th.linalg.pinv((groups.T @ groups).double(), rtol=1e-6).float() @ (groups.T @ values))
 
     def take_out(self) -> None:
         """Refit the residuals, to rewards from which the levels are gone."""
-        if not self.groupings:
+        if not self.flags.shape[1]:
             return
         residuals = self.residuals
         residuals.refit(rewards := residuals.logged.rewards)
-        groups = th.cat([th.eye(len(x.labels))[x.codes] for x in self.groupings], dim=1)
-        groups -= groups.mean(dim=0)
+        groups = self.flags - self.flags.mean(dim=0)
         # A change of prices scales what the state earns, too.
         usual = th.from_numpy(rewards).float()[:, None]
         usual = usual - residuals.model.given_state.residuals(usual)
         usual = ((usual - usual.mean()) / usual.std().clamp_min(1e-30)).clamp(-3, 3)
-        columns = th.cat([groups, groups * usual], dim=1) if groups.shape[1] <= MOST_GROUPS // 2 else groups
+        columns = th.cat([groups, self.slopes, *[groups * usual] * (groups.shape[1] <= MOST_GROUPS // 2)], dim=1)
         new, errors = residuals.model.given_action.residuals(columns).double(), residuals.errors.double()
         # Where an action and a group always go together, the prior alone bounds the level, and the error says so.
         prior = rms(errors[:, REWARD]) ** 2 / (9 * rewards.var() + 1e-60) + 1e-6
