@@ -308,7 +308,7 @@ def confounder_among_many_columns(rng, aim):
 
 
 def slow_rise_in_prices(rng, aim):
-    """Prices compound, and the operator takes up firing fast along an S-curve. Each row is a decision by itself, with a date."""
+    """Prices compound, and the operator takes up firing fast along an S-curve. Rows are single decisions, with dates."""
     kiln = Kiln(rng, aim)
     kiln.age = np.arange(kiln.n) / kiln.n
     kiln.logits[:, 1] += 2.4 * special.expit(8 * (kiln.age - rng.uniform(0.3, 0.7))) - 1.2

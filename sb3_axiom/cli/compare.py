@@ -1,4 +1,4 @@
-"""Check a new policy against the old one before a roll-out. The exit code is 3 if it fails."""
+"""Check a new policy against the old one before a roll-out. The exit code is 3 if it fails, and 4 if a log cannot tell."""
 
 import argparse
 import dataclasses

@@ -137,6 +137,7 @@ def as_flags(text: str) -> str:
 
     text = re.sub(r"columns=\{'(\w+)': (?:\.\.\.|\[\.\.\.\])\}", r"\1=", text)
     text = text.replace("header=False", "--no-header").replace("one_step=True", "--one-step")
+    text = text.replace("memory=False", "--memory off")
     names = "|".join([*TABLE_FLAGS, *DEFAULTS, "memory"])
     return re.sub(rf"(?<![\w'\"-])({names})=(\[[^]]*\]|'[^']*'|\d+(?:\.\d+)?)?", flag, text)
 

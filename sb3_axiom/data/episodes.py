@@ -1,7 +1,6 @@
 """Where a log's episodes end, and each step's next observation in a log that does not give it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from sb3_axiom.data.account import Account
 from sb3_axiom.data.fields import (
     END_MARKS,
     Field,
+    Lost,
     Origin,
     as_column,
     as_field,
@@ -109,19 +109,22 @@ def with_successors(
     what += f", and with it rewards of {rewards.sum():g} in all" if rewards.any() else ""
     account.note("dropped", what, origin.take(rows[lost]), advice if rewards.any() else None)
     account.rows = len(rows)
-    return without(lost, {**fields, "origin": origin}) | _sides(observations, rows[~lost], (rows + ~ends)[~lost])
+    return without(lost, {**fields, "origin": origin}, is_final) | _sides(
+        observations, rows[~lost], (rows + ~ends)[~lost]
+    )
 
 
 def _sides(observations: Field, before: np.ndarray, after: np.ndarray) -> dict[str, Field]:
     return {"observations": take(observations, before), "next_observations": take(observations, after)}
 
 
-def without(lost: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:
-    """``fields``, with their ``origin``, less some steps. The step before each is then the last of its episode."""
-    kept, rewards = only(np.flatnonzero(~lost), fields), fields["rewards"][lost].astype(float)
-    origin, rewards = kept["origin"], rewards[np.isfinite(rewards) & (rewards != 0)]
-    counts = {"n_lost": origin.n_lost + len(rewards), "lost_reward": origin.lost_reward + float(rewards.sum())}
-    return kept | {"origin": replace(origin, **counts)}
+def without(lost: np.ndarray, fields: dict[str, Any], is_no_step: Any = np.False_) -> dict[str, Any]:
+    """``fields``, with their ``origin``, less some steps. The step before each is then the last of its episode.
+
+    :param is_no_step: The rows that only hold an observation.
+    """
+    kept, rewards = only(np.flatnonzero(~lost), fields), fields["rewards"][lost & ~is_no_step].astype(float)
+    return kept | {"origin": kept["origin"].losing(Lost(int(np.isfinite(rewards).sum()), float(np.nansum(rewards))))}
 
 
 def only(steps: np.ndarray, fields: dict[str, Any]) -> dict[str, Any]:

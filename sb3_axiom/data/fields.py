@@ -65,6 +65,22 @@ class Context(NamedTuple):
         return self.cells.iloc[self.rows].reset_index(drop=True)
 
 
+class Lost(NamedTuple):
+    """The rewards of the rows that the reader dropped."""
+
+    n_known: int = 0
+    total: float = 0.0
+    #: How many were blank beside a known action, and how many of those in a log where that depends on the action.
+    n_blank: int = 0
+    n_selective: int = 0
+
+    def plus(self, *others: "Lost") -> "Lost":
+        return Lost(*map(sum, zip(self, *others, strict=True)))
+
+
+_NOTHING = Lost()
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """Where a log came from, so that an error can point into the user's own file."""
@@ -77,9 +93,7 @@ class Origin:
     #: For several files: the origin of each step's own.
     files: np.ndarray | None = None
     context: Context | None = None
-    #: How many rewards the reader dropped with their rows, and their sum.
-    n_lost: int = 0
-    lost_reward: float = 0.0
+    lost: Lost = _NOTHING
 
     def at(self, field: str, row: Any) -> str:
         place = row if self.rows is None else self.rows[row]
@@ -91,6 +105,9 @@ class Origin:
         files = None if self.files is None else self.files[index]
         context = self.context and Context(self.context.cells, self.context.rows[index])
         return replace(self, rows=index if self.rows is None else self.rows[index], files=files, context=context)
+
+    def losing(self, lost: Lost) -> "Origin":
+        return replace(self, lost=self.lost.plus(lost))
 
     def by_file(self) -> "list[Origin]":
         if self.files is None or self.rows is None:

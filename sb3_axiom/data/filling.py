@@ -9,7 +9,7 @@ from sb3_axiom.checks import suggestion
 from sb3_axiom.data.account import Account
 from sb3_axiom.data.decisions import blank_actions
 from sb3_axiom.data.episodes import count_ends, without
-from sb3_axiom.data.fields import Field, take
+from sb3_axiom.data.fields import Field, Lost, take
 from sb3_axiom.runtime.spaces.cells import label_key
 from sb3_axiom.runtime.spaces.codebook import InputColumn
 from sb3_axiom.spaces import MASK_KEY, PLAIN_KEY, Codebook, by_name
@@ -38,7 +38,11 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
     readings = {side: _layout(own).contract(fields[side]) for side in SIDES}
     lost = np.isnan(fields["rewards"])
     if own.stage == "named":
-        lost |= blank_actions(fields["actions"], own.actions)
+        acts = ~blank_actions(fields["actions"], own.actions)
+        if n_blank := int((lost & acts).sum()):
+            is_selective = _depends(lost[acts], take(fields["actions"], np.flatnonzero(acts)))
+            fields = fields | {"origin": fields["origin"].losing(Lost(0, 0.0, n_blank, n_blank * is_selective))}
+        lost |= ~acts
     is_input = [column.leaf != MASK_KEY for column in own.inputs]
     if sum(is_input) > 1:
         before, after = (np.isnan(readings[side][:, is_input]).all(axis=1) for side in SIDES)
@@ -58,6 +62,18 @@ def fill_in(fields: Fields, own: Codebook, account: Account, target: Codebook | 
     if not _are_alike(own, target) or any(np.isnan(values).any() for values in readings.values()):
         fields = fields | {side: _expanded(target, values) for side, values in readings.items()}
     return {**fields, "codebook": target}
+
+
+def _depends(is_blank: np.ndarray, actions: Field) -> bool:
+    """Whether a reward is blank more often after some actions, by a G-test on each column's choices or bands."""
+    from scipy import stats
+
+    for values in np.nan_to_num(np.hstack([x.reshape(len(x), -1) for x in by_name(actions).values()])).T:
+        edges = levels if len(levels := np.unique(values)) <= 32 else np.quantile(values, [0.25, 0.5, 0.75])
+        table = stats.contingency.crosstab(is_blank, edges.searchsorted(values)).count
+        if stats.chi2_contingency(table, lambda_="log-likelihood", correction=False).pvalue < 0.003:
+            return True
+    return False
 
 
 def as_read(observations: Field, own: Codebook, target: Codebook) -> Field:

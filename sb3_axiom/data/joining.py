@@ -10,7 +10,7 @@ import numpy as np
 from sb3_axiom.data.account import Account, listed
 from sb3_axiom.data.codebooks import in_common_terms
 from sb3_axiom.data.encoding import has_shape
-from sb3_axiom.data.fields import Origin, joined_context
+from sb3_axiom.data.fields import Lost, Origin, joined_context
 from sb3_axiom.data.filling import SIDES, Fields, fill_in
 
 
@@ -58,8 +58,7 @@ def _origin(logs: Sequence[Any]) -> tuple[list[str], Origin]:
         np.concatenate(rows),
         files=every,
         context=joined_context(origins, [len(log) for log in logs]),
-        n_lost=sum(origin.n_lost for origin in origins),
-        lost_reward=sum(origin.lost_reward for origin in origins),
+        lost=Lost().plus(*(origin.lost for origin in origins)),
     )
 
 

@@ -109,7 +109,11 @@ def actions_on(policy: Any, logged: Dataset) -> tuple[np.ndarray, np.ndarray]:
         answers = _by_rule(policy, logged)
     elif not hasattr(policy, "predict"):
         rows = ({key: x[row].copy() for key, x in asked.items()} for row in range(len(is_extra)))
-        answers = [policy(row if MASK_KEY in row else codec.nested(row)) for row in rows]
+        try:
+            answers = [policy(row if MASK_KEY in row else codec.nested(row)) for row in rows]
+        except IndexError as error:
+            advice = "for a function that reads a row by its columns' names, pass raw=True"
+            raise IndexError(f"the policy failed on an observation, which is an array ({error}); {advice}") from error
     elif reach_of(policy):
         answers = _in_order(policy, asked, codec, logged, cuts)
     else:

@@ -157,19 +157,19 @@ def teach(residuals: Residuals, actions: np.ndarray, seed: int) -> AxiomAlgorith
 
 
 @th.no_grad()
-def actions_of(model: AxiomAlgorithm, logged: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """A candidate's encoded actions in each observation of the log that it was made from, and in the next."""
-    policy, steps = model.policy, logged.staged(model.policy.shared.stages)
+def act(model: AxiomAlgorithm, observations: Arrays) -> np.ndarray:
+    """A candidate's encoded actions, in observations that have the features of its memory already."""
+    policy, rows = model.policy, np.arange(len(next(iter(observations.values()))))
     policy.set_training_mode(False)
+    batches = (policy.to_tensors(take(observations, x)) for x in np.array_split(rows, len(rows) // CHUNK + 1))
+    return th.cat([policy._predict(batch).reshape(-1, policy.action_codec.width) for batch in batches]).float().numpy()
 
-    def act(observations: Arrays, rows: np.ndarray) -> np.ndarray:
-        batches = (policy.to_tensors(take(observations, x)) for x in np.array_split(rows, len(rows) // CHUNK + 1))
-        return (
-            th.cat([policy._predict(batch).reshape(-1, logged.action_codec.width) for batch in batches]).float().numpy()
-        )
 
-    actions, cuts = act(steps.observations, np.arange(len(logged))), np.flatnonzero(logged.is_cut)
+def actions_of(model: AxiomAlgorithm, logged: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The same in each observation of the log that it was made from, and in the next."""
+    steps, cuts = logged.staged(model.policy.shared.stages), np.flatnonzero(logged.is_cut)
+    actions = act(model, steps.observations)
     following = np.roll(actions, -1, axis=0)
     if len(cuts):
-        following[cuts] = act(steps.next_observations, cuts)
+        following[cuts] = act(model, take(steps.next_observations, cuts))
     return actions, following

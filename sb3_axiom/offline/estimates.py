@@ -77,6 +77,7 @@ class Estimate:
     :param is_rate: Whether what is earned is 0 or 1, so that its mean is a rate.
     :param has_probabilities: Whether the log says what chance each action had.
     :param is_of_procedure: Whether this is cross-fitted, and so of the way in which the policy was learned and chosen.
+    :param scores: For a one-step log: the doubly robust score of each row, whose mean is the gain.
     """
 
     value: float
@@ -100,6 +101,7 @@ class Estimate:
     is_rate: bool = False
     has_probabilities: bool = False
     is_of_procedure: bool = False
+    scores: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     @property
     def per_step(self) -> float:

@@ -57,7 +57,7 @@ class Estimator:
             which = "Most" if seen.hidden_share > 0.5 or not is_fresh.all() else "Many"
             text = f"{which} of these rows trained the policy, so they would only repeat its errors. {advice}"
             self.checks["fresh rows"] = Check("fresh rows", "failed", text)
-        elif not is_fresh.all():
+        elif is_fresh.mean() < 0.995:  # Fewer read the same by chance.
             self.learn_from(is_fresh)
             text = f"The {(~is_fresh).sum():,} rows that trained the policy were left out."
             self.checks["fresh rows"] = Check("fresh rows", "mended", text)
@@ -88,7 +88,7 @@ class Estimator:
         policy = Departure(overlap.ratios / max(overlap.ratios.mean(), 0.5) - 1, judging, weights)
         later = 0.0 if logged.is_one_step else found.gain - self.audit.residuals.immediate_gains(own) @ weights
         found, (low, high) = _allowing_for(
-            found._replace(margin=slack * found.margin), self.audit.allowances(policy), checks
+            found._replace(margin=slack * found.margin), self.audit.allowances(policy, found.gain), checks
         )
         low, high = low + min(SHORTFALL * later, 0), high + max(SHORTFALL * later, 0)
 
@@ -119,6 +119,7 @@ class Estimator:
             episode_length=float(weights.sum()),
             reward=logged.reward_name,
             is_rate=_is_rate(logged),
+            scores=found.scores,
             has_probabilities=bool(logged.probabilities.all()),
         )
 
@@ -136,7 +137,7 @@ def _allowing_for(
             earlier = [] if check.passed or each.cause == check.text else [check.text]
             checks[each.check] = Check(each.check, "widened", " ".join([*earlier, each.cause]))
     gain = found.gain + shift
-    return Gain(gain, found.second_gain + shift, margin), (gain - margin + below, gain + margin + above)
+    return Gain(gain, found.second_gain + shift, margin, found.scores), (gain - margin + below, gain + margin + above)
 
 
 def _is_rate(logged: Dataset) -> bool:

@@ -23,6 +23,7 @@ from sb3_axiom.spaces import by_name
 RECOGNISED = "one_step"
 #: Among how many steps the most similar one is sought.
 N_DONORS = 4096
+FEW_ROWS = 10
 
 
 def read_log(source: Any, gamma: float, prepare: Callable[[Any], Prepared], may_be_one_step: bool = True) -> Dataset:
@@ -70,7 +71,10 @@ def _as_single_decisions(source: Any, gamma: float, prepare: Callable[[Any], Pre
     if columns.keys() & {*FLAGS, "not_dones", "is_last", "episode_starts", "next_observations"}:
         return None
     is_usable = len(logged) >= MIN_STEPS and np.ptp(logged.rewards) and np.ptp(logged.steps.actions, axis=0).any()
-    return logged if is_usable and not (options.get("ends") and "episode" in columns) else None
+    # A name with many rows is a machine's, and one with few a customer's.
+    n_names = len(machines.labels) if (machines := logged.circumstances.machines) else 1
+    has_episodes = "episode" in columns and len(logged) > n_names * (1 if options.get("ends") else FEW_ROWS)
+    return logged if is_usable and not has_episodes else None
 
 
 def _recognised(logged: Dataset) -> Dataset:

@@ -49,4 +49,4 @@ class OneStepGain:
             np.abs(advantages[~overlap.is_covered[rows]]).sum() / len(rows),
             MODEL_ERROR * gain * (not self.logged.probabilities.all()),
         ]
-        return Gain(gain, gain, Z_90 * math.hypot(*errors))
+        return Gain(gain, gain, Z_90 * math.hypot(*errors), scores if len(rows) == len(self.logged) else None)

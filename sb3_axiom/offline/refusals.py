@@ -35,6 +35,12 @@ def check_log(logged: Dataset) -> None:
             "probabilities are those of choices, and this log's action has a number, which has only a density; leave them "
             "out, or list the action's column in categories="
         )
+    inputs = logged.log.codebook.inputs if logged.log.codebook else []
+    if logged.is_one_step and logged.reward_name in (column.name for column in inputs):
+        raise ValueError(
+            f"the observation holds the reward's own column, {logged.reward_name!r}, which is not known before deciding; "
+            "leave it out of the observations"
+        )
     if name := _copy_of_action(logged):
         raise ValueError(
             f"the observation's {name} is a copy of the action's own column, which a policy cannot know before it acts; "

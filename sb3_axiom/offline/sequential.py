@@ -22,6 +22,8 @@ class Gain(NamedTuple):
     second_gain: float
     #: Half the width of the 90% interval.
     margin: float
+    #: For a one-step log that all rows judge: each row's guess of the gain.
+    scores: np.ndarray | None = None
 
 
 class SequentialGain:

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import signal
 
 from sb3_axiom import AxiomDQN, Transitions, estimate, export_onnx, fit, load_safetensors, save_safetensors
 from sb3_axiom.data import prepare
@@ -13,7 +14,9 @@ from sb3_axiom.offline import acting, candidates, fqe, refining
 from sb3_axiom.offline.assumptions.lags import LateEffects
 from sb3_axiom.offline.assumptions.residuals import REWARD, Residuals
 from sb3_axiom.offline.dataset import Dataset
+from sb3_axiom.offline.estimator import Estimator
 from sb3_axiom.offline.logs import read_log
+from sb3_axiom.offline.report.differences import drivers
 from sb3_axiom.runtime import OnnxPolicy
 
 N, GAMMA = 3000, 0.97
@@ -66,6 +69,25 @@ def test_a_late_effect_is_credited_to_its_action(lags, sign):
     found = always_on(source(table.assign(Saved=table.Saved + sign * (on - 2 * late))))
     assert found.verdict == ("worse" if sign > 0 else "better") and holds(found, -sign * 0.6)
     assert "Saved" in next(check.text for check in found.checks if check.name == "late effects" and not check.passed)
+
+
+def test_a_gain_that_only_the_discount_makes_is_unclear():
+    table, on, _ = station()
+    log = source(table.assign(Saved=table.Saved + 4 * on - 5 * np.append(np.zeros(70), on[:-70])))
+    found = estimate(lambda row: "on", log, raw=True)
+    assert found.gain > 0 and found.verdict == "unclear" and "in the long run it loses" in found.reason
+
+
+def test_a_dead_time_is_found_and_a_rule_that_would_oscillate_is_doubted():
+    table, _, rng = station()
+    valve = rng.normal(size=N)
+    level = signal.lfilter([0] * 6 + [0.5], [1, -0.85], valve) + rng.normal(0, 0.1, N)
+    log = source(table.assign(Level=level, Pump=valve, Saved=-(level**2)))
+    estimator = Estimator(read_log(log, GAMMA, prepare), rng)
+    assert estimator.audit.needed_reach >= 6 and "6 steps later" in estimator.checks["hidden state"].text
+    span = np.ptp(valve) / 2
+    doubts = [list(estimator.audit.doubts(-gain * level[:, None] / span)) for gain in (0.1, 1.0)]
+    assert not doubts[0] and "oscillate" in doubts[1][0].text
 
 
 def test_moving_a_late_reward_changes_no_episodes_return():
@@ -177,6 +199,7 @@ def test_fit_adds_memory_where_the_past_decides_and_serves_it_by_stream(tmp_path
     with pytest.warns(UserWarning, match="remembers earlier rows"):
         result = fit(log, GAMMA)
     assert result.estimate.verdict == "better" and "decide(row, stream=" in str(result) and holds(result.estimate, 0.47)
+    assert drivers(result.model, result.log, result.log.observations)[0][1] > 0.35
     policy, levels = OnnxPolicy(result.save(tmp_path) / "policy.onnx"), station(1)[0].Level[:300]
     is_on = np.array([policy.decide({"Level": level}, stream="a") == "on" for level in levels])
     assert np.mean(is_on[1:] == (levels[:-1] > 0)) > 0.9

@@ -10,6 +10,7 @@ from bs4 import BeautifulSoup
 from sb3_axiom import estimate, fit
 from sb3_axiom.data import prepare
 from sb3_axiom.offline import candidates
+from sb3_axiom.offline.comparing import difference
 from sb3_axiom.offline.logs import read_log
 from sb3_axiom.runtime import OnnxPolicy
 from tests.offline.chain import dial_log
@@ -71,6 +72,23 @@ def test_logged_probabilities_judge_a_log_that_hardly_explores():
     assert found.verdict == "better" and found.interval[0] < 0.27 < found.interval[1]
     assert np.ptp(found.interval) < 2 * 1.645 * scores.sem()
     assert "hardly varies" in estimate(best, {"path": table, "columns": ROLES}, raw=True).reason
+
+
+def test_rewards_that_are_blank_after_some_actions_void_the_estimate():
+    table, log = campaign(1000), {"columns": ROLES, "one_step": True}
+    found = estimate(best, {"path": table.assign(Bought=table.Age.where(table.Bought > 0)), **log}, raw=True)
+    assert found.verdict == "unclear" and "write 0 there" in found.reason
+    assert (
+        estimate(best, {"path": table.assign(Bought=table.Bought.where(table.index % 5 > 0)), **log}, raw=True).verdict
+        == "better"
+    )
+
+
+def test_two_policies_are_compared_row_by_row():
+    log = {"path": campaign(3000), "columns": ROLES, "one_step": True}
+    old, new = (estimate(rule, log, raw=True) for rule in (lambda row: "call" if row["Age"] > 44 else "letter", best))
+    found = difference(old, new, 0)
+    assert 0 < found["low"] < 0.025 < found["high"] < 0.045 and difference(new, new, 0)["low"] == 0
 
 
 def test_probabilities_that_cannot_be_true_are_refused_or_set_aside():

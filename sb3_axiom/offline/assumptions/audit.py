@@ -60,6 +60,7 @@ class Audit:
         #: How far back the log shows that a policy must see.
         self.needed_reach = 0
         self._check_probabilities(logged)
+        self._check_blanks(logged)
         self._start(logged)
         name = logged.reward_name
         if logged.is_one_step:
@@ -132,6 +133,18 @@ class Audit:
             )
             self._note("probabilities", "mended", text)
 
+    def _check_blanks(self, logged: Dataset) -> None:
+        lost = logged.log.origin.lost
+        what = f"{logged.reward_name} is blank on {lost.n_blank:,} rows"
+        advice = "If a blank means that nothing was earned, write 0 there."
+        if lost.n_selective:
+            text = f"{what}, and more often after some actions than others, so the rest give a false picture. {advice}"
+            self._note("every reward", "failed", text)
+        elif lost.n_blank > len(logged) / 20:
+            self._note(
+                "every reward", "mended", f"{what}, as often after each action, and those were left out. {advice}"
+            )
+
     def doubts(self, actions: np.ndarray) -> Iterator[Check]:
         """The checks that this policy fails, although the log does not."""
         if self.needed_reach and lags.may_oscillate(self.residuals, actions):
@@ -141,8 +154,9 @@ class Audit:
             )
             yield Check("hidden state", "failed", text)
 
-    def allowances(self, policy: Departure) -> Iterator[Allowance]:
+    def allowances(self, policy: Departure, gain: float) -> Iterator[Allowance]:
         yield from lags.late_allowances(self.residuals, self.late, policy)
+        yield from lags.impatience(self.late, policy, gain)
         yield self.levels.allowance(policy)
         yield from periods.drift_allowance(self.residuals, self.has_drifted, policy)
         yield from (each.allowance(policy) for each in self.confounders)

@@ -110,7 +110,7 @@ def _bias(residuals: Residuals, columns: th.Tensor, n_tests: int) -> np.ndarray 
         return th.stack([(z_of_sum(signals * x[:, None]).abs() > needed).any() for x in targets.T])
 
     if (
-        not (columns := columns[:, columns.std(dim=0) > 0]).numel()
+        not (columns := columns[:, (columns != columns[0]).any(dim=0)]).numel()
         or not predict(columns - columns.mean(dim=0), actions, 1).any()
     ):
         return None

@@ -29,6 +29,8 @@ ALARM_RATE = 0.008
 MATERIAL = 0.12
 #: How near the loop's frequency response may come to the critical point. An engineer asks for 0.5.
 STABILITY_MARGIN = 0.4
+#: From this ``gamma`` up, the user is taken to care for the long run.
+PATIENT = 0.99
 MOST_TERMS, MOST_INPUTS = 10, 16
 
 
@@ -206,6 +208,18 @@ def late_allowances(residuals: Residuals, found: list[LateEffects], policy: Depa
     yield Allowance("late effects", cause, stretch=hint(float(totals[at]), float(errors[at])), is_hint=True)
 
 
+def impatience(found: list[LateEffects], policy: Departure, gain: float) -> Iterator[Allowance]:
+    """Whether a gain is one only because a late cost is discounted, by a ``gamma`` that was hardly meant to excuse it."""
+    weights, unpaid = th.from_numpy(policy.excess * policy.all_weights).float(), 0.0
+    for late in (late for late in found if late.past.logged.gamma >= PATIENT):
+        for term, size in zip(late.terms, late.sizes, strict=True):
+            excused = (1 - late.past.discounts[term.first - 1 : term.last]).sum()
+            unpaid += float(size * excused * (weights @ late.actions[:, term.signal]))
+    if 0 < gain < -unpaid:
+        cause = "The policy gains only because its late cost is discounted, and in the long run it loses. Try a higher gamma."
+        yield Allowance("late effects", cause, stretch=unpaid)
+
+
 def dead_time(residuals: Residuals) -> tuple[int, str] | None:
     """How long an action takes to reach the observation, if the one in between does not show that it is on its way."""
     logged, model, past = residuals.logged, residuals.model, Past(residuals.logged)
@@ -220,7 +234,7 @@ def dead_time(residuals: Residuals) -> tuple[int, str] | None:
             codebook = logged.log.codebook
             names = codebook.names() if codebook and logged.observation_codec.is_plain else []
             name = names[term.outcome] if len(names) == logged.features.shape[1] else "the observation"
-            return term.last, f"An action shows in {name} only {term.first + 1} steps later"
+            return term.last, f"An action shows in {name} only {term.first + 1} steps after it"
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sb3_axiom.offline.assumptions.residuals import REWARD, Allowance, Departure, Residuals
+from sb3_axiom.offline.wording import number
 
 #: At most so many rewards are rare, and each lies so many of the others' standard deviations from what was expected.
 MOST_RARE, EXTREME = 20, 8
@@ -15,10 +16,10 @@ def tail_allowances(residuals: Residuals, policy: Departure) -> Iterator[Allowan
     logged, rewards = residuals.logged, residuals.logged.rewards
     # The ratio of a row on which the policy and the operator agree, as it is for most of the policy's weight.
     ratio = float(np.mean(policy.excess**2)) + 1
-    if n_lost := (origin := logged.log.origin).n_lost:
-        excess = origin.lost_reward - n_lost * logged.steps.rewards.mean(dtype=float)
+    if (lost := logged.log.origin.lost).n_known:
+        excess = lost.total - lost.n_known * logged.steps.rewards.mean(dtype=float)
         cause = (
-            f"The reader dropped {n_lost:,} rows whose {logged.reward_name} is {origin.lost_reward:.4g} in all, and nothing "
+            f"The reader dropped {lost.n_known:,} rows whose {logged.reward_name} is {number(lost.total)} in all, and nothing "
             "says what earned that. Fill in their blanks, and give the table itself in place of steps that were loaded."
         )
         stretch = excess * policy.all_weights.mean() * (ratio - 1)
@@ -43,7 +44,7 @@ def tail_allowances(residuals: Residuals, policy: Departure) -> Iterator[Allowan
     one_more = np.abs(errors[rare]).max() * policy.all_weights.mean() * math.sqrt(ratio - 1)
     cause = (
         f"The gain rests on {len(rare)} extreme value{'s' * (len(rare) > 1)} of {logged.reward_name}, such as "
-        f"{logged.steps.rewards[rare[0]]:.4g} at {logged.circumstances.when(rare[0])}. Only a much longer log can show "
+        f"{number(logged.steps.rewards[rare[0]])} at {logged.circumstances.when(rare[0])}. Only a much longer log can show "
         "how often each action brings one."
     )
     is_judged = policy.weights[rare] > 0

@@ -7,6 +7,7 @@ import numpy as np
 
 from sb3_axiom.data import Transitions
 from sb3_axiom.data.decisions import to_cells
+from sb3_axiom.offline.candidates import act
 from sb3_axiom.offline.wording import number
 from sb3_axiom.runtime.spaces.codebook import InputColumn
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, Codebook
@@ -98,14 +99,20 @@ def drivers(model: Any, log: Transitions, readings: np.ndarray) -> list[tuple[in
     """Each column's position, with the share of decisions that change when it is taken from another row; the largest first."""
     assert log.codebook is not None
     codebook, rng = log.codebook, np.random.default_rng(0)
-    observations, actions = model.policy.shared.env_codec, model.policy.action_codec
-    first = {"deterministic": True} | ({"episode_start": True} if model.policy.shared.stages else {})
-    sample = readings[rng.permutation(len(readings))[: int(np.clip(_QUESTIONS // readings.shape[1], 50, 2000))]]
+    observations, actions, stages = model.policy.shared.env_codec, model.policy.action_codec, model.policy.shared.stages
+    n_rows = min(int(np.clip(_QUESTIONS // readings.shape[1], 50, 2000)), len(readings))
+    shuffled_rows = rng.permutation(len(readings))[:n_rows]
+    sample = readings[:n_rows] if stages else readings[shuffled_rows]
+    steps = log[:n_rows].encode(observations, actions)
 
     def decided(rows: np.ndarray) -> np.ndarray:
         leaves = codebook.expand(rows)
-        batch = {leaf.name: leaves[leaf.name].reshape(len(rows), *leaf.shape) for leaf in observations.leaves}
-        return actions.encode(actions.split(model.predict(observations.from_arrays(batch), **first)[0]))
+        batch = {x.name: leaves[x.name].reshape(len(rows), *x.shape).astype(x.dtype) for x in observations.leaves}
+        if not stages:
+            return actions.encode(actions.split(model.predict(observations.from_arrays(batch), deterministic=True)[0]))
+        # With memory, an input counts through the earlier rows too.
+        following = {key: np.roll(values, -1, axis=0) for key, values in batch.items()}
+        return act(model, stages.on_log(steps._replace(observations=batch, next_observations=following)).observations)
 
     before, shares = decided(sample), []
     counted = np.ones(before.shape, bool)
@@ -114,7 +121,7 @@ def drivers(model: Any, log: Transitions, readings: np.ndarray) -> list[tuple[in
     for at, column in enumerate(codebook.inputs):
         if column.leaf != MASK_KEY:
             shuffled = sample.copy()
-            shuffled[:, at] = np.roll(sample[:, at], 1)
+            shuffled[:, at] = readings[np.roll(shuffled_rows, 1), at]
             is_changed = (np.abs(decided(shuffled) - before) > 2 * CHANGE) & counted  # Encoded numbers span 2.
             shares.append((at, float(is_changed.any(axis=1).mean())))
     return sorted(shares, key=lambda share: -share[1])

@@ -98,7 +98,7 @@ def _plain(text: str) -> str:
 
     names = "|".join(field.name for field in fields(TableOptions))
     text = re.sub(rf"(?<![\w'])({names})=(\[[^]]*\]|\{{[^}}]*\}}|'[^']*'|True|False|\d+(?:\.\d+)?)?", words, text)
-    return text.replace("a lower gamma", "a shorter horizon")
+    return text.replace("a lower gamma", "a shorter horizon").replace("a higher gamma", "a longer horizon")
 
 
 def _ends(estimates: list[Estimate]) -> list[float]:
