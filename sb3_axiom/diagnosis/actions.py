@@ -49,7 +49,7 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
     rows, codec = regression.sample(np.arange(len(run))), run.action_codec
     if len(rows) < 1500 or is_frozen(run):
         return
-    clipped, idle = {}, []
+    clipped, idle, twins = {}, [], None
     # A few projections cannot vouch for a picture. A parameter of one choice is idle whenever another is chosen.
     is_small = all(x.index is not None for x in run.inputs) and codec.n_actions + 8 * codec.n_parameters <= 256
     if is_small and codec.ownership is None and not codec.by_row:
@@ -65,6 +65,13 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
             for n in np.flatnonzero((score < 1.3 * _CHANCE) & (variety > 0.15))
             if not clipped.get(int(n))
         ]
+        twins = None if idle else _twins(run, effects, regression.action_features(run, rows), chosen)
+    if twins:
+        yield Finding(
+            "idle_action",
+            f"action {twins[0]} and action {twins[1]} had the same effect on the observation and the reward in "
+            f"{len(run):,} steps, while other choices differ clearly. Check their branches in step(): one may do nothing.",
+        )
     if idle:
         yield Finding(
             "idle_action",
@@ -73,6 +80,23 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
             "space.",
         )
     yield from _ranges(run, clipped)
+
+
+def _twins(run: Evidence, effects: _Effects, taken: np.ndarray, surprises: np.ndarray) -> tuple[int, int] | None:
+    """Two choices that nothing tells apart, for an observation that is too noisy for ``dead_choices``."""
+    codec = run.action_codec
+    if codec.width != 1 or not 3 <= codec.n_actions <= 8 or not run.noise.any():
+        return None
+    chances, (one, other) = (taken - surprises).clip(0, 1), np.triu_indices(codec.n_actions, 1)
+    # Each is 0 on average in any state, and its covariance with an outcome is the two choices' difference in that.
+    contrasts = taken[:, one] * chances[:, other] - taken[:, other] * chances[:, one]
+    scores, weights = effects.scores(contrasts), (chances[:, one] * chances[:, other]).sum(axis=0) + 1e-9
+    outcome = effects.outcomes[:, scores.max(axis=0).argmax()]
+    differences, errors = np.abs(outcome @ contrasts) / weights, np.sqrt(outcome**2 @ contrasts**2) / weights
+    # Had the choices been evenly spaced in their effect, these two would have been told apart.
+    is_sharp = 2 * _CHANCE * errors < differences.max() / (codec.n_actions - 1)
+    found = np.flatnonzero(is_sharp & (scores.max(axis=1) < 1.3 * _CHANCE) & (weights > 30))
+    return (codec.starts[0] + one[found[0]], codec.starts[0] + other[found[0]]) if len(found) else None
 
 
 def _effective_range(run: Evidence, effects: _Effects, rows: np.ndarray, column: int) -> tuple[float, float] | None:

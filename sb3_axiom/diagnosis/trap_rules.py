@@ -36,8 +36,10 @@ def propose(run: Evidence, cycles: Cycles, commonest: list[int]) -> str:
     caught = (counts > 0) & (weights > 0)
     penalty = 1.5 * max(np.quantile(gains[caught] / counts[caught], 0.9), np.quantile(run.rewards[rows][flags], 0.99))
     return (
-        ", or charge for it with this rule:\n\n"
-        + "    import numpy as np\n\n" * ("np." in code)
+        ", or charge for it with this rule. It picks the step of the cycle that other play needs least, which need not be the "
+        f"one that pays, and holds on {flags[is_honest].mean():.0%} of the steps outside cycles:\n\n"
+        + "    import numpy as np\n\n"
+        * ("np." in code)
         + f"    def loophole(obs, action, reward, next_obs, info):\n        return {code}\n\n"
         f"and the arguments traps=loophole, trap_penalty={penalty:.2g}."
     )

@@ -1,6 +1,7 @@
 """The true objective and the user's rule, wherever a return is shown."""
 
 import json
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -169,3 +170,12 @@ def test_a_run_shows_its_objective_and_its_baseline(capsys, succeed, tmp_path):
 def test_a_rule_sees_the_env_s_own_nesting(succeed, tmp_path):
     flags = tiny(tmp_path, "policy:MultiInputPolicy", env="ZooNested-v0", steps=10)
     assert "baseline: return 5.00 +/- 0.00" in succeed("train", *flags, "--baseline", f"{HERE}:nested")
+
+
+def test_rules_may_lie_in_a_file_in_the_working_folder(succeed, tmp_path, monkeypatch):
+    (tmp_path / "own_rules.py").write_text("def mine(obs):\n    return 1\n\ndef trap(*step):\n    return True\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    flags = [*tiny(tmp_path, "traps:own_rules:trap", steps=10), "--baseline", "own_rules:mine"]
+    assert "baseline: return 10.00" in succeed("train", *flags)
+    assert "return 10.00" in succeed("evaluate", "logs/dqn/ZooTicker-v0_1", "--baseline", "own_rules:mine")

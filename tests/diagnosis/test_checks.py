@@ -185,3 +185,11 @@ def test_a_bandit_has_nothing_to_observe():
             return observation, float(action[0] + self.np_random.normal(0, 0.1)), *rest
 
     assert not stepped(Arms(Cart("frozen")))[1]
+
+
+@pytest.mark.parametrize(("forces", "kinds"), [([0, -1, 0], ["idle_action"]), ([0, -1, 1], [])])
+def test_two_choices_that_do_the_same_under_noise(forces, kinds):
+    rng = np.random.default_rng(0)
+    env = gym.wrappers.TransformAction(Cart(), lambda x: rng.normal([forces[x], 0], 0.1), gym.spaces.Discrete(3))
+    findings = found(stepped(env)[0])
+    assert list(findings) == kinds and all("action 0 and action 2 had the same" in x for x in findings.values())

@@ -34,8 +34,8 @@ def holds_class(key: object) -> bool:
 
 
 def import_name(name: str) -> Any:
-    """The object with this dotted name."""
-    if "." not in full_name(name):
+    """The object with this name, which is dotted or ``module:name``."""
+    if not {".", ":"} & {*full_name(name)}:
         raise ValueError(f"cannot import {name!r}: give a class's full name (package.module.Class), or quote text")
     try:
         return pkgutil.resolve_name(full_name(name))

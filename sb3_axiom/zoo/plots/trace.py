@@ -13,12 +13,14 @@ MAX_PANELS = 30
 
 
 def draw_traces(traces: Mapping[str, Trace], title: str) -> Figure:
-    """A panel for the return so far, and for each number of the action, the observation and ``info`` that ever changes."""
+    """A panel for the return so far, and for each number of the action, the observation and ``info``."""
     tables = {name: pd.DataFrame(trace) for name, trace in traces.items()}
     for table in tables.values():
         table.insert(0, "return so far", table["reward"].cumsum())
     both = pd.concat(tables.values())
-    names = [name for name in both if name.startswith(("return", "action")) or both[name].nunique() > 1]
+    names = [*both]
+    if len(names) > MAX_PANELS:  # Those that never change are the first to go.
+        names.sort(key=lambda name: both[name].nunique() < 2)
     if len(names) > MAX_PANELS:
         title, names = f"{title} (the first {MAX_PANELS} of {len(names)} signals)", names[:MAX_PANELS]
     n_columns = math.ceil(len(names) / 10)

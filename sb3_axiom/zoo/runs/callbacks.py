@@ -108,7 +108,8 @@ class RunRecorder(BaseCallback):
         self._normalizer = self.model.get_vec_normalize_env()
         self._totals = Totals(self.run.experiment.info_keys, self.training_env.num_envs)
         if self.baseline:  # Now, so that a fault in the rule does not wait for the first evaluation.
-            self._say(self._play_baseline(self.baseline, self.model.num_timesteps))
+            line = self._play_baseline(self.baseline, self.model.num_timesteps)
+            self._say(f"step {self.model.num_timesteps:,}: {line} (each evaluation plays new episodes)")
 
     def _on_step(self) -> bool:
         infos = self.locals["infos"]

@@ -45,7 +45,7 @@ def diagnose_run(run: Run) -> list[Finding]:
 
 def report(findings: list[Finding]) -> str:
     if not findings:
-        return "The diagnosis found nothing wrong."
+        return 'The diagnosis found nothing wrong. If the run does not learn, see "If nothing is found" in docs/diagnosis.md.'
     head = (
         f"The diagnosis has {len(findings)} finding{'s' * (len(findings) > 1)}; docs/diagnosis.md explains each kind."
     )

@@ -201,8 +201,8 @@ def _finish(
     run.finish(result | ({"best_score": best} if best > -math.inf else {}))
     if run.experiment.verbose:
         print(f"Finished {model.num_timesteps:,} steps in {seconds:.1f} s: {run.folder}")
-        if findings:
-            print(f"\n{report(findings)}")
+        if findings is not None:
+            print("\n" * bool(findings) + report(findings))
 
 
 @contextmanager
