@@ -84,7 +84,7 @@ def test_a_dead_time_is_found_and_a_rule_that_would_oscillate_is_doubted():
     level = signal.lfilter([0] * 6 + [0.5], [1, -0.85], valve) + rng.normal(0, 0.1, N)
     log = source(table.assign(Level=level, Pump=valve, Saved=-(level**2)))
     estimator = Estimator(read_log(log, GAMMA, prepare), rng)
-    assert estimator.audit.needed_reach >= 6 and "6 steps later" in estimator.checks["hidden state"].text
+    assert estimator.audit.needed_reach >= 6 and "in Level only 6 steps" in estimator.checks["hidden state"].text
     span = np.ptp(valve) / 2
     doubts = [list(estimator.audit.doubts(-gain * level[:, None] / span)) for gain in (0.1, 1.0)]
     assert not doubts[0] and "oscillate" in doubts[1][0].text

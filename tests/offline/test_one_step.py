@@ -108,6 +108,7 @@ def test_probabilities_that_cannot_be_true_are_refused_or_set_aside():
         (lambda x: x.assign(Customer=x.index), {"episode": "Customer"}, True),
         (lambda x: x.assign(Date=pd.Timestamp("2026-01-01") + pd.to_timedelta(x.index // 50, "D")), {}, True),
         (lambda x: x, {"ends": "truncated"}, False),
+        (lambda x: x.assign(Machine=x.index // 500), {}, False),
         (lambda x: x, {"one_step": False}, False),
         (lambda x: x.assign(Age=x.Age + 20 * (x.Offer.shift(1) == "call")), {}, False),
         (lambda x: x.assign(Bought=x.Bought + (x.Offer.shift(5) == "call")), {}, False),

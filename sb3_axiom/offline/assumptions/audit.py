@@ -94,9 +94,10 @@ class Audit:
             self._note("late effects", "mended", text)
 
     def _remember(self) -> None:
-        need = max(filter(None, (lags.dead_time(self.residuals), lags.need_for_memory(self.residuals))), default=None)
+        needs = [lags.dead_time(self.residuals), lags.need_for_memory(self.residuals)]
         if (late := lags.LateEffects(self.residuals, NEXT_VALUE)).terms:
-            need = max(need or (0, ""), (late.terms[0].last, f"An action shows in the observation {late.span()} later"))
+            needs.append((late.terms[0].last, f"An action shows in the observation {late.span()} late"))
+        need = max(filter(None, needs), key=lambda each: each[0], default=None)
         if need:
             self.needed_reach = need[0] + 1 if need[0] < N_LAGS else max(REACH, 2 * need[0])
         if not (reach := max(self.needed_reach, self.least_reach)):
