@@ -5,7 +5,7 @@
     python benchmarks/offline.py report
 
 Each run has one thread, and its time is the process's CPU time. ``sepsis`` and ``calibration`` need
-``pip install --no-deps icu-sepsis``. The methods were worked out on seeds from 100 up, and the results are on those from 0.
+``pip install --no-deps icu-sepsis``. The methods were worked out on seeds below 10 and from 100 up.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from sb3_axiom.data import prepare
 from sb3_axiom.offline.dataset import Dataset
 from sb3_axiom.offline.estimator import Estimator
 
-GAMMA, ROWS = 0.99, 20_000
+GAMMA, ROWS, FIRST_SEED = 0.99, 20_000, 10
 FIGURES = ("verdict", "is_covered", "value", "logged", "gain", "interval", "second_gain", "coverage", "variation")
 
 
@@ -281,7 +281,7 @@ def main():
             report(read())
             continue
         run, cases, n_seeds = TASKS[task]
-        for seed in args.seeds or range(n_seeds):
+        for seed in args.seeds or range(FIRST_SEED, FIRST_SEED + n_seeds):
             for case in (x for x in cases if not args.cases or str(x) in args.cases):
                 key = {"task": task, "case": case, "seed": seed}
                 if any(key.items() <= result.items() for result in read()):

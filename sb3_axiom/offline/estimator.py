@@ -77,7 +77,7 @@ class Estimator:
     ) -> Estimate:
         """From a policy's encoded actions in each observation of the whole log, and in the next.
 
-        :param is_final: Break the gain down, and give the decisions on the older rows too.
+        :param is_final: Whether it is for a verdict. The gain is then broken down, and the older rows' decisions are given too.
         :param slack: A factor on the method's own margin.
         """
         logged, steps, method, own = self.logged, self.logged.steps, self.method, actions[self.audit.rows]
@@ -87,9 +87,10 @@ class Estimator:
         judging[method.rows] = weights[method.rows] * weights.sum() / max(weights[method.rows].sum(), 1e-300)
         policy = Departure(overlap.ratios / max(overlap.ratios.mean(), 0.5) - 1, judging, weights)
         later = 0.0 if logged.is_one_step else found.gain - self.audit.residuals.immediate_gains(own) @ weights
-        found, (low, high) = _allowing_for(
-            found._replace(margin=slack * found.margin), self.audit.allowances(policy, found.gain), checks
-        )
+        # A mere suspicion counts against a verdict. In a choice among many it would only be noise.
+        allowances = self.audit.allowances(policy, found.gain)
+        allowances = (x for x in allowances if not x.is_hint or (is_final and x.stretch * found.gain < 0))
+        found, (low, high) = _allowing_for(found._replace(margin=slack * found.margin), allowances, checks)
         low, high = low + min(SHORTFALL * later, 0), high + max(SHORTFALL * later, 0)
 
         parts, decided, shown = {}, logged, (own, overlap)
@@ -129,7 +130,7 @@ def _allowing_for(
 ) -> tuple[Gain, tuple[float, float]]:
     """The gain and its interval after the checks. Those that made a difference are changed to say so."""
     shift, margin, below, above = 0.0, found.margin, 0.0, 0.0
-    for each in (x for x in allowances if not (x.is_hint and x.stretch * found.gain > 0)):
+    for each in allowances:
         shift, margin = shift + each.shift, math.hypot(margin, Z_90 * each.error)
         below, above = below + min(each.stretch, 0), above + max(each.stretch, 0)
         added = math.hypot(found.margin, Z_90 * each.error) - found.margin + abs(each.stretch) + Z_90 * each.counted

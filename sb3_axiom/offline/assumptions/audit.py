@@ -171,15 +171,15 @@ def _varies(logged: Dataset, rows: np.ndarray) -> bool:
 def _assumptions(logged: Dataset) -> Iterator[Check]:
     """The checks that this log allows, as they stand if it passes them."""
     name, has_times = logged.reward_name, logged.circumstances.times is not None
-    n_lags, n_unused = len(lags.Past(logged).discounts), logged.circumstances.unused.shape[1]
+    n_lags = len(lags.Past(logged).discounts)
     texts = {
         "late effects": has_times and n_lags and f"No effect on {name} was found to arrive 1 to {n_lags} steps late.",
-        "hidden state": not logged.is_one_step and n_lags and "The past adds nothing that the observation lacks.",
-        "one world": "The operator's habit does not differ by period, file or machine, as far as the log names those.",
-        "drift": has_times and "What the actions earn does not change over time.",
-        "unused columns": f"None of the {n_unused} unused columns biases the gain."
-        if n_unused > 1
-        else "No unused column biases the gain.",
+        "hidden state": not logged.is_one_step
+        and n_lags
+        and "The past was not found to add anything that the observation lacks.",
+        "one world": "No period, file or machine was found in which the operator had another habit.",
+        "drift": has_times and "No change over time was found in what the actions earn.",
+        "unused columns": "No unused column was found to bias the gain.",
         "rare rewards": f"The gain does not rest on a few extreme values of {name}.",
         "every reward": f"No value of {name} that matters was dropped in reading.",
         "probabilities": logged.probabilities.any()
