@@ -2,8 +2,12 @@
 
 import gc
 import io
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +40,8 @@ def start(
     model: Any, path: PathLike | None, in_background: bool, n_steps: int, max_streams: int, save_every: float,
     log_interval: int | None,
 ) -> LiveAgent:  # fmt: skip
+    if not isinstance(path, str | os.PathLike | None):
+        raise ValueError(f"live() takes a folder first, not {path!r:.80}; for a number of steps, write live(steps=...)")
     checks.check_flag("background", in_background)
     checks.positive_count("steps", n_steps)
     checks.check_integer("max_streams", max_streams, 1)
@@ -57,26 +63,30 @@ def start(
             source.check(model)
         background = Background(model, notices.tell) if in_background else None
         stack.callback(_release, model, background)
+        model.replay_buffer.cut()
         if source:
             source.load(model)
         _plan(model, n_steps)
         learner = Learner(model, max_streams, notices.tell)
-        if source:
-            source.replay(learner)
-        learner.cut()
         log_interval = log_interval if model._custom_logger or model._logger.output_formats else None
-        outlets: list[Callable[[bytes], None]] = []
         if background:
             _hand_over(model, background, max_streams, log_interval, folder)
-            outlets.append(background.append)
         else:
-            learner.start(log_interval)
+            learner.start()
         if folder:
-            folder.save(model, is_journalling=False)
+            folder.replay(learner)
         stages = _prepare_acting(model)
         if background:
+            _make_room(model.replay_buffer, max_streams)
             background.wait()
+        else:
+            learner.start_log(log_interval)
+        if folder:
+            folder.save(model, is_journalling=False)
+            stack.enter_context(_exiting_on_sigterm())
+        if background:
             gc.collect()  # Or all that has just been made would bring on a full collection, inside the loop.
+        outlets: list[Callable[[bytes], None]] = [background.append] if background else []
         journal = None
         if folder:
             journal = Journal(folder.checkpoint, learner.record, max_streams, save_every, notices.tell)
@@ -124,10 +134,10 @@ def _plan(model: Any, n_steps: int) -> None:
             progress.is_fine_tuning or (progress.is_pretrained and not progress.lifetime_steps)
         ):
             progress.is_fine_tuning = progress.keeps_final_exploration = True
-    elif n_steps != model._total_timesteps:
-        progress.reset()
-    elif progress.exploration_end is None:  # It has been given a new start or length.
-        progress.exploration_end = progress.exploration_start + n_steps
+    else:  # As under ``learn``, a longer run stretches only the learning rate's schedule: ε never rises unasked.
+        progress.rate_end, progress.beta_end = n_steps, min(progress.beta_end, n_steps)
+        end = progress.exploration_start + n_steps
+        progress.exploration_end = end if progress.exploration_end is None else min(progress.exploration_end, end)
     progress.plan(0, n_steps, isinstance(model.learning_rate, FallingRate))
     model._total_timesteps, progress.is_live = n_steps, True
     runs.begin(model)
@@ -150,9 +160,14 @@ def _hand_over(
     copy, n_threads = pickled(model, empty), max(th.get_num_threads() - 1, 1)
     model.save_checkpoint(file := io.BytesIO())
     saves = (folder.path, folder.save_every) if folder else (None, 0.0)
+    if model.verbose >= 1:
+        print("Starting the background learner, which compiles its update")
     background.start(Job(copy, file.getvalue(), model.imitates, n_lanes, log_interval, n_threads, *saves))
     empty.rules.own = []
     fill_with_blanks(empty, with_demos=True)
+
+
+def _make_room(buffer: AxiomReplayBuffer, n_lanes: int) -> None:
     for sampler in [buffer.experience, *([buffer.reserve_demos(1)] if buffer.demos else [])]:
         sampler.storage.make_room(n_lanes, 2)
         with suppress(MemoryError):  # All that it may ever need, since growing later would take a while.
@@ -164,6 +179,24 @@ def _prepare_acting(model: Any) -> Streams | None:
     streams = stages and Streams(stages, 1, model.engine, model.verbose)
     building.behaviour(model).prepare(streams.prepare(observation) if streams else observation)
     return streams
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """So that a service which is stopped leaves its block, and saves. A handler of the user's stays."""
+
+    def leave(number: int, _: Any) -> None:
+        sys.exit(128 + number)
+
+    def replace(old: Any, new: Any) -> None:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is old:
+            signal.signal(signal.SIGTERM, new)
+
+    replace(signal.SIG_DFL, leave)
+    try:
+        yield
+    finally:
+        replace(leave, signal.SIG_DFL)
 
 
 def _finish(learner: Learner, background: Background | None, folder: Folder | None, journal: Journal | None) -> None:

@@ -317,18 +317,21 @@ def load_checkpoint(cls: Any, path: PathLike, env: Any, device: th.device | str)
     return model
 
 
-def load_into(model: Any, path: Any, with_buffer: bool = True) -> None:
+def load_into(model: Any, path: Any, with_buffer: bool = True, grows: bool = True) -> None:
     """Let a model go on from a checkpoint of one that was built alike. Its arguments and the global generators stay."""
     parts, checkpoint, header = model._axiom, files.read_checkpoint(path), _header_for(type(model), path)
     kept = {*model.defaults(), *header["state"]["as_built"], "policy_class", "exploration_schedule", "default_network"}
     data, parameters, _ = files.read_zip(path, device="cpu", custom_objects=dict.fromkeys(kept))
     parameters = _with_current_names(model, parameters)
+    for name in ("action_space", "observation_space"):
+        if data[name] != getattr(model, name):
+            raise ValueError(f"its {name} is {data[name]}, and this model's is {getattr(model, name)}")
     own, saved = model.policy.state_dict(), parameters["policy"]
     for key in sorted((own.keys() | saved.keys()) - set(model.policy.OWN_KEYS)):
         if len(set(shapes := [tuple(x[key].shape) if key in x else "absent" for x in (saved, own)])) > 1:
             raise ValueError(f"it has another network: {key} is {shapes[0]} there, and {shapes[1]} in this model")
     if with_buffer:
-        parts.replay.load_state_dict(checkpoint["buffer"])
+        parts.replay.load_state_dict(checkpoint["buffer"], grows)
     set_parameters(model, parameters, exact_match=True)
     own_state.restore_attributes(model, data, kept)
     model._resize_statistics()

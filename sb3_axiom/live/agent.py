@@ -146,10 +146,11 @@ class LiveAgent:
             self._begin_call()
             own = self._streams.get(stream)
             if own is None or own.observation is None or own.outcome:
-                forgotten = (
-                    f", or it was not among the newest max_streams={self._learner.n_lanes:,}" * self._has_forgotten
+                forgotten = f", nor beyond the newest max_streams={self._learner.n_lanes:,}" * self._has_forgotten
+                raise ValueError(
+                    f"observe() has no action to go with{_on(stream)}: act() comes first. An action is not kept across a "
+                    f"restart{forgotten}"
                 )
-                raise ValueError(f"observe() has no action to go with{_on(stream)}: act() comes first{forgotten}")
             is_ours = applied is None or (own.returned and own.returned == _key_of(applied))
             action = own.action if is_ours else self._inputs.applied(applied, own.observation)
             outcome = self._inputs.outcome(reward, next_obs, terminated, truncated, info, demo, action_masks, action)

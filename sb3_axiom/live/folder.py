@@ -17,6 +17,8 @@ from sb3_axiom.live.notices import Tell
 
 #: However short ``save_every`` is, saving takes no more than this share of the learner's time.
 MOST_SAVING = 0.5
+#: The seconds that a resumed run has at the least for the journal's updates, which may have to be compiled.
+LEAST_CATCHING_UP = 30
 
 
 class Folder:
@@ -66,18 +68,26 @@ class Folder:
     def load(self, model: Any) -> None:
         if self.checkpoint.exists():
             try:
-                saving.load_into(model, self.checkpoint)
+                saving.load_into(model, self.checkpoint, grows=False)
             except ValueError as error:
-                raise ValueError(f"the run in {self.path} cannot be resumed: {error}") from error
+                raise ValueError(
+                    f"the run in {self.path} cannot be resumed: {error}; build the model as it was, or give a new folder"
+                ) from error
 
     def replay(self, learner: Learner) -> None:
-        """Store the journal's steps that the checkpoint lacks."""
-        own_lanes = learner.n_lanes
+        """Store the journal's steps that the checkpoint lacks. A learner that has started makes their updates again.
+
+        Those took it no longer than the time between two checkpoints, and get no more now.
+        """
+        own_lanes, deadline = learner.n_lanes, time.monotonic() + max(self.save_every, LEAST_CATCHING_UP)
         for _, path in journal.files_in(self.path):
             for n_lanes, data in journal.read(path, learner.record, self.tell):
                 learner.n_lanes = n_lanes
                 learner.take(data)
-        learner.n_lanes = own_lanes
+                if learner.owed and time.monotonic() < deadline:
+                    learner.update(learner.owed)
+        learner.n_lanes, learner.owed = own_lanes, 0
+        learner.cut()
 
     def save_if_due(self, model: Any) -> None:
         if (start := time.monotonic()) >= self._due and self._saved != model._axiom.progress.lifetime_steps:

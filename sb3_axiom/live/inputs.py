@@ -33,7 +33,7 @@ class Inputs:
             elif codec.sets:
                 arrays = codec.for_training(arrays)
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ValueError(f"{name}: {str(error).partition(' or (batch')[0]}") from None
         if is_batch:
             leaf = codec.inputs[0]
             raise ValueError(

@@ -34,7 +34,7 @@ def read(path: Path, record: Record, tell: Tell) -> Iterator[tuple[int, bytes]]:
     """The number of lanes and the bytes of each whole step. A kill may have cut the file short anywhere."""
     with open(path, "rb") as file:
         line, checksum = file.readline(_LONGEST_HEADER), file.read(4)
-        if len(checksum) < 4:
+        if len(checksum) < 4 and b"\0" not in line:
             return
         if checksum != _checksum(line):
             return tell("damage", f"the header of {path} is damaged, so the run goes on without that file's steps")
@@ -75,6 +75,7 @@ class Journal(Spool):
         try:
             if self._file is None or time.monotonic() - self._began > self._file_seconds:
                 self._close_file()
+                self._like.parent.mkdir(parents=True, exist_ok=True)
                 self._path = self._like.with_name(f"{int.from_bytes(steps[0][:8], 'little'):012}.journal")
                 self._file, self._began, steps = self._path.open("wb"), time.monotonic(), [self._header, *steps]
                 copy_permissions(self._like, self._path)
@@ -86,7 +87,7 @@ class Journal(Spool):
             self._tell(
                 "journal",
                 f"the journal in {self._like.parent} cannot be written ({error}). Acting and learning go on, but a crash "
-                "would lose the steps from now until there is room again",
+                "would lose the steps from now until it can be written again",
             )
 
     def _close_file(self) -> None:

@@ -53,11 +53,14 @@ class Learner:
     def __post_init__(self) -> None:
         self.record = Record(self.model.replay_buffer)
 
-    def start(self, log_interval: int | None) -> None:
-        """Update and log from now on."""
-        model, self._updates, self._log_interval = self.model, True, log_interval
+    def start_log(self, log_interval: int | None) -> None:
+        model, self._log_interval = self.model, log_interval
         model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
         model._axiom.last_logged = model.num_timesteps
+
+    def start(self) -> None:
+        """Update from now on."""
+        model, self._updates = self.model, True
         self._weights = Weights(lambda: (model.policy, model._phases()), with_statistics=True)
         self._keep_weights()
 

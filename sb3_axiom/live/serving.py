@@ -34,7 +34,7 @@ N_REHEARSALS = 12
 class Job:
     #: Its pickle, with an empty replay buffer.
     model: bytes
-    #: All that it has learned and stored. With None it takes up the folder's checkpoint and journal.
+    #: All that it has learned and stored. With None it takes up the folder's checkpoint. Then comes the journal.
     checkpoint: bytes | None
     imitates: bool
     n_lanes: int
@@ -89,11 +89,13 @@ def _prepared(job: Job, send: Send) -> tuple[Learner, Folder | None]:
     warnings.showwarning = lambda message, *_, **__: tell(str(message)[:40], str(message))
     learner, folder = Learner(model, job.n_lanes, tell), job.folder and Folder(job.folder, job.save_every, tell)
     saving.load_into(model, io.BytesIO(job.checkpoint) if job.checkpoint else folder.checkpoint)  # type: ignore[union-attr]
-    if folder and not job.checkpoint:
-        folder.replay(learner)
     generator = model._axiom.rng.bit_generator
     generator.state = generator.jumped().state  # The caller explores with the draws that would have come next.
-    learner.start(job.log_interval)
+    learner.start()
+    if folder:
+        folder.replay(learner)
+        learner.is_whole |= job.checkpoint is not None  # The caller has just read the same journal.
+    learner.start_log(job.log_interval)
     return learner, folder
 
 
@@ -110,6 +112,13 @@ def serve(inbox: Queue[Any], send: Send) -> None:
     learner, folder = _prepared(inbox.get(), send)
     model, stride, has_news, news_due = learner.model, 1, False, 0.0
     weights = weights_of(model.policy)
+    pause = max(NEWS_INTERVAL, sum(x.nbytes for x in weights) / MOST_TRAFFIC)
+
+    def send_weights() -> None:
+        scale = model.policy.reward_scale.get_extra_state().numpy()
+        send("weights", [x.cpu().numpy() for x in weights], scale, model._n_updates)
+
+    send_weights()
     send("ready")
     while True:
         with suppress(Empty):
@@ -125,9 +134,7 @@ def serve(inbox: Queue[Any], send: Send) -> None:
             learner.update(count)
             stride, has_news = max(1, int(ROUND * count / (time.perf_counter() - start))), True
         if has_news and time.monotonic() >= news_due:
-            arrays = [x.cpu().numpy() for x in weights]
-            send("weights", arrays, model.policy.reward_scale.get_extra_state().numpy(), model._n_updates)
-            pause = max(NEWS_INTERVAL, sum(x.nbytes for x in arrays) / MOST_TRAFFIC)
+            send_weights()
             has_news, news_due = False, time.monotonic() + pause
         if folder:
             folder.save_if_due(model)

@@ -401,10 +401,13 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
             **self.rules.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over all that a buffer held, growing to its size if need be. Its demonstrations, if any, replace ours."""
+    def load_state_dict(self, state: dict[str, Any], grows: bool = True) -> None:
+        """Take over all that a buffer held, growing to its size if need be. Its demonstrations, if any, replace ours.
+
+        :param grows: With False, keep the newest steps that fit.
+        """
         state = self._checked(state)
-        self._load(state, max(self.experience.storage.capacity, state["experience"]["storage"]["capacity"]))
+        self._load(state, max(self.experience.storage.capacity, grows * state["experience"]["storage"]["capacity"]))
 
     def take_over(self, other: "AxiomReplayBuffer") -> None:
         """Take the contents of a buffer that was unpickled, as far as they fit in our own size."""

@@ -85,10 +85,11 @@ def test_a_run_survives_the_death_of_the_caller_and_of_its_learners(tmp_path, mo
     monkeypatch.setattr("sb3_axiom.live.background.MOST_RESTARTS", 1)
     model = tiny(learning_starts=5, train_freq=1, engine="torch")
     with pytest.warns() as told, model.live(folder) as agent:
+        assert model._n_updates == 45  # Those of the journal's steps.
         agent._background._process.kill()
         count(agent, 50, 60)
         wait_for(lambda: agent.problems)
-        wait_for(lambda: count(agent, model.num_timesteps, model.num_timesteps + 1) and model._n_updates)
+        wait_for(lambda: count(agent, model.num_timesteps, model.num_timesteps + 1) and model._n_updates > 45)
         agent._background._process.kill()
         wait_for(lambda: not agent.is_learning)
         newest = weights(model)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import zlib
 
 import numpy as np
@@ -54,10 +55,11 @@ def test_the_same_call_resumes_from_the_checkpoint_and_the_journal(tmp_path, mon
     values = OnnxPolicy(tmp_path / "run" / "policy.onnx").outputs([3.0])["q_values"]
     np.testing.assert_allclose(values, model.q_values([3.0]), rtol=1e-4)
     monkeypatch.setattr(Folder, "export", lambda *_: None)
-    for folder, expected in (("copy", saved), ("run", model)):
-        with (again := tiny(**options)).live(tmp_path / folder, background=False, steps=100) as agent:
-            np.testing.assert_array_equal(weights(again), weights(expected))
-            assert (again.num_timesteps, again._n_updates) == (end, expected._n_updates)
+    assert saved._n_updates < model._n_updates
+    for folder, steps in (("copy", 100), ("run", 5000)):  # A longer span does not bring ε back up.
+        with (again := tiny(**options)).live(tmp_path / folder, background=False, steps=steps) as agent:
+            assert np.array_equal(weights(again), weights(model)) or folder == "copy"
+            assert (again.num_timesteps, again._n_updates) == (end, model._n_updates)
             assert again.exploration_rate == model.exploration_rate
             count(agent, end, end + 2)
         assert episodes(again) == [list(range(end)), [end, end + 1]]
@@ -73,6 +75,15 @@ def test_a_model_that_comes_back_keeps_what_was_done_to_it_meanwhile(tmp_path):
         count(agent, 20, 25)
     assert model.exploration_rate == pytest.approx(0.25)
     assert episodes(resumed(tmp_path)) == [list(range(20)), [50], list(range(20, 25))]
+
+
+def test_sigterm_leaves_the_block_and_a_smaller_buffer_keeps_the_newest_steps(tmp_path):
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with pytest.raises(SystemExit), tiny().live(tmp_path, background=False) as agent:
+        count(agent, 0, 20)
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+    assert signal.signal(signal.SIGTERM, before) is signal.SIG_DFL
+    assert episodes(resumed(tmp_path, buffer_size=5)) == [list(range(15, 20))]
 
 
 @pytest.mark.parametrize("n_lost", [1, 30, 10_000])
@@ -114,7 +125,8 @@ def test_a_folder_that_does_not_fit_is_refused_and_left_alone(killed, tmp_path):
     folder, journal = killed
     before = {x: x.read_bytes() for x in folder.iterdir()}
     for options, message in [
-        ({"actions": spaces.Discrete(4)}, "it has another network"),
+        ({"actions": spaces.Discrete(4)}, r"its action_space is Discrete\(3\)"),
+        ({"noisy": True}, "it has another network"),
         ({"limits": {"cost": 1}}, "do not fit this model, first in 'amount/cost'"),
     ]:
         with pytest.raises(ValueError, match=message):
