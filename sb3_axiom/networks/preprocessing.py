@@ -324,6 +324,11 @@ class Preprocessor(nn.Module):
         """The set that the action chooses from."""
         observations, name = by_name(observations), str(self.chosen)
         mask = observations.get(OWN_MASK_KEY, observations.get(MASK_KEY)) if self.is_masked else None
+        if self.is_masked and mask is None and self.sets[name].leaf.row is None:
+            raise ValueError(
+                f"the values depend on which rows of {name!r} are padding, so give the mask with them: "
+                f"{{{name!r}: ..., {MASK_KEY!r}: env.action_masks()}}"
+            )
         return self.sets[name](observations[name], mask)
 
     def measure(self, observations: Arrays) -> None:

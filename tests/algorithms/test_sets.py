@@ -132,6 +132,11 @@ def test_padding_changes_nothing_wherever_it_lies_and_whatever_it_holds(trained,
     assert model.predict(padded, deterministic=True)[0] == file.predict(padded)[0] == best
 
 
+def test_a_padded_box_has_no_values_without_its_mask(trained):
+    with pytest.raises(ValueError, match="which rows of 'offers' are padding"):
+        trained(AxiomQRDQN, True)[0].q_values(observation(offers(6)))
+
+
 @FORMS
 def test_the_file_agrees_with_the_model_on_any_number_of_rows_alone_and_in_a_ragged_batch(trained, cls, padded):
     (model, file), sizes = trained(cls, padded), [0, 1, 1000, 6, 3]
