@@ -172,7 +172,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     max_change: float | Sequence[float] | None = declared(
         optional(arguments.check_max_change), then=building.replace_constraints
     )
-    max_rows: int | None = declared(optional(checks.positive_count), changes="never")
+    max_rows: int | None = _fixed(optional(checks.positive_count))
     normalize_obs: bool = declared(check_flag, changes="never")
     reward_scale: float | str = declared(
         checks.unless(checks.is_auto, checks.positive_size), then=arguments.take_up_reward_scale

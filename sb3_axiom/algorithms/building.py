@@ -89,6 +89,10 @@ def take_up_sets(model: Any) -> None:
     for leaf in (leaf for leaf in observed if leaf.shape[0] != model.max_rows):
         if model.max_rows is None:
             refuse_unsized(leaf.name)
+        if model.env is None:
+            raise ValueError(
+                f"{leaf.name!r} has {leaf.shape[0]} rows here, and max_rows can change that only with an env"
+            )
         raise ValueError(
             f"wrap_env has padded {leaf.name!r} to {leaf.shape[0]} rows; give it max_rows={model.max_rows} too, as in "
             f"make_vec_env(env_id, wrapper_class=wrap_env, wrapper_kwargs=dict(max_rows={model.max_rows}))"

@@ -76,7 +76,7 @@ def padded_rows(leaf: Leaf, rows: Any, action_space: Any) -> np.ndarray:
     try:
         table = with_flags(leaf, rows, leaf.shape[0])
         if leaf.shape[0]:  # A recording has no limit.
-            check_count(leaf, len(table), getattr(action_space, "n", None) == leaf.shape[0])
+            check_count(leaf, len(table), None if getattr(action_space, "n", None) == leaf.shape[0] else False)
     except ValueError as error:
         raise BadValue(f"the env's {error}") from None
     return table

@@ -19,7 +19,7 @@ from sb3_axiom.envs.probes import hides_masks
 from sb3_axiom.envs.wrapper import MASK_METHOD, wrap_env
 from sb3_axiom.runtime.spaces.leaves import channels_last
 from sb3_axiom.spaces import MASK_KEY
-from sb3_axiom.spaces.description import describe, is_flat
+from sb3_axiom.spaces.description import describe, has_other_rows, is_flat
 
 _WRAP_EACH = "each env inside it needs sb3_axiom.wrap_env"
 _HOW = "make_vec_env(env_id, wrapper_class=wrap_env)"
@@ -64,6 +64,11 @@ def fitted_env(env: VecEnv, observation_space: spaces.Space, action_space: space
     inner = env.venv if isinstance(env, VecTransposeImage) else env
     fitting = [x for x in (env, inner, channels_first(inner)) if same_space(x.observation_space, observation_space)]
     env = fitting[0] if fitting else env
+    if not fitting and has_other_rows(observation_space, env.observation_space):
+        raise ValueError(
+            "this env's sets have another number of rows than this model's replay buffer; to train on it, save the model "
+            "and give the env to load()"
+        )
     check_for_correct_spaces(env, env.observation_space if fitting else observation_space, action_space)
     return env
 

@@ -104,6 +104,7 @@ class FlatObservation(gym.Wrapper):
             if mask.size < self.n_actions and mask.size in counts:  # It has an entry for each row that is there.
                 mask = stacked([mask], self.n_actions)[0]
             if mask.size != self.n_actions:
-                raise ValueError(f"{MASK_METHOD}() gave {mask.size} entries for {self.n_actions} actions")
+                rows = "".join(f", and a set of {count} rows" for count in counts)
+                raise ValueError(f"{MASK_METHOD}() gave {mask.size} entries for {self.n_actions} actions{rows}")
             flat[MASK_KEY] = (mask != 0).astype(np.int8)
         return self._codec.from_arrays(flat)

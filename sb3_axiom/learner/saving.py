@@ -29,6 +29,7 @@ from sb3_axiom.policies.base import uncompiled
 from sb3_axiom.replay import AxiomReplayBuffer
 from sb3_axiom.replay.hindsight import HindsightBuffer
 from sb3_axiom.spaces import Codebook
+from sb3_axiom.spaces.description import has_other_rows
 
 #: SB3's names for the optimisers that we keep in the policy.
 _AS_IN_SB3 = {f"policy.{name}": name for name in ("actor.optimizer", "critic.optimizer", "ent_coef_optimizer")}
@@ -218,8 +219,12 @@ def restore(
     model._check_arguments(overrides)
     parts.named |= overrides.keys() - {"n_steps"}
     if env is not None:
-        env = fitted_env(model._vec_env(env), model.observation_space, model.action_space)
-        if env.num_envs != model.n_envs:
+        env = model._vec_env(env)
+        if is_resized := has_other_rows(model.observation_space, env.observation_space):  # No weight depends on that.
+            model.observation_space = env.observation_space
+            model.action_space = env.action_space if model.choose_from else model.action_space
+        env = fitted_env(env, model.observation_space, model.action_space)
+        if env.num_envs != model.n_envs or is_resized:
             model._last_obs = data["_last_obs"] = None
         model._attach(env)
         hand_over(state["statistics"], model._vec_normalize_env, model._n_updates > 0)

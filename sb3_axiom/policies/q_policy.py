@@ -141,13 +141,9 @@ class QPolicy(AxiomPolicy):
         encoder, n_columns = self.make_encoder(), self.preprocessor.sets[str(self.preprocessor.chosen)].space.shape[1]
         rows = RowsInContext(n_columns, encoder.features_dim, self.row_arch or (), self.row_style)
         values = ValueNetwork(rows.features_dim, [1], self.net_arch, self.head_arch or [], style, False, n_quantiles)
-        widths = [rows.context_dim]
-        return cls(
-            encoder,
-            values,
-            rows,
-            ValueNetwork(*widths, [1], widths, [], style, False, n_quantiles) if dueling else None,
-        )
+        width = rows.context_dim
+        state_value = ValueNetwork(width, [1], [width], [], style, False, n_quantiles) if dueling else None
+        return cls(encoder, values, rows, state_value)
 
     @property
     def networks(self) -> tuple[QNetwork, QNetwork]:

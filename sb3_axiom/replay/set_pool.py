@@ -71,7 +71,9 @@ class SetPool(Pool):
         return {"runs": self.runs[kept], "repeats": self.repeats[kept], "index": np.stack([firsts, lengths], axis=1)}
 
     def load_state_dict(self, state: Arrays) -> None:
-        self.runs, self.repeats, self.values = (np.require(state[x], None, "CW") for x in ("runs", "repeats", "index"))
+        self.runs, self.repeats, self.values = (
+            np.require(state[x], None, ["C", "W"]) for x in ("runs", "repeats", "index")
+        )
         self._end = np.array([len(self.runs)])
 
 

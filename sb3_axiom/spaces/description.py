@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_axiom.runtime.checks import suggestion
 from sb3_axiom.runtime.spaces.leaves import Description, Path, leaves_of
-from sb3_axiom.runtime.spaces.observations import MASK_KEY, PLAIN_KEY, ObservationCodec
+from sb3_axiom.runtime.spaces.observations import MASK_KEY, PLAIN_KEY, ObservationCodec, by_name
 
 
 class FlatDict(spaces.Dict):
@@ -24,7 +24,8 @@ class PaddedSequence(spaces.Box):
     def __init__(self, row: spaces.Box, max_rows: int) -> None:
         self.row = row
         (leaf,) = leaves_of({"type": "Sequence", "row": describe(row), "max_rows": max_rows}, PLAIN_KEY)
-        super().__init__(*leaf.typed_bounds())
+        low, high = leaf.typed_bounds()
+        super().__init__(low, high)
 
 
 def describe(space: spaces.Space, role: str = "observation", path: Path = ()) -> Description:
@@ -192,7 +193,7 @@ def row_counts(
 def choosing_from(name: str, space: Any, action_space: spaces.Space) -> tuple[spaces.Space, spaces.Space]:
     """Copies of a flat observation space and of the action space, which say that the action is a row of that leaf."""
     n_rows = row_counts(space, action_space, name)[name]
-    table = space[name] if isinstance(space, spaces.Dict) else space
+    table: Any = space[name] if isinstance(space, spaces.Dict) else space
     if table.shape[0] != n_rows:
         fix = f"give wrap_env choose_from={name!r} too" if isinstance(table, PaddedSequence) else "make the two equal"
         raise ValueError(
@@ -203,6 +204,17 @@ def choosing_from(name: str, space: Any, action_space: spaces.Space) -> tuple[sp
     marked = copy.copy(space)
     marked.spaces = {key: _by_row(part) if key in (name, MASK_KEY) else part for key, part in space.spaces.items()}
     return marked, _by_row(action_space)
+
+
+def has_other_rows(space: Any, other: Any) -> bool:
+    """Whether ``other`` is a model's flat observation space, but for the number of rows in its sets."""
+    ours, theirs = (ObservationCodec(describe(x)).leaves for x in (space, other))
+    parts = [by_name(getattr(x, "spaces", x)) for x in (space, other)]
+    if parts[0].keys() != parts[1].keys():
+        return False
+    shapes = {leaf.name: leaf.shape for leaf in theirs}
+    resized = {x.name for x in ours if x.has_rows and x.shape != shapes[x.name] and x.shape[1:] == shapes[x.name][1:]}
+    return bool(resized) and all(parts[0][name] == parts[1][name] for name in parts[0].keys() - resized)
 
 
 def _by_row(space: Any) -> spaces.Space:

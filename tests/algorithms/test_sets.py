@@ -361,6 +361,17 @@ def test_vector_envs_logs_and_a_larger_env_for_evaluation():
         estimate(clone, log)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_saved_model_goes_on_learning_with_more_rows(trained, padded, tmp_path):
+    cls, larger = AxiomQRDQN if padded else AxiomDQN, Offers(most=20, slots=20, padded=padded)
+    (model := trained(cls, padded)[0]).save(tmp_path / "model")
+    loaded, each = cls.load(tmp_path / "model", larger, engine="torch"), with_mask(offers(4), padded)
+    np.testing.assert_array_equal(loaded.q_values(each), model.q_values(each))
+    assert loaded.learn(25).replay_buffer.to_transitions().observations["offers"].shape[1] == 20
+    with pytest.raises(ValueError, match=r"another number of rows.*load"):
+        model.set_env(larger)
+
+
 def test_a_plugins_loss_knows_the_padding_and_the_choice_of_none():
     model = MunchausenDQN(
         "MultiInputPolicy", Offers(), choose_from="offers", **QUICK | {"n_steps": 1, "engine": "torch"}
@@ -383,9 +394,9 @@ def vec(**options):
         (
             lambda: Offers(most=20),
             {"choose_from": "offers"},
-            r"at step \d+, .* rows, .*Discrete\(6\).*make the action space",
+            r"at step \d+, .* rows, .*room for 6; make the action space",
         ),
-        (lambda: Offers(action_space=spaces.Discrete(9)), {"max_rows": 2}, "rows, and max_rows=2 .* raise max_rows"),
+        (lambda: Offers(action_space=spaces.Discrete(9)), {"max_rows": 2}, "room for 2; raise max_rows"),
         (Offers, {"choose_from": "ofers"}, "did you mean 'offers'"),
         (Offers, {"choose_from": "offers", "max_rows": 9}, "max_rows is for a Sequence that is only observed"),
         (

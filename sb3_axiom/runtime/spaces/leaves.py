@@ -162,8 +162,8 @@ def _leaf(name: str, path: Path, description: Description) -> Leaf:
     if description["type"] == "Sequence":
         row = _leaf(name, path, description["row"])
         shape: tuple[int, ...] = (description["max_rows"], row.size + 1)
-        bounds = np.append(np.minimum(row.low, 0), 0), np.append(np.maximum(row.high, 0), 1)
-        return make("box", shape, np.dtype(np.float32), *(np.broadcast_to(x, shape) for x in bounds), row)
+        low, high = np.append(np.minimum(row.low, 0), 0), np.append(np.maximum(row.high, 0), 1)
+        return make("box", shape, np.dtype(np.float32), np.broadcast_to(low, shape), np.broadcast_to(high, shape), row)
     shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
     if description["type"] == "Box":
         low, high = _bound(description["low"], -np.inf, shape), _bound(description["high"], np.inf, shape)

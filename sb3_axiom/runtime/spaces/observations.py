@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .leaves import Description, Leaf, Path, children, leaves_of, numbers
-from .sets import as_tables, check_count, stacked, without_flags
+from .sets import as_tables, check_count, first_item, stacked, without_flags
 
 Arrays = dict[str, np.ndarray]
 
@@ -67,7 +67,7 @@ class ObservationCodec:
         :return: Each leaf with a batch axis, the mask as booleans, and whether the input was a batch.
         """
         observation = self._stacked(observation)
-        arrays, leading, counts = {}, {}, []
+        arrays, leading, counts = {}, {}, list[int]()
         for leaf in self.inputs:
             value = self._find(leaf, observation)
             if leaf.has_rows:
@@ -193,13 +193,15 @@ def _checked(leaf: Leaf, array: np.ndarray, size: int | None) -> np.ndarray:
 
 def _masks_of_rows(leaf: Leaf, value: Any, counts: list[int], width: int) -> np.ndarray:
     """Masks for sets with these numbers of rows, padded alike. A Sequence's may also be as long as the action space."""
-    is_batch = np.iterable(value) and len(value) > 0 and np.ndim(value[0]) > 0
+    is_batch = first_item(value) is not None and np.ndim(value[0]) > 0
     masks = [numbers(MASK_KEY, mask).ravel() for mask in (value if is_batch else [value])]
     lengths = [
         count if leaf.row and count <= len(x) == leaf.shape[0] else len(x)
         for x, count in zip(masks, counts, strict=False)
     ]
-    if len(masks) != len(counts) or lengths != counts:
+    if len(masks) != len(counts):
+        raise ValueError(f"{MASK_KEY!r} has {len(masks)} mask(s), for {len(counts)} observation(s); give one for each")
+    if lengths != counts:
         raise ValueError(
             f"{MASK_KEY!r} needs an entry for each row of {leaf.name!r}: that has {str(counts)[1:-1]:.80} rows, and the "
             f"mask {str(list(map(len, masks)))[1:-1]:.80} entries"

@@ -18,8 +18,7 @@ def with_flags(leaf: Leaf, rows: Any, n_rows: int | None = None) -> np.ndarray:
     values, width = numbers(leaf.name, rows), leaf.row.size
     is_flagged = values.shape[1:] == (width + 1,) and _has_flags(values)
     if not (is_flagged or values.shape[1:] == leaf.row.shape or values.shape == (0,)):
-        expected = ", ".join(map(str, ("rows", *leaf.row.shape)))
-        raise ValueError(f"observation {leaf.name!r} has shape {values.shape}; expected ({expected})")
+        raise _misshapen(leaf, values, leaf.row.shape)
     table = np.zeros((max(len(values), n_rows or 0), width + 1), np.float32)
     table[: len(values), width] = 1
     with np.errstate(over="ignore"):  # Whoever takes the table checks that it is finite.
@@ -42,25 +41,28 @@ def without_flags(leaf: Leaf, table: np.ndarray) -> np.ndarray:
 def as_tables(leaf: Leaf, value: Any) -> tuple[list[np.ndarray], bool]:
     """The sets in what a caller gave for a leaf, and whether that was a batch of them."""
     row_shape = leaf.shape[1:] if leaf.row is None else leaf.row.shape
-    first = value[0] if isinstance(value, Sequence | np.ndarray) and _has_items(value) else None
-    shape = row_shape if first is None else numbers(leaf.name, first).shape
-    is_batch = shape != leaf.shape[1:] and (
-        len(shape) > len(row_shape) or shape[1:] == leaf.shape[1:] != () or 0 in shape
-    )
+    shape = row_shape if (first := first_item(value)) is None else numbers(leaf.name, first).shape
+    # In a batch, the first item is a set itself: with more axes than a row, in the padded form, or empty.
+    is_batch = len(shape) > len(row_shape) or shape[1:] == leaf.shape[1:] != () or 0 in shape
     convert = _table if leaf.row is None else with_flags
     return [convert(leaf, rows) for rows in (value if is_batch else [value])], is_batch
 
 
-def _has_items(value: Sequence[Any] | np.ndarray) -> bool:
-    return getattr(value, "ndim", 1) > 0 and len(value) > 0
+def first_item(value: Any) -> Any:
+    """Of a list, a tuple or an array; None if there is none."""
+    return value[0] if isinstance(value, Sequence | np.ndarray) and getattr(value, "ndim", 1) and len(value) else None
 
 
 def _table(leaf: Leaf, rows: Any) -> np.ndarray:
     values = numbers(leaf.name, rows)
     if values.shape != (0,) and (not values.ndim or values.shape[1:] != leaf.shape[1:]):
-        expected = ", ".join(map(str, ("rows", *leaf.shape[1:])))
-        raise ValueError(f"observation {leaf.name!r} has shape {values.shape}; expected ({expected})")
+        raise _misshapen(leaf, values, leaf.shape[1:])
     return values.reshape(len(values), *leaf.shape[1:])
+
+
+def _misshapen(leaf: Leaf, values: np.ndarray, row_shape: tuple[int, ...]) -> ValueError:
+    expected = ", ".join(map(str, ("rows", *row_shape)))
+    return ValueError(f"observation {leaf.name!r} has shape {values.shape}; expected ({expected})")
 
 
 def stacked(tables: Sequence[np.ndarray], n_rows: int = 0) -> np.ndarray:
@@ -88,14 +90,20 @@ def for_file(sets: Sequence[Leaf], arrays: Mapping[str, np.ndarray]) -> dict[str
     return inputs
 
 
-def check_count(leaf: Leaf, count: int, is_chosen: bool) -> None:
-    """Refuse more rows than training has room for."""
-    if count > (most := leaf.shape[0]):
+def check_count(leaf: Leaf, count: int, is_chosen: bool | None) -> None:
+    """Refuse more rows than training has room for.
+
+    :param is_chosen: Whether the action chooses from them; None if that is not known.
+    """
+    if count > leaf.shape[0]:
+        fixes = {
+            True: f"make the action space Discrete({count}) or larger",
+            False: f"raise max_rows to {count} or more",
+        }
         fix = (
-            f"make the action space Discrete({count}) or larger" if is_chosen else f"raise max_rows to {count} or more"
+            f"{fixes[True]} or, if the set is only observed, {fixes[False]}" if is_chosen is None else fixes[is_chosen]
         )
-        limit = f"the action space, Discrete({most})," if is_chosen else f"max_rows={most}"
         raise ValueError(
-            f"observation {leaf.name!r} has {count} rows, and {limit} allows {most} in training; {fix}. Only predict and "
-            "an exported file take any number"
+            f"observation {leaf.name!r} has {count} rows, and training has room for {leaf.shape[0]}; {fix}. Only predict "
+            "and an exported file take any number"
         )
