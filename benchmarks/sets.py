@@ -153,7 +153,7 @@ def speed(args):
     times = {key: [] for key in models}
     for _ in range(6):
         for key, model in models.items():
-            steps, start = 300 if key[0] == "SB3" or key[1] > 100 else 1000, time.process_time()
+            steps, start = 300 if key[0] == "SB3" or key[1] > 100 else 3000, time.process_time()
             model.learn(steps, reset_num_timesteps=False)
             times[key].append(1e6 * (time.process_time() - start) / steps)
     rows = [
