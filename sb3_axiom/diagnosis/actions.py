@@ -85,7 +85,8 @@ def action_effects(run: Evidence) -> Iterator[Finding]:
 def _twins(run: Evidence, effects: _Effects, taken: np.ndarray, surprises: np.ndarray) -> tuple[int, int] | None:
     """Two choices that nothing tells apart, for an observation that is too noisy for ``dead_choices``."""
     codec = run.action_codec
-    if codec.width != 1 or not 3 <= codec.n_actions <= 8 or not run.noise.any():
+    is_noisy = ((run.moves > 0.5) & ~run.clocks & [x.leaf.kind == "box" for x in run.inputs]).any()
+    if codec.width != 1 or not 3 <= codec.n_actions <= 8 or not is_noisy or dead_choices(run):
         return None
     chances, (one, other) = (taken - surprises).clip(0, 1), np.triu_indices(codec.n_actions, 1)
     # Each is 0 on average in any state, and its covariance with an outcome is the two choices' difference in that.
