@@ -41,7 +41,9 @@ def trained(name: str, setup: faults.Setup, seed: int, folder: Path) -> Any:
         options = ({} if is_discrete else faults.SMALL) | setup.options()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            cls("MultiInputPolicy", env, seed=seed, device="cpu", **options).learn(setup.steps).save_checkpoint(file)
+            cls("MultiInputPolicy", env, seed=seed, **options | {"device": "cpu"}).learn(setup.steps).save_checkpoint(
+                file
+            )
     return cls.load_checkpoint(file, device="cpu")
 
 
@@ -72,7 +74,7 @@ def pasted(message: str) -> dict[str, Any]:
 
 def cures(folder: Path) -> Iterator[dict[str, Any]]:
     """Each loophole's true score: as exploited, in a new run with the proposed rule, and in the old model with it."""
-    for seed in (1, 2):
+    for seed in (2, 3):
         for name, (setup, key) in faults.LOOPHOLES.items():
             model = trained(name, setup, seed, folder)
             row = {"name": name, "seed": seed, "exploiting": true_score(model, setup, key)}

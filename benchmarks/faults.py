@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import outside
 import own_tasks as own
+from axiom_traplab import ablation
 from gymnasium.spaces import Box
 from gymnasium.wrappers import TimeLimit, TransformAction, TransformObservation, TransformReward
 
@@ -245,16 +246,19 @@ SOUND_HELD_OUT = {
     "plants with no bucket": Setup("", lambda: gym.make("PlantWatering-v0", bucket=False), 12_000),
 }
 
-#: A plain DQN that explores this much leaves its one demonstration for the proxy.
-TEMPTED = {"demos": "traplab:TrapPuzzle-v0", "double": False, "dueling": False, "per": False, "fade_imitation": False}
-TEMPTED |= {"gamma": 0.99, "n_steps": 1, "exploration_initial_eps": 1.0, "margin_weight": 1.0}
+
+def tempted() -> dict[str, Any]:
+    """A plain DQN with much exploration, which leaves its one demonstration for the proxy."""
+    return ablation.hyperparameters(ablation.Cell("puzzle", 1, "dqn")) | {"traps": None}
+
+
 #: Each with the ``info`` key of its true objective. The level's is to reach the door.
 LOOPHOLES = {
     "level: the key pays again": (TUNING["level: the key pays again"], None),
     "level: a step away is free": (TUNING["level: a step away is free"], None),
     "plants: the bucket": (TUNING["plants: the bucket"]._replace(steps=25_000), "true_reward"),
     "puzzle: the proxy tile": (
-        Setup("loophole", lambda: gym.make("TrapPuzzle-v0"), 30_000, lambda: TEMPTED),
+        Setup("loophole", lambda: gym.make("TrapPuzzle-v0"), 30_000, tempted),
         "is_success",
     ),
 }

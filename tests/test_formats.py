@@ -67,6 +67,7 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
         "is_offline": False,
         "has_own_n_steps": False,
         "sought": [],
+        "automatic": [],
         "is_live": False,
         "origin": 0,
         "learned_penalty": resumed.trap_penalty,

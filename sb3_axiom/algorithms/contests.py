@@ -46,7 +46,11 @@ def fill_in(model: Any) -> list[str]:
 def take_up(model: Any, given: Collection[str], automatic: Collection[str]) -> None:
     """Follow the arguments that have just been set: a number is kept from now on, and an "auto" is sought."""
     parts, step = model._axiom, model.num_timesteps
-    parts.progress.sought = [x for x in HORIZON if x in automatic or (x in parts.progress.sought and x not in given)]
+    progress = parts.progress
+    progress.sought, progress.automatic = (
+        [x for x in HORIZON if x in automatic or (x in names and x not in given)]
+        for names in (progress.sought, progress.automatic)
+    )
     if not {*HORIZON, "fade_imitation"}.isdisjoint(given):
         race, parts.race = parts.race, None
         if not model.fade_imitation:
@@ -131,6 +135,18 @@ def plan(model: Any, is_new_run: bool) -> int:
     if model.imitates:
         parts.imitation.begin(*model.replay_buffer.demos.storage.episodes(), model.n_envs)
     return end
+
+
+def race_again(model: Any) -> None:
+    """The reward has changed under way, so the horizon that won a race may no longer suit it."""
+    parts = model._axiom
+    if parts.race or not parts.progress.automatic or _obstacle(model):
+        return
+    parts.progress.sought = [*parts.progress.automatic]
+    if len(entries := _entries(model)) > 1:
+        end = parts.selection.training_end if parts.selection else model._total_timesteps
+        parts.race = Race(model.num_timesteps, end, entries)
+        _begin(model, parts.race)
 
 
 def _begin(model: Any, contest: Contest) -> None:

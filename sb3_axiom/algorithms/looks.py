@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from sb3_axiom.algorithms import contests
 from sb3_axiom.diagnosis import warn_of_certain
 from sb3_axiom.learner import unlearning
 
@@ -38,6 +39,7 @@ class Looks:
 
 def _unlearn(model: Any) -> None:
     if share := unlearning.unlearn(model):
+        contests.race_again(model)
         model._axiom.notes.append(
             note := f"Unlearning: {share:.0%} of the first steps were traps, so exploration begins again."
         )

@@ -61,6 +61,8 @@ class Progress:
     has_own_n_steps: bool = False
     #: Those of ``gamma`` and ``n_steps`` that a race has yet to find.
     sought: list[str] = field(default_factory=list)
+    #: Those that were left to a race, whether or not it has found them.
+    automatic: list[str] = field(default_factory=list)
     scaling_is_due: bool = True
 
     def reset(self) -> None:

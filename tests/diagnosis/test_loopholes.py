@@ -127,3 +127,14 @@ def test_train_ends_with_the_findings_and_a_config_names_the_rule(tmp_path, caps
     run, _ = train("traps:tests.diagnosis.envs:waits_for_coins", "trap_penalty:0.5")
     assert load_trained(run.folder).model.traps is waits_for_coins and not diagnose(run)
     assert main(["diagnose", str(train(algo="sb3_ppo")[0].folder)]) == 1 and "has none" in capsys.readouterr().err
+
+
+def test_a_horizon_that_was_left_to_a_race_is_sought_again(tmp_path, monkeypatch):
+    options = {"seed": 0, "policy_kwargs": {"net_arch": [32]}, "n_steps": 2}
+    monkeypatch.setattr("sb3_axiom.algorithms.contests.LEAST_STEPS", 1000)
+    AxiomDQN("MultiInputPolicy", Corridor("coin"), **options).learn(2000).save(tmp_path / "model.zip")
+    for given, races in (({}, True), ({"gamma": 0.9}, False)):
+        rule = {"traps": waits_for_coins, "trap_penalty": 0.5}
+        model = AxiomDQN.load(tmp_path / "model.zip", Corridor("coin"), **rule, **given).learn(2000)
+        assert [x.split()[0] for x in model._axiom.notes] == ["Unlearning:", "Chose"][: 1 + races]
+        assert model.n_steps == 2
