@@ -77,7 +77,7 @@ class Estimator:
     ) -> Estimate:
         """From a policy's encoded actions in each observation of the whole log, and in the next.
 
-        :param is_final: Whether it is for a verdict. The gain is then broken down, and the older rows' decisions are given too.
+        :param is_final: Whether it is for a verdict. The gain is then broken down, with the older rows' decisions too.
         :param slack: A factor on the method's own margin.
         """
         logged, steps, method, own = self.logged, self.logged.steps, self.method, actions[self.audit.rows]

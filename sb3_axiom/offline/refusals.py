@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 from sb3_axiom.data import LogWarning
+from sb3_axiom.data.fields import PROBABILITY_KEY
 from sb3_axiom.offline.dataset import Dataset
 
 MIN_STEPS = 200
@@ -30,6 +31,9 @@ def check_log(logged: Dataset) -> None:
         if not (steps.rewards[0] and logged.terminates and np.ptp(lengths)):
             raise ValueError(f"{what}, so no action is better than another; check which column holds the rewards")
         warnings.warn(f"{what}, so only the length of an episode counts", LogWarning, stacklevel=4)
+    for row in np.flatnonzero((logged.probabilities < 0) | (logged.probabilities > 1))[:1]:
+        where = logged.log.origin.at(f"infos/{PROBABILITY_KEY}", row)
+        raise ValueError(f"{where} is no probability; give the chance that the step's own action had, as a fraction")
     if logged.probabilities.any() and logged.action_codec.n_parameters:
         raise ValueError(
             "probabilities are those of choices, and this log's action has a number, which has only a density; leave them "

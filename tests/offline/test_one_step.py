@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from sb3_axiom import estimate, fit
+from sb3_axiom import Transitions, estimate, fit
 from sb3_axiom.data import prepare
 from sb3_axiom.offline import candidates
 from sb3_axiom.offline.comparing import difference
@@ -63,6 +63,31 @@ def test_fit_finds_a_number_too():
     result, grid = fit(dial_log(2000, 0.4)), np.linspace(-1, 1, 99, dtype=np.float32)[:, None]
     truth = -np.square(result.model.predict(grid, deterministic=True)[0] - grid).mean()
     assert truth > -0.02 and result.estimate.value == pytest.approx(truth, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["branches", "hybrid", "masked"])
+def test_every_kind_of_action_finds_its_best(kind):
+    rng, n = np.random.default_rng(0), 2000
+    x, choice, other, dose = (
+        rng.normal(size=(n, 1)),
+        rng.integers(3, size=n),
+        rng.integers(2, size=n),
+        rng.random((n, 1)),
+    )
+    rewards, mask = (choice == 2) * x[:, 0] + rng.normal(0, 0.1, n), np.column_stack([np.ones((n, 2)), x < 1])
+    observations, actions = x, np.column_stack([choice, other])
+    if kind == "branches":
+        rewards += other
+    elif kind == "hybrid":
+        actions = {"0": choice, "1.0": dose, "1.1": dose, "1.2": dose}
+        rewards += 1 - 4 * np.abs(dose[:, 0] - 0.7)
+    else:
+        observations, actions = {"obs": x, "action_mask": mask}, np.where(mask[range(n), choice], choice, 0)
+        rewards *= actions == choice
+    result = fit(Transitions.from_arrays(observations, actions, rewards, observations, np.ones(n)))
+    possible = {"branches": 0.4 + 1, "hybrid": 0.4 + 1, "masked": 0.157}[kind] - rewards.mean()
+    assert result.estimate.verdict == "better" and result.estimate.gain == pytest.approx(possible, rel=0.2)
+    assert len(result.baselines) == {"branches": 6, "hybrid": 3, "masked": 2}[kind] and "always" in str(result)
 
 
 def test_logged_probabilities_judge_a_log_that_hardly_explores():
