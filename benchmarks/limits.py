@@ -3,8 +3,8 @@
     python benchmarks/limits.py run press --seeds 110 111 112 113 114 115 116 117 118 119
     python benchmarks/limits.py run desk --seeds 100 101 102 103 104
     python benchmarks/limits.py run mill ball                  # ball needs bullet-safety-gym
-    python benchmarks/limits.py run ball --price 1             # a fixed price in place of the limit
-    python benchmarks/limits.py run desk --limit 20000         # a limit that does not bind
+    python benchmarks/limits.py run ball --price 15            # a fixed price in place of the limit
+    python benchmarks/limits.py run desk --limit 11000         # a limit that does not bind
     python benchmarks/limits.py run desk --price 0             # none at all
     python benchmarks/limits.py run press --limit -1           # one that cannot be met
     python benchmarks/limits.py report

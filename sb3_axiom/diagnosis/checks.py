@@ -1,12 +1,13 @@
 """Our own checks. Causes come before the findings that may be their symptoms."""
 
-from sb3_axiom.diagnosis import actions, demos, endings, loopholes, observations, rewards
+from sb3_axiom.diagnosis import actions, costs, demos, endings, loopholes, observations, rewards
 from sb3_axiom.diagnosis.evidence import Check
 
 CHECKS: list[Check] = [
     observations.frozen_observation,
     endings.limit_below_demos,
     rewards.no_reward,
+    costs.misread_costs,
     loopholes.loophole,
     rewards.quitting_pays,
     rewards.running_total,

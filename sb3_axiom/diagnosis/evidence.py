@@ -109,6 +109,8 @@ class Evidence:
     values: Callable[[np.ndarray], np.ndarray] | None = None
     #: Whether the run has come to its end, so that what has not happened yet will not.
     is_over: bool = True
+    #: Each reward term that has a limit, with its amount in each step.
+    costs: list[tuple[Any, np.ndarray]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.rewards, self.terminated, self.ends = self.steps.rewards.astype(float), *self.steps[4:6]

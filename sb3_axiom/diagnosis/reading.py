@@ -63,6 +63,7 @@ def _of_storage(storage: Storage, model: Any, most: int) -> Evidence:
         model.policy.action_codec,
         (rewards.min(), rewards.max()),
         bool(storage.links[:size, TERMINATED].any()),
+        costs=[(x, storage.amounts[slots, n]) for n, x in enumerate(buffer.reward_terms) if x.limit is not None],
     )
 
 

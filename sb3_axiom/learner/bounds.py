@@ -33,4 +33,5 @@ def bounds(values: np.ndarray, weights: np.ndarray, extremes: np.ndarray) -> lis
         means = np.average(rows, axis=0, weights=weights)
         errors = np.sqrt(np.average(np.square(rows - means), axis=0, weights=weights) / (n - 1))
         found.append(means + stdtrit(n - 1, quantile) * errors)
+    found[0] = np.where(extremes[0] < 0, found[0], found[0].clip(0))  # A count has no mean below 0.
     return found

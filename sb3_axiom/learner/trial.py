@@ -65,10 +65,12 @@ class Trial:
         faults, advice = [], "That is too close to tell; learn for longer, or evaluate it on more episodes"
         for name, limit in self.unkept.items():
             cost, (low, high) = self.costs[name], self.intervals[name]
-            verb = "breaks" if low > limit else "may break"
+            is_broken = low > limit or low == limit == 0 < cost  # One event is more than none.
+            verb = "breaks" if is_broken else "may break"
             faults.append(f"{verb} its limit of {limit:g} on {name!r}, at {cost:.3g} [{low:.3g}, {high:.3g}]")
-            if low > limit:
+            if is_broken:
                 advice = "No policy was found that keeps the limits: they cannot be met, or need a longer run"
+                advice += ". For a limit of 0, rule the actions out with a mask, or allow a small cost" * (limit == 0)
         return f"over {self.episodes} fresh episodes the policy {' and '.join(faults)}. {advice}" if faults else None
 
     @classmethod

@@ -62,4 +62,5 @@ def test_compare_passes_no_policy_that_breaks_a_limit(capsys, tmp_path):
         assert verdict(idle, new, *env) == "FAIL: NEW breaks the limit on cost"
     assert verdict(greedy, idle, *env) == verdict(idle, loose, *env, "--limits", "cost:20") == "PASS"
     assert verdict(unlimited, unlimited, *env, "--limits", "cost:9").startswith("FAIL")
+    assert verdict(idle, idle, *env, "--episodes", "2").endswith("may break the limit on cost; play more episodes")
     assert verdict(idle, idle) == "UNCLEAR: NEW may break the limit on cost; give --env"

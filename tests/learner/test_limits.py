@@ -8,8 +8,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3, load_safetensors, record_demos, save_safetensors
+from sb3_axiom import AxiomDQN, AxiomSAC, AxiomTD3, Trial, load_safetensors, record_demos, save_safetensors
 from sb3_axiom.builtin.limits import Limit
+from sb3_axiom.learner.bounds import bounds
 from sb3_axiom.learner.calibration import Calibration
 from tests.algorithms.test_every_algorithm import stop_at
 from tests.envs import Random, box, small
@@ -92,6 +93,27 @@ def test_a_limit_that_cannot_be_met_is_reported():
         model = chooser(Offers(), -1).learn(2000)
     assert (model.trial.keeps_limits, model.trial.unkept) == (False, {"cost": -1})
     assert share_and_reward(model)[0] < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*its limit of 3 on")
+@pytest.mark.parametrize(
+    ("misread", "message"), [(lambda env, cost: -cost, "never above 0"), (lambda env, cost: env.total, "running total")]
+)
+def test_a_cost_with_a_penaltys_sign_or_as_a_running_total_is_warned_of(misread, message):
+    class Misread(Offers):
+        def step(self, action):
+            *step, info = super().step(action)
+            self.total = info["cost"] + (self.total if self.time > 1 else 0)
+            return *step, {"cost": misread(self, info["cost"])}
+
+    with pytest.warns(UserWarning, match=message):
+        chooser(Misread(), 3).learn(1200)
+
+
+def test_one_event_breaks_a_limit_of_0():
+    low, high, _ = (x.item() for x in bounds(np.eye(40)[:, :1], np.ones(40), np.array([0, 1])))
+    trial = Trial(40, 0.0, {"cost": 0.025}, {"cost": (low, high)}, False, unkept={"cost": 0})
+    assert "breaks its limit of 0 on 'cost', at 0.025 [0, " in trial.doubt()
 
 
 def test_a_limit_on_episodes_that_never_end_is_not_passed():

@@ -10,6 +10,9 @@ from sb3_axiom.learner.bounds import bounds, per_step, tolerated
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.zoo.runs.evaluation import Episode
 
+#: Fewer may have equal costs by chance, and so show no spread.
+FEWEST_EPISODES = 5
+
 
 def limits_of(policy: Any) -> dict[str, Any]:
     """The argument that a model, or the model behind an ONNX file, was trained with."""
@@ -34,7 +37,7 @@ def judge(episodes: Sequence[Episode], limits: Mapping[str, Any]) -> dict[str, d
         sums = np.array([[each.totals[term.name]] for each in episodes])
         costs = per_step(sums, lengths) if term.per_step else sums
         low, high, most = (x.item() for x in bounds(costs, np.ones(len(costs)), np.array([costs.min(), costs.max()])))
-        is_kept = most <= tolerated(term.limit) and len(costs) > 1
+        is_kept = most <= tolerated(term.limit) and len(costs) >= FEWEST_EPISODES
         found[term.name] = _verdict(term, is_kept, {"mean": float(costs.mean()), "low": low, "high": high})
     return found
 
