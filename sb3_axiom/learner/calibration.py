@@ -6,7 +6,7 @@ cost changes steadily, so every episode helps to find the one place where it mee
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,7 @@ class Calibration:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: th.device) -> "Calibration":
-        return cls(**state | {"copies": [Snapshot.from_state(x, device) for x in state["copies"]]})
+        return replace(cls(**state), copies=[Snapshot.from_state(x, device) for x in state["copies"]])
 
 
 def _set_prices(terms: Sequence[Any], prices: Sequence[float]) -> None:

@@ -173,7 +173,7 @@ class RewardTerms:
                     self.means[column] = mean + (amount - mean) / min(1 + count / 10, window), count + 1
 
     def logged(self) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         for column, (name, term) in enumerate(self.by_name.items()):
             own = {} if term.limit is None else {"limit": term.limit, "price": term.price}
             own |= {"mean": self.means[column][0]} if column in self.means else {}
