@@ -242,9 +242,9 @@ class AxiomPolicy(Predictor):
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         options = ({"pads": True} if self._adapts_to_grids else {}) | self.features_extractor_kwargs
-        make: Any = partial(self.features_extractor_class, **options)
+        cls: Any = self.features_extractor_class
+        make, space = partial(cls, **options), self.preprocessor.space
         extractor: BaseFeaturesExtractor
-        space = self.preprocessor.space
         if any(not leaf.by_row for leaf in self.observation_codec.sets):
             extractor = SetExtractor(space, make, partial(RowEncoder, widths=self.row_arch or (), style=self.row_style))
         else:

@@ -24,8 +24,14 @@ class PaddedSequence(spaces.Box):
     def __init__(self, row: spaces.Box, max_rows: int) -> None:
         self.row = row
         (leaf,) = leaves_of({"type": "Sequence", "row": describe(row), "max_rows": max_rows}, PLAIN_KEY)
-        low, high = leaf.typed_bounds()
-        super().__init__(low, high)
+        super().__init__(*leaf.typed_bounds(), leaf.shape, leaf.dtype.type)
+
+    def sample(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        """A set of a random size, in this form."""
+        table = super().sample(*args, **kwargs)
+        table[:, -1] = 1
+        table[self.np_random.integers(len(table) + 1) :] = 0
+        return table
 
 
 def describe(space: spaces.Space, role: str = "observation", path: Path = ()) -> Description:

@@ -132,6 +132,14 @@ def test_padding_changes_nothing_wherever_it_lies_and_whatever_it_holds(trained,
     assert model.predict(padded, deterministic=True)[0] == file.predict(padded)[0] == best
 
 
+def test_a_sample_of_the_models_own_space_is_a_set(trained):
+    model, _ = trained(AxiomDQN, False)
+    (space := copy.deepcopy(model.observation_space)).seed(0)
+    samples = [space.sample() for _ in range(50)]
+    counts = np.array([x["offers"][:, -1].sum() for x in samples])
+    assert set(counts) == set(range(7)) and (model.predict(samples, deterministic=True)[0] < counts).all()
+
+
 def test_a_padded_box_has_no_values_without_its_mask(trained):
     with pytest.raises(ValueError, match="which rows of 'offers' are padding"):
         trained(AxiomQRDQN, True)[0].q_values(observation(offers(6)))

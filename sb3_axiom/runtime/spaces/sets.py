@@ -50,7 +50,8 @@ def as_tables(leaf: Leaf, value: Any) -> tuple[list[np.ndarray], bool]:
 
 def first_item(value: Any) -> Any:
     """Of a list, a tuple or an array; None if there is none."""
-    return value[0] if isinstance(value, Sequence | np.ndarray) and getattr(value, "ndim", 1) and len(value) else None
+    has_items = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim)
+    return value[0] if has_items and len(value) else None
 
 
 def _table(leaf: Leaf, rows: Any) -> np.ndarray:
