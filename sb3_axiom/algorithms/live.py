@@ -75,7 +75,8 @@ def start(
             learner.start()
         if folder:
             folder.replay(learner)
-        stages = _prepare_acting(model)
+        with model.policy.shared.lock:  # The learner's first weights must not come while a recording is checked.
+            stages = _prepare_acting(model)
         if background:
             _make_room(model.replay_buffer, max_streams)
             background.wait()
