@@ -49,9 +49,7 @@ def start(
     checks.optional(checks.positive_count)("log_interval", log_interval)
     _check(model)
     parts, notices = model._axiom, Notices()
-    if (
-        parts.env_pipeline is None and not parts.progress.lifetime_steps
-    ):  # Export must know that nothing wrapped its steps.
+    if parts.env_pipeline is None and not parts.progress.lifetime_steps:  # Export must know of no wrappers.
         parts.env_pipeline = describe_pipeline(absent_env(model.observation_space, model.action_space))
     folder = None if path is None else Folder(Path(path).resolve(), save_every, notices.tell)
     with ExitStack() as stack:
