@@ -146,11 +146,9 @@ class Behaviour:
         self._bind(like)
         draws = self.rng.bit_generator.state
         self.policy.set_training_mode(False)
-        for _ in range(N_CHECKED_RUNS):
-            for run in filter(
-                None, (self._after, self._explore, self._run_legal, self._run_repair, self._run_in_units)
-            ):
-                run()
+        runs: list[Any] = [self._after, self._explore, self._run_legal, self._run_repair, self._run_in_units]
+        for run in filter(None, runs * N_CHECKED_RUNS):
+            run()
         self.rng.bit_generator.state = draws
 
     def decode(self, observations: Arrays, rows: np.ndarray) -> Any:

@@ -87,7 +87,10 @@ def _prepared(job: Job, send: Send) -> tuple[Learner, Folder | None]:
         send("problem", kind, message)
 
     warnings.showwarning = lambda message, *_, **__: tell(str(message)[:40], str(message))
-    learner, folder = Learner(model, job.n_lanes, tell), job.folder and Folder(job.folder, job.save_every, tell)
+    learner, folder = (
+        Learner(model, job.n_lanes, tell),
+        Folder(job.folder, job.save_every, tell) if job.folder else None,
+    )
     saving.load_into(model, io.BytesIO(job.checkpoint) if job.checkpoint else folder.checkpoint)  # type: ignore[union-attr]
     generator = model._axiom.rng.bit_generator
     generator.state = generator.jumped().state  # The caller explores with the draws that would have come next.
