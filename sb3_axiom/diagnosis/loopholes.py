@@ -1,5 +1,7 @@
 """Reward hacking: behaviour that is paid again and again, and brings the task no nearer."""
 
+from copy import copy
+
 import numpy as np
 
 from sb3_axiom.diagnosis.cycles import Cycles, by_pattern, find_cycles
@@ -9,10 +11,22 @@ from sb3_axiom.diagnosis.trap_rules import propose
 
 #: The least share of the recent positive rewards that cycles must have earned.
 _LEAST_SHARE = 0.2
+_LAST_EPISODES = 10
 
 
 def loophole(run: Evidence) -> Finding | None:
     cycles = find_cycles(run)
+    # The agent may have turned to the loophole only in its last episodes.
+    latest = copy(run)
+    latest.recent = run.recent[run.recent >= run.first[-_LAST_EPISODES:][0]]
+    for name in ("is_recent", "success_rate"):  # They follow from that.
+        vars(latest).pop(name, None)
+    if found := _paying_cycles(run, cycles) or _paying_cycles(latest, cycles):
+        return found
+    return Finding("loophole", why) if (why := _missing_pays(run)) else None
+
+
+def _paying_cycles(run: Evidence, cycles: Cycles) -> Finding | None:
     recent = np.unique(cycles.numbers[cycles.rows >= run.recent[0]])
     paying = recent[recent >= 0][cycles.gains[recent[recent >= 0]] > 0]
     share = cycles.gains[paying].sum() / max(run.rewards[run.recent].clip(0).sum(), 1e-30)
@@ -25,8 +39,6 @@ def loophole(run: Evidence) -> Finding | None:
                 f"{_describe(run, cycles, commonest)} Mend the reward so that no cycle "
                 f"pays{propose(run, cycles, commonest)}",
             )
-    if why := _missing_pays(run):
-        return Finding("loophole", why)
     return None
 
 

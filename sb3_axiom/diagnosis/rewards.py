@@ -1,7 +1,6 @@
 """Checks of the reward, and of the values that were learned from it."""
 
 import numpy as np
-from scipy.signal import lfilter
 
 from sb3_axiom.diagnosis.evidence import Evidence, Finding, certain
 
@@ -95,6 +94,8 @@ def values(run: Evidence) -> Finding | None:
     """The model's values lie far outside all the discounted returns that were ever seen."""
     if run.values is None or run.model._n_updates < 100 or _has_hindsight(run):
         return None
+    from scipy.signal import lfilter  # It is slow to import, and learn's checks have no need of it.
+
     gamma, rows = run.model.gamma, run.recent[:: -(-len(run.recent) // 500)]
     # An episode that was cut goes on, as far as the values know, at its mean reward.
     rates = np.add.reduceat(run.rewards, run.first) / run.lengths
