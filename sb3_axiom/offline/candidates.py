@@ -29,7 +29,6 @@ _CRITICS = {
     "policy_delay": 2,
     "target_policy_noise": 0.1,
     "target_noise_clip": 0.25,
-    "pessimism": 0.0,
     "policy_kwargs": _NETWORK,
 }
 SHARED = {"learning_rate": FallingRate(2e-3, 2e-5), "batch_size": 128, "td_loss": "mse", "device": "cpu"}
@@ -53,6 +52,7 @@ class Recipe(NamedTuple):
     support: float
     pull: float
     gamma_power: int = 1
+    pessimism: float = 0.0
 
 
 CLONE = "clone of the operator"
@@ -66,9 +66,14 @@ RECIPES = (
 )
 
 
+#: It takes the place of "bold" where the action has a number. An actor that is free and far-sighted often runs away.
+STEADY = Recipe("cautious and short-sighted", 0.3, 3.0, gamma_power=20, pessimism=1.0)
+
+
 def recipes_for(logged: Dataset) -> list[Recipe]:
-    """A power does nothing to a ``gamma`` of 0 or 1."""
-    return [recipe for recipe in RECIPES if recipe.gamma_power == 1 or 0 < logged.gamma < 1]
+    if not 0 < logged.gamma < 1:  # A power does nothing to it.
+        return [recipe for recipe in RECIPES if recipe.gamma_power == 1]
+    return [STEADY if recipe.name == "bold" and logged.action_codec.n_parameters else recipe for recipe in RECIPES]
 
 
 class Sizes(NamedTuple):
@@ -97,7 +102,7 @@ def settings_of(recipe: Recipe, logged: Dataset, reach: int = 0) -> dict[str, An
     settings = {"support": recipe.support} if codec.n_branches else {}
     if codec.n_parameters:
         weight = recipe.pull * _sizes(logged, gamma).unit * (2 * PARAMETER_NOISE**2 if codec.n_branches else 1)
-        settings["bc_weight"] = float(f"{weight:.2g}")
+        settings |= {"bc_weight": float(f"{weight:.2g}"), "pessimism": recipe.pessimism}
     return settings | {"gamma": gamma} | ({"memory": reach} if reach else {})
 
 

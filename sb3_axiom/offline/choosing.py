@@ -61,18 +61,20 @@ def merit(estimate: Estimate) -> float:
     return estimate.interval[0] + (Z_90 - CAUTION) * _error(estimate)
 
 
-def best_of(merits: list[float], estimates: list[Estimate]) -> int:
-    """The clone, which is first, stands only if it looks better than the best of the others. A tie goes to a constant.
+def best_of(merits: list[float], estimates: list[Estimate], n_learned: int) -> int:
+    """The one of the highest merit that may beat the clone, which is first. A tie goes to a constant.
 
-    A clone has hardly any error, so caution would always favour it.
+    A clone has hardly any error, so caution would always favour it. The first ``n_learned`` get the benefit of the doubt.
     """
-    best = len(merits) - 1 - int(np.argmax(merits[:0:-1]))
-    hope = merits[best] + (CAUTION + BENEFIT_OF_DOUBT) * _error(estimates[best])
-    return best if hope >= (merits[0] if np.isfinite(merits[0]) else 0) else 0
+    floor = merits[0] if np.isfinite(merits[0]) else 0
+    hopes = (x + (CAUTION + BENEFIT_OF_DOUBT) * _error(estimates[at]) * (at < n_learned) for at, x in enumerate(merits))
+    return max(
+        (at for at, hope in enumerate(hopes) if at and hope >= floor), key=lambda at: (merits[at], at), default=0
+    )
 
 
 def _linear_gain(estimator: Estimator, actions: np.ndarray, next_actions: np.ndarray) -> float:
-    """A second opinion, by values that are linear in the regression's design. They fall short, but do not run away."""
+    """A second opinion, by values that are linear in the regression's design. It fails in other ways than a network."""
     logged, model, rows = estimator.logged, estimator.audit.residuals.model, estimator.method.rows
     if model.n_varying <= model.basis.n_linear:  # It has no room for what each action's effect depends on.
         return np.nan
@@ -86,8 +88,11 @@ def _linear_gain(estimator: Estimator, actions: np.ndarray, next_actions: np.nda
 
 
 def _with_opinion(estimate: Estimate, opinion: float, usual_error: float) -> float:
-    """The merit by both gains, each weighted by its precision. The second is no surer than estimates usually are."""
-    if not np.isfinite(own := merit(estimate)) or not np.isfinite(opinion):
+    """The merit by both gains, each weighted by its precision. The second is no surer than estimates usually are.
+
+    Off the log's own actions least-squares TD may be near singular, so an opinion outside the interval is passed over.
+    """
+    if not np.isfinite(own := merit(estimate)) or not estimate.interval[0] <= opinion <= estimate.interval[1]:
         return own
     share = _error(estimate) ** 2 / (_error(estimate) ** 2 + usual_error**2 + 1e-300)
     return own + share * (opinion - CAUTION * usual_error - own)
@@ -148,6 +153,9 @@ def choose_by_quarters(
         usual = float(np.quantile([_error(x[0]) for x in results], 0.4))
         pairs = zip(results, opinions, strict=True)
         merits = np.array([_with_opinion(_pooled(x), float(np.mean(y)), usual / len(x) ** 0.5) for x, y in pairs])
+        # A far-sighted actor differs from run to run, so its estimate says less of the one that will be learned.
+        is_fickle = [logged.action_codec.n_parameters and x.gamma_power == 1 and 0 < logged.gamma < 1 for x in recipes]
+        merits -= [CAUTION * _error(_pooled(x)) if fickle else 0 for x, fickle in zip(results, is_fickle, strict=True)]
 
     tell("Trying: constant policies")
     estimator.learn_from(is_used := parts != JUDGING)
@@ -157,7 +165,7 @@ def choose_by_quarters(
     tried = _listed(
         [Candidate(x.name, candidates.settings_of(x, logged, reach), _pooled(y)) for x, y in named], baselines
     )
-    best = best_of([*merits, *map(merit, baselines.values())], [each.estimate for each in tried])
+    best = best_of([*merits, *map(merit, baselines.values())], [each.estimate for each in tried], len(recipes))
     tell(f"Judging: {tried[best].name}")
     if best < len(recipes):
         model = candidates.train(recipes[best], logged, is_used, seed, reach)
@@ -201,8 +209,8 @@ def choose_by_cross_fitting(estimator: Estimator, rng: np.random.Generator, tell
     sums = np.array([np.bincount(folds, method.scores(own, behaviour.overlap(own)), N_FOLDS) for own, _ in options])
     for fold in range(N_FOLDS):
         without = (sums.sum(axis=1) - sums[:, fold]) / (folds != fold).sum() - sums.sum(axis=1) / len(folds)
-        unseen[folds == fold] = options[best_of([*merits + without], estimates)][0][folds == fold]
-    best = best_of([*merits], estimates)
+        unseen[folds == fold] = options[best_of([*merits + without], estimates, len(tried))][0][folds == fold]
+    best = best_of([*merits], estimates, len(tried))
     tell(f"Judging: {tried[best].name}")
     model = candidates.teach(estimator.audit.residuals, options[best][1], int(rng.integers(2**31)))
     final = candidates.actions_of(model, whole)[0]
