@@ -6,7 +6,7 @@
 
 Each run has one thread, and its time is the process's CPU time. ``sepsis`` and ``calibration`` need
 ``pip install --no-deps icu-sepsis``. The methods were worked out on seeds below 10 and from 100 up, and for the
-motor on 10 to 14, so it adds 10 to its seed.
+motor on 10 to 24, so it adds 20 to its seed.
 """
 
 import argparse
@@ -236,7 +236,7 @@ TASKS = {
     "fit": (run_fit, list(ops.PLANTS), 5),
     "steady": (lambda name, seed: run_fit(name, seed, noise=0.0), list(ops.PLANTS), 1),
     "calibration": (run_calibration, [*CALIBRATION, "sepsis 1000 0", "sepsis 10000 0"], 1),
-    "motor": (lambda case, seed: run_motor(case, seed + 10), ["motor"], 5),
+    "motor": (lambda case, seed: run_motor(case, seed + 20), ["motor"], 5),
     "sepsis": (run_sepsis, ["sepsis"], 10),
     "scale": (run_scale, [15 * ROWS], 1),
     "d3rlpy": (run_d3rlpy, ["battery DiscreteCQL 10000", "battery DiscreteBCQ 10000", "greenhouse TD3PlusBC 5000"], 1),

@@ -66,14 +66,17 @@ RECIPES = (
 )
 
 
-#: It takes the place of "bold" where the action has a number. An actor that is free and far-sighted often runs away.
-STEADY = Recipe("cautious and short-sighted", 0.3, 3.0, gamma_power=20, pessimism=1.0)
+#: What takes a recipe's place where the action has a number. A far-sighted actor often runs away from the log.
+FOR_NUMBERS = {
+    "cautious": Recipe("cautious", 0.3, 6.0, gamma_power=5, pessimism=1.0),
+    "bold": Recipe("cautious and short-sighted", 0.3, 3.0, gamma_power=20, pessimism=1.0),
+}
 
 
 def recipes_for(logged: Dataset) -> list[Recipe]:
     if not 0 < logged.gamma < 1:  # A power does nothing to it.
         return [recipe for recipe in RECIPES if recipe.gamma_power == 1]
-    return [STEADY if recipe.name == "bold" and logged.action_codec.n_parameters else recipe for recipe in RECIPES]
+    return [FOR_NUMBERS.get(x.name, x) if logged.action_codec.n_parameters else x for x in RECIPES]
 
 
 class Sizes(NamedTuple):
