@@ -13,8 +13,8 @@ PIECE = 100
 #: episodes, or those in so many steps, and stops at so many steps, so that the price can follow a plant that drifts.
 GAIN, FIRST_EPISODES, FIRST_STEPS, MOST_STEPS = 4.0, 10, 1000, 30_000
 #: In rewards for each unit of cost, as their spreads give it: the price below which it moves by sums, and so can reach 0,
-#: and the highest, at which a limit that cannot be met leaves it. Beyond that, values grow faster than a network follows.
-SMALL_PRICE, HIGHEST_PRICE = 0.2, 10.0
+#: and the highest, at which a limit that cannot be met leaves it.
+SMALL_PRICE, HIGHEST_PRICE = 0.2, 50.0
 #: A cost within this share of its limit may need a price, though it has none.
 NEAR = 0.2
 

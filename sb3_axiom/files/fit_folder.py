@@ -23,8 +23,7 @@ def estimate_of(path: Path) -> Path | None:
     if not file.is_file():
         return None
     recover(file.parent, FILES)
-    verify_checksum(file, content := file.read_bytes())
-    check_format_version(file, "estimate", json.loads(content).get("format_version", 1), ESTIMATE_FORMAT)
+    verify_checksum(file, file.read_bytes())
     return file
 
 
@@ -35,7 +34,11 @@ def policy_in(path: Path) -> Path:
 
 def rows_of(path: Path) -> np.ndarray | None:
     """The fingerprints of the rows that trained a policy in a fit's folder. A folder of version 1 has none."""
-    if not (estimate := estimate_of(path)) or not (checksum := json.loads(estimate.read_bytes()).get("rows_checksum")):
+    if not (estimate := estimate_of(path)):
+        return None
+    stored = json.loads(estimate.read_bytes())
+    check_format_version(estimate, "estimate", stored.get("format_version", 1), ESTIMATE_FORMAT)
+    if (checksum := stored.get("rows_checksum")) is None:
         return None
     file = estimate.with_name(ROWS)
     if not file.exists():  # It was left out, as for someone who may not see the log.

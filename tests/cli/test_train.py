@@ -50,7 +50,7 @@ def test_the_run_folder(folder):
             "replay_buffer.pkl",
         ),
         *("ZooTicker-v0/args.yml", "ZooTicker-v0/config.yml", "ZooTicker-v0/vecnormalize.pkl"),
-        *("0.monitor.csv", "1.monitor.csv", "evaluations.npz", "progress.json", "result.json"),
+        *("0.monitor.csv", "1.monitor.csv", "evaluations.npz", "progress.json", "result.json", "findings.json"),
         *("policy.onnx", "policy.safetensors", "curve.png"),
     }
     assert list((folder.parents[2] / "tb" / "ZooTicker-v0" / "dqn_1").glob("events.*"))

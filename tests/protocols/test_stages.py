@@ -121,7 +121,7 @@ def test_what_it_cannot_work_with_is_refused():
         small(AxiomDQN, observation_stages=[learned])
 
 
-def test_recording_and_values_carry_the_state_and_an_estimate_refuses_it():
+def test_recording_and_values_carry_the_state_as_an_estimate_does():
     model = small(AxiomDQN, Random(), observation_stages=[Integral()]).learn(30)
     for env in (Random(), make_vec_env(Random, 2)):
         log, state = record_demos(env, model, 4, seed=0), None
@@ -131,5 +131,4 @@ def test_recording_and_values_carry_the_state_and_an_estimate_refuses_it():
             assert action == model.q_values(observation, state).argmax()
             state = None if ends else model.predict(observation, state, [state is None], True)[1]
     assert len(set(log.actions.tolist())) > 1
-    with pytest.raises(ValueError, match="carries a state"):
-        estimate(model, record_demos(Random(), model, 40, seed=0))
+    assert estimate(model, record_demos(Random(), model, 40, seed=0)).departure == 0

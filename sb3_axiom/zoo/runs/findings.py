@@ -1,8 +1,14 @@
 """Diagnosing a run, with the objective that it names."""
 
+import json
+import warnings
+from contextlib import suppress
+from dataclasses import asdict
+
 import numpy as np
 
 from sb3_axiom.diagnosis import Finding, Objective, diagnose, evidence_of
+from sb3_axiom.files import atomic_write
 from sb3_axiom.stock.views import view_of
 from sb3_axiom.zoo.config.registration import register_env
 from sb3_axiom.zoo.runs import measures
@@ -22,6 +28,27 @@ def findings_of(run: Run, model: object) -> list[Finding]:
     return diagnose(evidence)
 
 
+def keep_findings(run: Run, model: object) -> None:
+    """In a file of their own, since the steps behind them are gone by the time that a lost result is written again."""
+    run.findings.unlink(missing_ok=True)
+    if not view_of(model).has_replay_buffer:
+        return
+    try:
+        findings = findings_of(run, model)
+    except ValueError as error:  # A run that cannot be diagnosed has still been trained.
+        warnings.warn(f"{run.folder} was not diagnosed: {error}", stacklevel=2)
+        return
+    with atomic_write(run.findings) as file:
+        file.write(json.dumps([*map(asdict, findings)], indent=2).encode())
+
+
+def kept_findings(run: Run) -> list[Finding] | None:
+    """None if the folder has none, or a damaged file of them."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return [Finding(**each) for each in json.loads(run.findings.read_bytes())]
+    return None
+
+
 def diagnose_run(run: Run) -> list[Finding]:
     """From the steps that the folder keeps, or else as they were found when training ended."""
     experiment, result = run.experiment, run.result
@@ -36,11 +63,11 @@ def diagnose_run(run: Run) -> list[Finding]:
         model = load_trained(run.folder).model
         model.load_replay_buffer(run.replay_buffer)  # type: ignore[attr-defined]
         return findings_of(run, model)
-    if result is None or "findings" not in result:
+    if (findings := kept_findings(run)) is None:
         raise ValueError(
             f"{run.folder} keeps neither steps nor findings; train it again, or further with --resume and -n"
         )
-    return [Finding(each["kind"], each["message"]) for each in result["findings"]]
+    return findings
 
 
 def report(findings: list[Finding]) -> str:

@@ -59,6 +59,7 @@ class Run:
         self.onnx = self.folder / "policy.onnx"
         self.safetensors = self.folder / "policy.safetensors"
         self.curve = self.folder / "curve.png"
+        self.findings = self.folder / "findings.json"
         self._result = self.folder / "result.json"
 
     @classmethod

@@ -17,7 +17,6 @@ from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger,
 from tqdm import tqdm
 
 from sb3_axiom.callbacks import save_checkpoint
-from sb3_axiom.diagnosis import Finding
 from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.export.safetensors_file import read_header
 from sb3_axiom.files import PathLike, atomic_write
@@ -30,7 +29,7 @@ from sb3_axiom.zoo.config.experiment import Experiment
 from sb3_axiom.zoo.plots.figures import save_run_curve
 from sb3_axiom.zoo.runs.building import Setup, build
 from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, RunCheckpoint, RunRecorder
-from sb3_axiom.zoo.runs.findings import findings_of, report
+from sb3_axiom.zoo.runs.findings import keep_findings, kept_findings, report
 from sb3_axiom.zoo.runs.folder import Run, lock
 from sb3_axiom.zoo.runs.history import SECONDS, History, read_evaluations, read_metrics
 from sb3_axiom.zoo.runs.limits import limits_of
@@ -173,30 +172,16 @@ def _train(run: Run, setup: Setup, progress: bool, on_checkpoint: Callable[[], N
             checkpoint.save()  # The training is done, and must not be lost with its evaluation.
             raise
     _save(run, model)
+    keep_findings(run, model)
     _export(run, model)
-    _finish(run, model, seconds, history.evaluations, record.best_score, _findings(run, model))
+    _finish(run, model, seconds, history.evaluations, record.best_score)
 
 
-def _findings(run: Run, model: Any) -> list[Finding] | None:
-    try:
-        return findings_of(run, model) if view_of(model).has_replay_buffer else None
-    except ValueError as error:  # A run that cannot be diagnosed has still been trained.
-        warnings.warn(f"{run.folder} was not diagnosed: {error}", stacklevel=2)
-        return None
-
-
-def _finish(
-    run: Run,
-    model: Any,
-    seconds: float,
-    evaluations: dict[str, list[Any]],
-    best: float,
-    findings: list[Finding] | None = None,
-) -> None:
+def _finish(run: Run, model: Any, seconds: float, evaluations: dict[str, list[Any]], best: float) -> None:
     result = {"steps": model.num_timesteps, "seconds": seconds}
     means = {"mean_reward": "results", "success_rate": "successes", "mean_score": "scores"}
     result |= {name: np.mean(evaluations[key][-1]) for name, key in means.items() if key in evaluations}
-    if findings is not None:
+    if (findings := kept_findings(run)) is not None:
         result["findings"] = [dataclasses.asdict(each) for each in findings]
     run.finish(result | ({"best_score": best} if best > -math.inf else {}))
     if run.experiment.verbose:
