@@ -42,7 +42,7 @@ def prepare(
     if (parts := split_sources(source)) is not None and codebook is not None:
         # A recording is in the policy's terms already, and a table is not.
         source = [prepare(part, observation_space, action_space, codebook).log for part in parts]
-    log = Transitions.load(with_defaults(source, codebook))
+    log = Transitions.load(_with_defaults(source, codebook))
     own = log.codebook
     is_done = own is not None and own.stage == "prepared" and codebook in (None, own)
     if not is_done or (own and own.actions and action_space not in (None, decisions.space_of(own.actions))):
@@ -56,10 +56,9 @@ def prepare(
     return Prepared(log, observation_space, action_space)
 
 
-def with_defaults(source: Any, codebook: Codebook | None) -> Any:
-    """The source, with the options that ``prepare`` reads its tables by."""
+def _with_defaults(source: Any, codebook: Codebook | None) -> Any:
     if (parts := split_sources(source)) is not None:
-        return [with_defaults(part, codebook) for part in parts]
+        return [_with_defaults(part, codebook) for part in parts]
     path, options = split_options(source)
     if not is_table_source(path):
         return source

@@ -158,7 +158,7 @@ def _by_rule(rule: RawRule, logged: Dataset) -> Any:
         cells[column.name] = [
             None if x != x else words[int(x)] if words else int(x) if x % 1 == 0 else x for x in values.tolist()
         ]
-    unused = np.append(codec.starts, (codec.low + codec.high) / 2)
+    unused = codec.middle
     rows = (_Row(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
     numbers = np.array([codebook.numbers_of(rule.decide(row), unused) for row in rows])
     return codec.native(numbers[:, : codec.n_branches], numbers[:, codec.n_branches :])

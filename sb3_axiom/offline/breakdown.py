@@ -20,22 +20,18 @@ def gains(
     residuals: Residuals, actions: np.ndarray, overlap: Overlap, rows: np.ndarray, gain_per_step: float
 ) -> dict[str, list[PartGain]]:
     """Doubly robust scores by the ridge regression, moved so that their mean on ``rows`` is the estimate's own."""
-    logged, model, circumstances = residuals.logged, residuals.model, residuals.logged.circumstances
-    scores = (residuals.effects * (model.terms(actions) - model.taken)).sum(dim=1).double().numpy()
+    logged, circumstances = residuals.logged, residuals.logged.circumstances
+    scores = residuals.model.advantages(residuals.effects, actions)
     scores += (overlap.ratios - 1) * residuals.errors.sum(dim=1).numpy()
     scores += gain_per_step - scores[rows].mean()
     parts = {}
     for grouping in filter(None, (_periods(circumstances), circumstances.files, circumstances.machines)):
         if len(grouping.labels) <= MOST_GROUPS:
             means, errors = group_means(scores, grouping.codes, logged.blocks)
-            figures = (
-                means,
-                means - Z_90 * errors,
-                means + Z_90 * errors,
-                np.bincount(grouping.codes, overlap.is_covered) / np.bincount(grouping.codes),
-            )
-            counts = np.bincount(grouping.codes).tolist()
-            parts[grouping.name] = [*map(PartGain, grouping.labels, counts, *(x.tolist() for x in figures))]
+            counts = np.bincount(grouping.codes)
+            coverage = np.bincount(grouping.codes, overlap.is_covered) / counts
+            figures = (counts, means, means - Z_90 * errors, means + Z_90 * errors, coverage)
+            parts[grouping.name] = [*map(PartGain, grouping.labels, *(x.tolist() for x in figures))]
     return parts
 
 

@@ -66,8 +66,8 @@ class Estimator:
 
     @cached_property
     def _whole_behaviour(self) -> BehaviourPolicy:
-        is_whole = len(self.logged) == len(self.whole)
-        return self.behaviour if is_whole else BehaviourPolicy(self.audit.whole.logged, self.rng)
+        """For a log that drift has cut down, whose older rows ``behaviour`` does not know."""
+        return BehaviourPolicy(self.audit.whole.logged, self.rng)
 
     def estimate(self, policy: Any) -> Estimate:
         return self.judge(*acting.actions_on(policy, self.whole))
@@ -95,7 +95,8 @@ class Estimator:
 
         parts, decided, shown = {}, logged, (own, overlap)
         if is_final:
-            decided, shown = self.whole, (actions, self._whole_behaviour.overlap(actions))
+            if len(logged) < len(self.whole):
+                decided, shown = self.whole, (actions, self._whole_behaviour.overlap(actions))
             parts = breakdown.gains(self.audit.whole, *shown, self.audit.rows, found.gain / weights.sum())
             checks |= {check.name: check for check in breakdown.disagreements(parts, self.whole, found.gain)}
         chosen = (acting.in_own_units(rows, logged.action_codec) for rows in (shown[0], decided.steps.actions))

@@ -33,7 +33,7 @@ class OneStepGain:
 
     def advantages(self, actions: np.ndarray) -> np.ndarray:
         """By the model: what each of these actions earns more than the logged one."""
-        return (self.flexible[0] * (self.model.terms(actions) - self.model.taken)).sum(dim=1).double().numpy()
+        return self.model.advantages(self.flexible[0], actions)
 
     def scores(self, actions: np.ndarray, overlap: Overlap) -> np.ndarray:
         """For each row, an unbiased guess of the gain there."""

@@ -157,6 +157,10 @@ class OutcomeModel:
         bumps = self.bumps(code[:, n_actions:]) * th.from_numpy(self.logged.in_use(actions))[..., None]
         return th.cat([code[:, :n_actions], bumps.flatten(1)], dim=1)
 
+    def advantages(self, effects: th.Tensor, actions: np.ndarray) -> np.ndarray:
+        """By ``[rows, terms]`` effects: what each of these actions earns more than the logged one."""
+        return (effects * (self.terms(actions) - self.taken)).sum(dim=1).double().numpy()
+
     def fit(self, outcomes: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Each row's residual, and the ``[folds, n_varying, terms]`` weights of the effects."""
         weights = self.given_action.weights(outcomes[:, None])

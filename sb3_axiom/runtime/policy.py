@@ -201,9 +201,7 @@ class OnnxPolicy:
             return observation, None, None
         state = None if episode_start else self._streams.get(stream)
         if applied is not None and codebook.actions:
-            last = (
-                np.append(codec.starts, (codec.low + codec.high) / 2) if state is None else state[0][0, ACTION_OFFSET:]
-            )
+            last = codec.middle if state is None else state[0][0, ACTION_OFFSET:]
             numbers = codebook.numbers_of(applied, last)[None]
             applied = codec.single(codec.native(numbers[:, : codec.n_branches], numbers[:, codec.n_branches :]))
         return observation, state, applied

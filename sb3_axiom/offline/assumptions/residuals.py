@@ -93,8 +93,7 @@ class Residuals:
 
     def immediate_gains(self, actions: np.ndarray) -> np.ndarray:
         """How much more each of these actions earns at once than the logged one."""
-        effects = self.model.effects(self._reward_weights)
-        return (effects * (self.model.terms(actions) - self.model.taken)).sum(dim=1).double().numpy()
+        return self.model.advantages(self.model.effects(self._reward_weights), actions)
 
     def directions(self, is_surprise: bool = True) -> th.Tensor:
         """``[rows, directions]``: the ways in which an action may differ. The last is its own estimated effect."""

@@ -72,6 +72,11 @@ class ActionCodec:
             )
         return np.repeat(np.eye(self.n_actions, dtype=np.float32), [leaf.size for leaf in boxes], axis=1)
 
+    @property
+    def middle(self) -> np.ndarray:
+        """One row in the environment's units: each branch's first choice, and the middle of each parameter's range."""
+        return np.append(self.starts, (self.low + self.high) / 2)
+
     def encode(self, parts: Mapping[str, np.ndarray], clips: bool = True) -> np.ndarray:
         """Rows from each leaf's batch of values in the environment's units, unchecked.
 
