@@ -93,34 +93,37 @@ def run(code, **environment):
     process = psutil.Popen([sys.executable, "-c", code], env={**os.environ, **environment}, cwd=Path(__file__).parent)
     while process.poll() is None:
         largest = max(largest, process.memory_info().rss)
-        time.sleep(0.02)
+        time.sleep(0.01)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, code)
     return time.perf_counter() - start, largest / 1e6
 
 
-def peak():
-    """The peak memory of a process that makes 100 updates."""
-    from speed import WORKLOADS, libraries
-
-    for name in ("dqn-256", "qrdqn-256", "td3-256"):
-        code = "from speed import *; w = WORKLOADS[{!r}]; build(libraries(w)[{!r}], w, 1).learn(100)"
-        sizes = [f"{library} {run(code.format(name, library))[1]:.0f}" for library in libraries(WORKLOADS[name])]
-        print(f"peak, MB, {name}: {', '.join(sizes)}", flush=True)
+def short_scripts(column, unit):
+    """A script that ends with ``learn(1000)``, on the ``compat`` classes and on SB3's, in turns. Gives the medians."""
+    code = "from {} import {} as Model; Model('MlpPolicy', {!r}, device='cpu').learn(1000)"
+    for name, env in (("DQN", "CartPole-v1"), ("TD3", "Pendulum-v1"), ("SAC", "Pendulum-v1")):
+        ours, theirs = (code.format(library, name, env) for library in ("sb3_axiom.compat", "stable_baselines3"))
+        turns = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                turns.append([run(script, NUMBA_CACHE_DIR=cache)[column] for script in (ours, ours, theirs)])
+        cold, warm, stock = np.median(turns, axis=0)
+        print(
+            f"{name}: {warm:.1f} {unit} with a warm cache ({warm / stock:.2f}×), "
+            f"{cold:.1f} with none ({cold / stock:.2f}×), SB3 {stock:.1f}",
+            flush=True,
+        )
 
 
 def start():
-    """From a new process to its sixth update, by which all is recorded: with an empty cache of kernels, and a full one."""
-    code = "from {} import {} as Model; Model('MlpPolicy', {!r}, train_freq=1, learning_starts=100, {}).learn(106)"
-    with tempfile.TemporaryDirectory() as cache:
-        first, _ = run(code.format("sb3_axiom", "AxiomQRDQN", "CartPole-v1", ""), NUMBA_CACHE_DIR=cache)
-        print(f"start: {first:.1f} s the first time (QR-DQN)", flush=True)
-        for name, env in (("DQN", "CartPole-v1"), ("TD3", "Pendulum-v1")):
-            scripts = [code.format("sb3_axiom", f"Axiom{name}", env, options) for options in ("", "engine='torch'")]
-            scripts.append(code.format("stable_baselines3", name, env, ""))
-            run(scripts[0], NUMBA_CACHE_DIR=cache)
-            turns = [[run(script, NUMBA_CACHE_DIR=cache)[0] for script in scripts] for _ in range(3)]
-            print("start, {}: {:.1f} s; on the torch engine {:.1f}; SB3 {:.1f}".format(name, *np.median(turns, axis=0)))
+    """From a new process to its end."""
+    short_scripts(0, "s")
+
+
+def peak():
+    """The peak memory of that process."""
+    short_scripts(1, "MB")
 
 
 def fleet():

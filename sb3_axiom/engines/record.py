@@ -100,6 +100,11 @@ class Recording(TorchDispatchMode):
         self.results: Any = None
         self._on_call = on_call
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, only to keep that out of this class. It stays out of any mode as it is."""
+        return False
+
     def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Record a function that gets copies of its tensors, as on the torch engine, and give its results."""
         copies: dict[Buffer, tuple[TensorRef, TensorRef]] = {}

@@ -7,21 +7,25 @@ steps aside for the torch engine.
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_void_p, cast
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sb3_axiom.native import cache as disk
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 try:
+    import llvmlite
     import numba
     from llvmlite import binding as llvm
     from llvmlite import ir
     from numba import extending
-    from numba.core import caching, cgutils, codegen, datamodel, event
+    from numba.core import caching, cgutils, codegen, datamodel, event, runtime
+    from numba.np.random import generator_core  # noqa: F401  # It says how a generator lies in memory.
 except Exception as error:  # A numba built for another NumPy or LLVM fails in more ways than ImportError.
     NUMBA_FAILURE: str | None = f"numba does not import ({error})"
 else:
@@ -54,34 +58,32 @@ else:
             super().__init__(folder, name, source)
             self._stem = Path(folder, name)
 
-        def _path(self, key: Any) -> Path:
-            return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
-
-        def _checksum(self, key: Any, data: bytes) -> bytes:
-            return hashlib.sha256(repr((key, self._source_stamp, self._version)).encode() + data).digest()
+        def _entry(self, key: Any) -> tuple[Path, str]:
+            path = Path(f"{self._stem}.{_hash(repr(key))[:16]}.nbc")
+            return path, repr((key, self._source_stamp, self._version))
 
         def load(self, key: Any) -> Any:
-            with suppress(OSError):
-                content = self._path(key).read_bytes()
-                if content[:32] == self._checksum(key, content[32:]):
-                    return pickle.loads(content[32:])
-            return None
+            content = disk.read(*self._entry(key))
+            return content and pickle.loads(content)
 
         def save(self, key: Any, data: Any) -> None:
-            content = self._dump(data)
-            with self._open_for_write(self._path(key)) as file:
-                file.write(self._checksum(key, content) + content)
+            disk.write(*self._entry(key), self._dump(data))
 
     class _Cache(caching.FunctionCache):
         """numba's own notices a change in a kernel's own source file only."""
 
         def __init__(self, function: Any) -> None:
             super().__init__(function)
-            source = _digest(Path(function.__code__.co_filename).parent) + _digest(Path(__file__).parent)
+            source = digest(Path(function.__code__.co_filename).parent) + digest(Path(__file__).parent)
             self._cache_file = _CacheFiles(self.cache_path, self._impl.filename_base, source)
 
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            """numba's own first imports all that it can compile, SciPy included. Finished code needs only its runtime."""
+            runtime.rtsys.initialize(context)
+            return self._load_overload(signature, context)
+
         def save_overload(self, *arguments: Any) -> None:
-            with suppress(OSError):  # A full disk costs the next run its compilation, and no more.
+            with suppress(OSError):  # Its folder may have become read-only.
                 super().save_overload(*arguments)
 
     @extending.intrinsic
@@ -111,8 +113,12 @@ read_address: Any = None if NUMBA_FAILURE else _read_address
 _REORDERED = {"reassoc", "contract", "arcp", "nsz"}
 
 
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 @cache
-def _digest(folder: Path) -> str:
+def digest(folder: Path) -> str:
     """Of a folder's source, which with this one's holds all that its kernels may call."""
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
@@ -181,12 +187,42 @@ def words_of(kind: Any, value: Any) -> Iterator[int | float]:
 
 def load(module: Any, optimization: int = 2) -> Any:
     """Machine code for this CPU, from LLVM code that is written as it should run. It lives as long as the result."""
+    return load_all({str(module): lambda: module}, optimization)
+
+
+def load_all(writers: Mapping[str, Callable[[], Any]], optimization: int = 2) -> Any:
+    """As ``load``, for several modules. Each is written and compiled only if the cache lacks it.
+
+    :param writers: For each module: all that its code depends on, as text, and what writes it.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # A context of its own, since the global one would keep every constant for good.
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(CPU_NAME, CPU_FEATURES, opt=optimization, jit=True)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
+    circumstances = repr((machine.triple, CPU_NAME, CPU_FEATURES, optimization, llvmlite.__version__))
+    circumstances += repr((llvm.llvm_version_info, digest(Path(__file__).parent)))
+    # A context of its own, since the global one would keep every constant for good.
+    context, folder, has_grown = llvm.create_context(), _code_folder(), False
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+    for description, write in writers.items():
+        key = circumstances + description
+        path = folder and folder / f"{_hash(key)[:32]}.o"
+        if not (code := path and disk.read(path, key)):
+            parsed = llvm.parse_assembly(str(write()), context)
+            parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+            code, has_grown = machine.emit_object(parsed), True
+            if path:
+                disk.write(path, key, code)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+    if folder and has_grown:
+        disk.trim(folder)
     return engine
+
+
+@cache
+def _code_folder() -> Path | None:
+    """Where numba would keep a kernel of this file: in ``NUMBA_CACHE_DIR``, beside the package, or in the user's cache."""
+    with suppress(RuntimeError):
+        return Path(_Cache(load).cache_path, "code")
+    return None

@@ -30,6 +30,7 @@ from sb3_axiom.networks.extractors import (
     is_small_grid,
 )
 from sb3_axiom.networks.layers import Dropout, LayerStyle, submodule, training_pass
+from sb3_axiom.networks.optimizers import new_optimizer
 from sb3_axiom.networks.preprocessing import LEAF_KEY, Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
 from sb3_axiom.networks.rows import RowEncoder
@@ -267,7 +268,7 @@ class AxiomPolicy(Predictor):
         options, rate = self.optimizer_kwargs, self._first_rate if lr_schedule is None else lr_schedule(1)
         if self.optimizer_class in (th.optim.Adam, th.optim.AdamW) and not {"fused", "foreach"} & set(options):
             options = {**options, "fused": True}
-        return self.optimizer_class(parameters, lr=rate, **options)  # type: ignore[call-arg]
+        return new_optimizer(self.optimizer_class, parameters, lr=rate, **options)
 
     def make_target(self, network: Module) -> Module:
         """A copy, to follow the network as a phase's target. Give it a name that ends in ``_target``, as SB3 does."""

@@ -10,6 +10,7 @@ from torch import nn
 from sb3_axiom.networks.actors import GaussianActor, SmoothActor
 from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import Head, submodule
+from sb3_axiom.networks.optimizers import new_optimizer
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies.actor_critic import ContinuousPolicy
 
@@ -69,7 +70,7 @@ class SACPolicy(ContinuousPolicy):
         self.actor.optimizer = self.make_optimizer(self.actor.parameters(), lr_schedule)
         self.critic.optimizer = self.make_optimizer(trained.parameters(), lr_schedule)
         # Plain Adam whatever the networks have, as in SB3: decay would pull the temperature towards 1.
-        self.ent_coef_optimizer = th.optim.Adam([self.log_ent_coef], lr=lr_schedule(1), fused=True)
+        self.ent_coef_optimizer = new_optimizer(th.optim.Adam, [self.log_ent_coef], lr=lr_schedule(1), fused=True)
 
     @th.no_grad()
     def start_temperature(self, first: float | None) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import sb3_axiom
+from sb3_axiom.native import cache
 
 TRAIN = """
 import sb3_axiom
@@ -64,7 +65,7 @@ def test_it_trains_where_no_cache_can_be_written(tmp_path):
     output, errors = finish(start(TRAIN, tmp_path, HOME=blocked, XDG_CACHE_HOME=blocked, MPLCONFIGDIR=str(tmp_path)))
     assert output.startswith(str(package))
     assert "compiling kernels" in errors
-    assert list(tmp_path.rglob("*.nbc")) == []
+    assert [*tmp_path.rglob("*.nbc"), *tmp_path.rglob("*.o")] == []
 
 
 def test_a_damaged_or_outdated_cache_is_rebuilt(tmp_path):
@@ -85,3 +86,39 @@ def test_a_damaged_or_outdated_cache_is_rebuilt(tmp_path):
     assert run() == ["1", "0"]
     (tmp_path / "inner.py").write_text((tmp_path / "inner.py").read_text().replace("1", "22"))
     assert run() == ["22", "0"]
+
+
+def test_a_warm_start_compiles_nothing_and_imports_nothing_large(tmp_path):
+    script = """
+import sys
+from llvmlite import binding
+from sb3_axiom import compat
+emit, emitted = binding.TargetMachine.emit_object, []
+binding.TargetMachine.emit_object = lambda *arguments: emitted.append(1) or emit(*arguments)
+for cls, env in ((compat.DQN, "CartPole-v1"), (compat.SAC, "Pendulum-v1")):
+    assert cls("MlpPolicy", env, batch_size=8, device="cpu").learn(120).active_engine == "fused"
+print(len(emitted), *{"torch._dynamo", "sympy", "scipy.linalg", "pandas", "matplotlib"} & set(sys.modules))
+"""
+    for _ in range(2):
+        output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert output.stdout.split() == ["0"]
+
+
+def test_a_loaded_model_predicts_without_compiling_an_update(tmp_path):
+    sb3_axiom.AxiomDQN("MlpPolicy", "CartPole-v1").learn(120).save(tmp_path / "model")
+    model = sb3_axiom.AxiomDQN.load(tmp_path / "model")
+    for _ in range(5):
+        model.predict(model.observation_space.sample())
+    assert not getattr(model._axiom.updater.engine, "_programs", None)
+
+
+def test_the_cache_refuses_damaged_entries_and_keeps_those_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
+    for n in range(6):
+        cache.write(tmp_path / str(n), f"key {n}", bytes([n]))
+        os.utime(tmp_path / str(n), (n, n))
+    assert [cache.read(tmp_path / "0", key) for key in ("key 0", "key 1")] == [bytes([0]), None]
+    (tmp_path / "5").write_bytes((tmp_path / "5").read_bytes()[:-1] + b"!")
+    assert cache.read(tmp_path / "5", "key 5") is None
+    cache.trim(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "4", "5"]

@@ -1,8 +1,6 @@
 """What no policy can beat under a yearly cap."""
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import linprog
 
 from axiom_fleet.fleet import CONDITIONS, HEALTH, START, Fleet
 from sb3_axiom.checks import check_number
@@ -15,6 +13,9 @@ def bound(fleet: Fleet, cap: float | None = None) -> float:
 
     :param cap: In k$. By default the fleet's own, or the largest of its range.
     """
+    from scipy import sparse  # Here, since every run imports every plugin.
+    from scipy.optimize import linprog
+
     if cap is None and fleet.caps is None:
         raise ValueError("this fleet has no cap; give one, or call solve(fleet) for the optimum with none")
     cap = fleet.caps[1] if cap is None and fleet.caps else cap

@@ -5,7 +5,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from scipy.optimize import minimize_scalar
 
 LENGTH, ROOM, N_FEES, SERVICE = 1000, 12, 20, 0.4
 
@@ -41,6 +40,8 @@ def desk_optimum(limit: float = 1.5) -> float:
 
     A constrained MDP has no duality gap, so that is the least, over all prices, of what dynamic programming earns.
     """
+    from scipy.optimize import minimize_scalar  # Here, since every run imports every plugin.
+
     queue, fees = np.arange(ROOM + 1), np.arange(1, N_FEES + 1)[:, None] / N_FEES
 
     def dual(price: float) -> float:

@@ -1,6 +1,7 @@
 """From a recording's ATen calls to steps: by a rule, by a decomposition or, failing both, as a call of torch."""
 
 from collections.abc import Callable, Iterator
+from inspect import unwrap
 from typing import Any
 
 import torch as th
@@ -8,7 +9,7 @@ from torch._decomp import decomposition_table
 
 from sb3_axiom.engines.fused import decompositions, elementwise, rules
 from sb3_axiom.engines.fused.loops import ExternCall, Loop, NoLoweringError, Step, View
-from sb3_axiom.engines.fused.supported import is_supported
+from sb3_axiom.engines.fused.supported import dtypes_of, is_supported
 from sb3_axiom.engines.record import Buffer, Call, Recording, TensorRef, map_tensors, tensors_in
 from sb3_axiom.engines.safety import obstacle_in
 
@@ -31,13 +32,19 @@ def _steps_of(call: Call) -> Iterator[Step]:
     if name in rules.RULES:
         yield from rules.RULES[name](result, *arguments)
     elif name in decompositions.OURS or name in decompositions.FROM_TORCH:
-        yield from _decomposed(call, decompositions.OURS.get(name) or decomposition_table[call.op])
+        yield from _decomposed(call, decompositions.OURS.get(name) or _torchs_decomposition(call))
     elif name.startswith("_foreach_"):
         for n, out in enumerate(result or written):
             own = [argument[n] if isinstance(argument, list) else argument for argument in arguments]
             yield _elementwise(name.removeprefix("_foreach_"), out, own)
     else:
         yield _elementwise(name, result, arguments)
+
+
+def _torchs_decomposition(call: Call) -> Callable[..., Any]:
+    """Its wrappers bring the arguments to one dtype, and for that import sympy, which is slow."""
+    function = decomposition_table[call.op]
+    return unwrap(function) if dtypes_of(call) == {th.float32} else function
 
 
 def _overlaps(call: Call) -> bool:

@@ -1,7 +1,10 @@
 """Compiling loops for this CPU."""
 
+import hashlib
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,15 +33,23 @@ def compiled(kernels: Iterable[Kernel]) -> dict[Kernel, Compiled]:
     with _lock:
         found = {kernel: _compiled.pop(kernel, None) for kernel in dict.fromkeys(kernels)}
         if missing := [kernel for kernel, code in found.items() if code is None]:
-            module = ir.Module()
-            for n, kernel in enumerate(missing):
-                Emitter(module, f"loop{n}", kernel)
-            engine = jit.load(module)
-            found |= {x: Compiled(engine.get_function_address(f"loop{n}"), engine) for n, x in enumerate(missing)}
+            names = {kernel: _name_of(kernel) for kernel in missing}
+            engine = jit.load_all({name: partial(_written, name, kernel) for kernel, name in names.items()})
+            found |= {kernel: Compiled(engine.get_function_address(name), engine) for kernel, name in names.items()}
         _compiled.update(found)  # type: ignore[arg-type]
         for kernel in list(_compiled)[:-MAX_KERNELS]:
             del _compiled[kernel]
         return found  # type: ignore[return-value]
+
+
+def _name_of(kernel: Kernel) -> str:
+    """It is the same only where the code is."""
+    source = jit.digest(Path(__file__).parent), jit.digest(Path(__file__).with_name("kernels"))
+    return f"kernel_{hashlib.sha256(repr((source, kernel)).encode()).hexdigest()}"
+
+
+def _written(name: str, kernel: Kernel) -> ir.Module:
+    return Emitter(ir.Module(), name, kernel).module
 
 
 class LoopCall(Call):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
 
 from sb3_axiom.engines.fused.elementwise import clamp
@@ -96,7 +97,7 @@ def _advanced(x: View, indices: Sequence[View | None]) -> tuple[tuple[int, ...],
     first, end = min(given), max(given) + 1
     if end - first != len(given) or any(index.dtype not in (th.int64, th.int32) for index in given.values()):
         raise NoLoweringError
-    middle, after = tuple(th.broadcast_shapes(*(index.shape for index in given.values()))), len(x.shape) - end
+    middle, after = np.broadcast_shapes(*(index.shape for index in given.values())), len(x.shape) - end
     shape, lookups = x.shape[:first] + middle + x.shape[end:], []
     for axis, index in given.items():
         value = index._replace(shape=index.shape + (1,) * after, strides=index.strides + (0,) * after).load(shape)
