@@ -31,7 +31,7 @@ nav:
   - diagnosis.md
   - With no simulator: [live.md, from-a-log.md, one-step.md, offline.md]
   - The command line: [configs.md, commands.md]
-  - Shipping: [deployment.md, formats.md]
+  - Shipping: [deployment.md, c.md, formats.md]
   - Plugins:
       - plugins.md
       - plugins/traplab/README.md

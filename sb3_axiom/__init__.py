@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sb3_axiom.data import Transitions as Transitions
     from sb3_axiom.data import record_demos as record_demos
     from sb3_axiom.envs.wrapper import wrap_env as wrap_env
+    from sb3_axiom.export import export_c as export_c
     from sb3_axiom.export import export_model as export_model
     from sb3_axiom.export import export_onnx as export_onnx
     from sb3_axiom.export import load_safetensors as load_safetensors
@@ -58,6 +59,7 @@ _HOMES = {
     "wrap_env": "envs.wrapper",
     "export_model": "export",
     "export_onnx": "export",
+    "export_c": "export",
     "save_safetensors": "export",
     "load_safetensors": "export",
     "hookimpl": "hookspecs",

@@ -58,9 +58,9 @@ def axiom_observation_stages() -> dict[str, Callable[..., Any]]:
 
 @hookimpl
 def axiom_exporters() -> dict[str, Callable[..., Any]]:
-    from sb3_axiom.export import export_onnx, save_safetensors
+    from sb3_axiom.export import export_c, export_onnx, save_safetensors
 
-    return {".onnx": export_onnx, ".safetensors": save_safetensors}
+    return {".onnx": export_onnx, ".safetensors": save_safetensors, ".c": export_c}
 
 
 @hookimpl

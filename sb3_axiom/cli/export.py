@@ -1,4 +1,4 @@
-"""Write a trained model as one ONNX file, as safetensors, or in a plugin's format."""
+"""Write a trained model as one ONNX file, as C, as safetensors, or in a plugin's format."""
 
 import argparse
 from pathlib import Path
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="PATH", help="a run folder, a model's zip or a safetensors file")
-    add("-o", "--output", required=True, metavar="FILE", help="ends in .onnx, .safetensors or a plugin's suffix")
+    add("source", metavar="PATH", help="a run's or a fit's folder, a model's zip or a safetensors file")
+    add("-o", "--output", required=True, metavar="FILE", help="ends in .onnx, .c, .safetensors or a plugin's suffix")
     add("--load-best", action="store_true", help="take best_model.zip, not the final model")
     add("--algo", help="the algorithm's name, where the zip does not tell it")
     add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import first")
     add("--opset", type=options.integer, metavar="N", help="from 15 to 20 (default: 17)")
     add("--metadata", help="entries of your own, stored as text", **options.PAIRS)
-    add("--options", help="options of a plugin's exporter", **options.PAIRS)
+    add("--options", help="further options of the exporter", **options.PAIRS)
     add = parser.add_argument_group("what SB3's own zip does not record").add_argument
     add("--frame-stack", type=options.count, metavar="N", help="VecFrameStack's size (default: the run's)")
     add("--channels", choices=["first", "last"], help="where the env's images have their channels (default: last)")
@@ -59,8 +59,11 @@ def _entry(pair: str) -> tuple[str, str]:
 def load_model(source: Path, best: bool = False, algo: str | None = None) -> "BaseAlgorithm":
     """A saved model with no env."""
     from sb3_axiom.export import load_safetensors
+    from sb3_axiom.files.fit_folder import WEIGHTS, estimate_of
     from sb3_axiom.zoo.runs.trained import load_trained
 
+    if source.is_dir() and estimate_of(source):
+        source /= WEIGHTS
     if source.suffix.lower() == ".safetensors":
         if best or algo:
             raise ValueError(f"--load-best and --algo do not apply to {source}, which holds one model and its class")

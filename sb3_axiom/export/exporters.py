@@ -23,7 +23,7 @@ class Exporter(Protocol):
 
 
 def export_model(model: BaseAlgorithm, path: PathLike, **options: Any) -> Path:
-    """Write a model in the format that the file's suffix names: ``.onnx``, ``.safetensors``, or a plugin's.
+    """Write a model in the format that the file's suffix names: ``.onnx``, ``.c``, ``.safetensors``, or a plugin's.
 
     :param model: One of ours, or of SB3's or sb3-contrib's own.
     :param path: Where the file goes.
