@@ -52,3 +52,23 @@ def test_looking_rows_up_gives_the_bits_of_the_whole_product(rows, depth, column
         for inputs, out in zip((sparse, crowded), outs, strict=True):
             matmul(errors.T, inputs, np.empty(0, np.float32), out[:0], out)
         np.testing.assert_array_equal(*outs)
+
+
+@settings(max_examples=60)
+@given(SIZES, st.sampled_from([16, 64, 144]), st.sampled_from([64, 80, 256]), LAYOUTS, LAYOUTS, st.data())
+def test_skipping_zeros_gives_the_bits_of_the_whole_product(rows, depth, columns, left, right, data):
+    rng = np.random.default_rng(0)
+    full, b = matrix(rng, rows, depth, left), matrix(rng, depth, columns, right)
+    b[-1, 0] = data.draw(st.sampled_from([1, np.inf, np.nan]))
+    mixed, bias = np.repeat(full, 16, axis=0), rng.standard_normal(columns, np.float32)
+    full[full < 0.8] = 0
+    mixed[::16] = full  # Among rows with no zeros, these are multiplied whole.
+    gate = data.draw(st.sampled_from([None, "relu", rng.standard_normal((len(mixed), columns), np.float32)]))
+    outs = np.empty((2, len(mixed), columns), np.float32)
+    for a, out, step in ((full, outs[0, ::16], 16), (mixed, outs[1], 1)):
+        matmul(a, b, bias, out[:0] if gate is None else out if isinstance(gate, str) else gate[::step], out)
+    np.testing.assert_array_equal(outs[0, ::16], outs[1, ::16])
+    with np.errstate(invalid="ignore"):
+        expected = full.astype(float) @ b + bias
+    shut = False if gate is None else (expected if isinstance(gate, str) else gate[::16]) <= 0
+    np.testing.assert_allclose(outs[0, ::16], np.where(shut, 0, expected), atol=2e-4)

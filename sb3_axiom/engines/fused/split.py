@@ -2,7 +2,7 @@
 
 import math
 
-from sb3_axiom.engines.fused.kernels.simd import PANEL_WIDTH, TILE_ROWS
+from sb3_axiom.engines.fused.kernels.simd import BLOCK
 from sb3_axiom.engines.fused.loops import Expr, Loop, MatMul, Step, View
 
 #: The least that pays for handing a part to another thread: multiplications of a product, and values of a loop.
@@ -32,7 +32,7 @@ def _product_parts(product: MatMul, n_threads: int) -> list[Step]:
     """Each entry is summed in one order, however the product is cut. Rows keep a thread's activations in its own cache."""
     (a, b, bias, gate), (out,) = product.inputs, product.outputs
     axis = int(out.shape[0] < min(out.shape[1], 64 * n_threads))
-    unit = (TILE_ROWS, PANEL_WIDTH)[axis]
+    unit = (8, BLOCK)[axis]
     n_units = math.ceil(out.shape[axis] / unit)
     n_parts = max(1, min(n_threads, n_units, _size_of(product) // PRODUCT_SIZE))
     parts: list[Step] = []

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_axiom.engines.fused.kernels.simd import LANES, address, any_nonzero, contiguous
+from sb3_axiom.engines.fused.kernels.simd import LANES, address, contiguous, nonzero_mask
 from sb3_axiom.native.jit import typed_kernel
 
 #: It pays where at most one entry in so many is not 0.
@@ -39,7 +39,7 @@ def look_up(a: np.ndarray, b: np.ndarray, bias: np.ndarray, out: np.ndarray) -> 
     places, count = np.empty((a.size // RARITY + LANES, 2), np.int64), 0
     for n in range(len(rows)):
         for start in range(0, length, LANES):
-            if start + LANES > length or any_nonzero(address(rows) + n * rows.strides[0] + 4 * start):
+            if start + LANES > length or nonzero_mask((address(rows) + n * rows.strides[0] + 4 * start, LANES)):
                 for m in range(start, min(start + LANES, length)):
                     places[count, int(is_transposed)], places[count, 1 - int(is_transposed)] = n, m
                     count += rows[n, m] != 0

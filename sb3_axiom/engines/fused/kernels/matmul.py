@@ -1,92 +1,48 @@
 """One matrix product for every layer, forward and backward.
 
 A BLAS call would do the same. At these sizes, though, its packing of both operands and a separate pass for the bias
-are a good part of the time, and its threads compete with torch's. This one adds each entry's terms in their
-order, and so gives the same bits however the work is cut up.
+are a good part of the time, and its threads compete with torch's. Nor does it know that half of what a ReLU gives is 0,
+forward and backward. This one skips those terms, and adds the others in their order. So it gives the same bits however
+the work is cut up, and whether it skips or not.
 """
 
 from typing import Any
 
 import numpy as np
 
+from sb3_axiom.engines.fused.kernels import simd
 from sb3_axiom.engines.fused.kernels.lookup import look_up
-from sb3_axiom.engines.fused.kernels.simd import (
-    LANES,
-    PANEL_WIDTH,
-    TILE_ROWS,
-    address,
-    copy_vector,
-    gate_vector,
-    narrow_tile,
-    transpose_block,
-    wide_tile,
-)
-from sb3_axiom.native.jit import typed_kernel
+from sb3_axiom.engines.fused.kernels.simd import BLOCK, LANES, TILE_ROWS, address
+from sb3_axiom.native.jit import CPU_FEATURES, typed_kernel
 
-#: The side of a block of the right operand, which is packed into panels that fit the second-level cache together.
-BLOCK = 256
-#: So many bytes of an operand stay in the first-level cache as they lie, and are not copied.
-FIRST_LEVEL = 2**15
+#: So many rows of the left operand meet each block of the right one.
+ROWS = 256
+#: Skipping pays up to this share of terms that are not 0. With AVX2, a row's loads keep pace with its multiplications.
+DENSITY = 0.75 if "+avx2" in CPU_FEATURES and LANES == 8 else 0.3
 _ZEROS = np.zeros(BLOCK, np.float32)
 
 
-@typed_kernel("void(f4[:, :], f4[:, ::1])")
-def _pack(b: np.ndarray, panel: np.ndarray) -> None:
-    """Copy a block of the right operand into the panel."""
-    depth, width = b.shape
-    source, target = address(b), address(panel)
-    vector_depth, vector_width = 0, width - width % LANES
-    if b.strides[1] == 4:
-        vector_depth = depth
-        for k in range(depth):
-            for j in range(0, vector_width, LANES):
-                copy_vector(source + k * b.strides[0] + 4 * j, target + 4 * (k * PANEL_WIDTH + j))
-    elif b.strides[0] == 4:
-        vector_depth = depth - depth % LANES
-        for j in range(0, vector_width, LANES):
-            for k in range(0, vector_depth, LANES):
-                transpose_block(source + 4 * k + j * b.strides[1], b.strides[1], target + 4 * (k * PANEL_WIDTH + j))
-    if vector_width < width:
-        for k in range(depth):
-            for j in range(LANES):
-                panel[k, vector_width + j] = 0
-    for j in range(width):
-        for k in range(vector_depth if j < vector_width else 0, depth):
-            panel[k, j] = b[k, j]
+@typed_kernel("UniTuple(i8, 2)(f4[:, :], i8, i8)")
+def _place(matrix: np.ndarray, i: int, j: int) -> Any:
+    """The part that begins at an entry, as an address and the stride of its rows."""
+    return address(matrix) + i * matrix.strides[0] + j * matrix.strides[1], matrix.strides[0]
 
 
-@typed_kernel("void(f4[:, :], f4[:, :])")
-def _shut(gate: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(gate)):
-        for j in range(0, out.shape[1], LANES):
-            gate_vector(address(gate) + i * gate.strides[0] + 4 * j, address(out) + i * out.strides[0] + 4 * j)
+@typed_kernel("UniTuple(i8, 2)(UniTuple(i8, 2), i8)")
+def _row(place: Any, i: int) -> Any:
+    return place[0] + i * place[1], place[1]
 
 
-@typed_kernel("void(f4[:, :], UniTuple(i8, 3), UniTuple(i8, 2), i8, f4[:, :], f4[:, :])")
-def _multiply(a: np.ndarray, panels: Any, start: Any, strip: int, gate: np.ndarray, out: np.ndarray) -> None:
-    """``out = a @ panels + start``, a strip of rows at a time. Those two are each an address and strides."""
-    (n_rows, depth), n_columns = a.shape, out.shape[1]
-    # A transposed strip has each column in another cache line, and these would evict one another.
-    copies = a.strides[0] == 4 and n_columns > 2 * PANEL_WIDTH and depth * a.strides[1] > FIRST_LEVEL
-    for i in range(0, n_rows, TILE_ROWS):
-        left = address(a) + i * a.strides[0], a.strides[0], a.strides[1]
-        if copies and i + LANES <= n_rows:
-            for k in range(depth):
-                copy_vector(left[0] + k * left[2], strip + 4 * LANES * k)
-            left = strip, 4, 4 * LANES
-        for j in range(0, n_columns, PANEL_WIDTH):
-            shape = min(TILE_ROWS, n_rows - i), depth, min(PANEL_WIDTH, n_columns - j)
-            right, first = (
-                (panels[0] + j // PANEL_WIDTH * panels[1], panels[2]),
-                (start[0] + i * start[1] + 4 * j, start[1]),
-            )
-            to = address(out) + i * out.strides[0] + 4 * j, out.strides[0]
-            if shape[2] > LANES:
-                wide_tile(shape + left + right + first + to)
-            else:
-                narrow_tile(shape + left + right + first + to)
-        if len(gate):
-            _shut(gate[i : i + TILE_ROWS], out[i:])
+@typed_kernel("b1(UniTuple(i8, 2), i8, i8, i8[::1])")
+def _find_terms(left: Any, height: int, depth: int, masks: np.ndarray) -> bool:
+    """Note for each row which entries are not 0. It gives up as soon as it seems that too many are."""
+    count, most = 0, int(DENSITY * depth)
+    for i in range(0 if depth % LANES else height):
+        masks[i] = simd.nonzero_mask((_row(left, i)[0], depth))
+        count += simd.count_bits((masks[i],))
+        if count > most * (i + 3):
+            return False
+    return not depth % LANES and count <= most * height
 
 
 @typed_kernel("void(f4[:, :], f4[:, :], f4[::1], f4[:, :], f4[:, :])")
@@ -97,26 +53,45 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, gate: np.ndarray, out
     :param gate: Or one with no rows. ``out`` is 0 where this is 0 or less, as in a ReLU, for which it is ``out`` itself,
         and in a ReLU's backward pass. Its rows are whole vectors.
     """
-    full_depth, n_columns = b.shape
+    (n_rows, full_depth), n_columns = a.shape, b.shape[1]
     if look_up(a, b, bias, out) or (not len(bias) and look_up(b.T, a.T, bias, out.T)):
-        _shut(gate, out)
+        for i in range(len(gate)):
+            for j in range(n_columns):
+                out[i, j] = 0 if gate[i, j] <= 0 else out[i, j]
         return
-    most_depth, most_panels = min(BLOCK, full_depth), -(-min(BLOCK, n_columns) // PANEL_WIDTH)
-    size = most_panels * most_depth * PANEL_WIDTH
-    memory = np.empty(16 + size + LANES * most_depth, np.float32)
-    scratch = memory[-address(memory) % 64 // 4 :]
-    panels, strip = scratch[:size].reshape(most_panels, most_depth, PANEL_WIDTH), address(scratch[size:])
-    is_in_place = b.strides[1] == 4 and n_columns % LANES == 0 and most_depth * b.strides[0] <= FIRST_LEVEL
-    for j in range(0, n_columns, BLOCK):
-        part, start = out[:, j : j + BLOCK], (address(bias) + 4 * j if len(bias) else address(_ZEROS), 0)
+    # The rows' masks, and then room for a copy of a block of each operand.
+    masks = np.empty(ROWS + 8 + BLOCK // 2 * (BLOCK + (a.strides[1] != 4) * min(ROWS, n_rows)), np.int64)
+    room = (address(masks) + 8 * ROWS + 63) & -64
+    # Rows that lie further apart would evict one another from the cache.
+    is_in_place = b.strides[1] == 4 and n_columns % LANES == 0 and b.strides[0] <= 4 * BLOCK
+    for i in range(0, n_rows, ROWS):
+        height = min(ROWS, n_rows - i)
         for k in range(0, full_depth, BLOCK):
-            block = b[k : k + BLOCK, j : j + BLOCK]
-            right = address(block), 4 * PANEL_WIDTH, b.strides[0]
-            if not is_in_place:
-                for p in range(-(-part.shape[1] // PANEL_WIDTH)):
-                    _pack(block[:, p * PANEL_WIDTH : (p + 1) * PANEL_WIDTH], panels[p])
-                right = address(panels), panels.strides[0], 4 * PANEL_WIDTH
-            n_gated = len(gate) if k + BLOCK >= full_depth else 0
-            _multiply(a[:, k : k + BLOCK], right, start, strip, gate[:n_gated, j:], part)
-            start = address(part), out.strides[0]
-    memory[0] = 0  # It must live for as long as its address is used.
+            depth, left = min(BLOCK, full_depth - k), _place(a, i, k)
+            if a.strides[1] != 4:
+                simd.pack((*left, a.strides[1], height, depth, room + 4 * BLOCK * BLOCK))
+                left = room + 4 * BLOCK * BLOCK, 4 * BLOCK
+            is_sparse = n_columns >= BLOCK and _find_terms(left, height, depth, masks)
+            for j in range(0, n_columns, BLOCK):
+                width, right, to = min(BLOCK, n_columns - j), _place(b, k, j), _place(out, i, j)
+                if not is_in_place:
+                    simd.pack((*right, b.strides[1], depth, width, room))
+                    right = room, 4 * BLOCK
+                start = to if k else (address(bias) + 4 * j if len(bias) else address(_ZEROS), 0)
+                shut = _place(gate, i, j) if len(gate) and k + depth == full_depth else (0, 0)
+                skips = is_sparse and width == BLOCK and simd.are_finite((*right, depth))  # 0 times infinity is NaN.
+                n = 0
+                while n < height:
+                    places = _row(left, n) + right + _row(start, n) + _row(shut, n) + _row(to, n)
+                    if skips:
+                        simd.sparse_row((masks[n], *places))
+                        n += 1
+                    elif height - n >= TILE_ROWS and height - n != TILE_ROWS + 2:
+                        simd.tall_strip((depth, width, *places))
+                        n += TILE_ROWS
+                    elif height - n >= 4:
+                        simd.four_rows((depth, width, *places))
+                        n += 4
+                    else:
+                        simd.one_row((depth, width, *places))
+                        n += 1
