@@ -13,8 +13,10 @@ import torch as th
 
 from sb3_axiom.engines.fused.elementwise import clamp
 from sb3_axiom.engines.fused.kernels import binder
+from sb3_axiom.engines.fused.kernels.simd import LANES
 from sb3_axiom.engines.fused.loops import (
     Access,
+    Buffer,
     Expr,
     ExternCall,
     Loop,
@@ -113,6 +115,10 @@ def _index_put(out: View, x: View, indices: Sequence[View | None], values: View,
     yield Loop(shape, (Store(place, values.load(shape).to(out.dtype), "add" if accumulate else "set"),))
 
 
+def _transposed(x: View) -> View:
+    return x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
+
+
 def _product(out: View, a: View, b: View, bias: View | None = None) -> Steps:
     """Of matrices, or of batches of them."""
     sizes = (*out.shape[-2:], a.shape[-1])
@@ -123,7 +129,13 @@ def _product(out: View, a: View, b: View, bias: View | None = None) -> Steps:
         if math.prod(sizes) > 2**22 and not is_thin:
             raise NoLoweringError
         left, right = _at(a, (*a.strides[:-1], 0, a.strides[-1])), _at(b, (*b.strides[:-2], 0, *b.strides[:-3:-1]))
-        yield Loop((*out.shape, sizes[-1]), (Store(_at(out, (*out.strides, 0)), left * right, "sum"),))
+        store = Store(_at(out, (*out.strides, 0)), left * right, "sum" if sizes[-1] > 1 else "set")
+        yield Loop((*out.shape, sizes[-1]), (store,))
+    elif len(out.shape) == 2 and sizes[1] < LANES <= sizes[0] and a.strides[0] == 1:
+        # The gradient of a layer with few inputs. As it is, its rows would not fill a vector.
+        own = View(Buffer(4 * math.prod(out.shape)), out.dtype, 0, out.shape[::-1], (sizes[0], 1))
+        yield from _product(own, _transposed(b), _transposed(a))
+        yield assign(out, _transposed(own).load())
     else:
         is_row = bias is not None and (bias.shape, bias.strides) == (out.shape[-1:], (1,))
         row, bias = (bias, None) if is_row else (None, bias)
