@@ -17,7 +17,7 @@ import axiom_plants as plants
 import gymnasium as gym
 import numpy as np
 
-from sb3_axiom import AxiomQRDQN, AxiomSAC, export_c, export_onnx
+from sb3_axiom import AxiomQRDQN, AxiomSAC, export_c, export_onnx, fit
 from sb3_axiom.runtime import OnnxPolicy
 from tests.export.c_cases import CASES, build, drive, episodes, largest_gap
 
@@ -43,6 +43,20 @@ def fleet():
     )
 
 
+def fitted():
+    """With memory, from a table of the oven under a PI controller whose actions have some noise."""
+    rng, rows = np.random.default_rng(0), ["measured,wanted,power,reward,day"]
+    for day in range(8):
+        rule = plants.OvenPI()
+        steps = plants.play(plants.Oven(), lambda x, rule=rule: np.clip(rule(x) + rng.normal(0, 5), 0, 100), day)
+        table = np.column_stack([steps[key] for key in ("observations", "actions", "rewards")])
+        rows += [",".join(map(str, [*row, day])) for row in table]
+    columns = {"observations": ["measured", "wanted"], "actions": "power", "rewards": "reward", "episode": "day"}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "log.csv").write_text("\n".join(rows))
+        return fit({"path": Path(folder, "log.csv"), "columns": columns}, gamma=0.9, memory=True).model
+
+
 def both(model, folder):
     return export_c(model, folder / "policy.c"), OnnxPolicy(export_onnx(model, folder / "policy.onnx"))
 
@@ -52,12 +66,12 @@ def stated(folder, name):
 
 
 def matrix(args, folder):
-    cases, rng = CASES | {"fleet": fleet}, np.random.default_rng(0)
-    print(f"| case | {' | '.join(BUILDS)} | stack in gcc | stated |")
+    cases, rng = CASES | {"fleet": fleet, "fit": fitted}, np.random.default_rng(0)
+    print(f"| case | different actions | {' | '.join(BUILDS)} | stack in gcc | stated |")
     for name in args.cases or cases:
         model = cases[name]()
         source, policy = both(model, folder)
-        lines, expected = episodes(policy, model.env.unwrapped.envs[0], 200)
+        lines, expected = episodes(policy, model.env.unwrapped.envs[0] if model.env else plants.Oven(), 200)
         odd = np.where(
             rng.random(lines.shape) < 1.5 / lines.shape[1], rng.choice([3e38, -3e38, 1e9, -1, 0.5], lines.shape), lines
         )
@@ -66,12 +80,18 @@ def matrix(args, folder):
             program = build(source, *command)
             gaps.append(largest_gap(program, policy, lines, expected))
             assert np.isfinite(drive(program, odd)[1]).all()  # Wild readings may be refused, but do no harm.
-        frames = dict(re.findall(r":(\w+)\S*\t(\d+)", next(folder.glob("*policy.su")).read_text()))
+        frames = dict(re.findall(r":([a-z]\w*)[^:\t]*\t(\d+)", next(folder.glob("*policy.su")).read_text()))
         stack = sum(int(frames.pop(x, 0)) for x in ("policy_act", "network"))
         stack += max((int(size) for function, size in frames.items() if function.startswith("node")), default=0)
-        cells = [name, *(f"{gap:.1e}" for gap in gaps), stack, stated(folder, "STACK_BYTES")]
+        cells = [
+            name,
+            len(np.unique(expected, axis=0)),
+            *(f"{gap:.1e}" for gap in gaps),
+            stack,
+            stated(folder, "STACK_BYTES"),
+        ]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
-        assert max(gaps) <= 1e-4 and stack <= stated(folder, "STACK_BYTES")
+        assert max(gaps) <= 1e-4 and 0 < stack <= stated(folder, "STACK_BYTES")
 
 
 def in_control(folder, policy):

@@ -114,6 +114,7 @@ def _private(source: str) -> str:
         (r"^extern [^\n]*\n", ""),
         (r"^_Bool network_load\(.*?^}\n+", ""),
         (r"^(const EMX_UNUSED|void network\()", r"static \1"),
+        (r"^static inline", "static inline EMX_UNUSED"),  # clang warns of the helpers that no operator calls.
     ):
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE | re.DOTALL)
     return source.strip()
