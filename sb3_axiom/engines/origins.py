@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+import typing_extensions
 
 #: A LIBRARY holds no state of the user's, and is not looked into. REFLECTION reads every attribute of what it is given.
 #: TORCH's code reads the objects that it is given, by name; of its MODULES it is also known that they hold no other state.
@@ -28,6 +29,7 @@ _FOLDERS = {
     **{_TORCH / "nn" / name: MODULES for name in ("modules", "utils")},
     _TORCH: TORCH,
     Path(np.__file__).parent: LIBRARY,
+    Path(typing_extensions.__file__): LIBRARY,  # It patches ``typing``, which torch calls in a backward pass.
 }
 #: Modules whose functions give the same for the same arguments, or draw from torch's own generator.
 _PURE = (
