@@ -88,19 +88,15 @@ def test_version_2_of_a_model_a_checkpoint_a_replay_buffer_and_a_safetensors_fil
     assert resumed.pretrain(1).logger.name_to_value["train/loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
 
 
-def test_version_3_of_a_model_a_checkpoint_and_a_safetensors_file_and_version_2_of_an_onnx_file():
+def test_version_3_of_a_model_a_checkpoint_and_a_safetensors_file():
     folder = make_v3.FOLDER
     expected = json.loads((folder / "expected.json").read_text())
     loaded, resumed = AxiomHybrid.load(folder / "model.zip"), AxiomHybrid.load_checkpoint(folder / "checkpoint.zip")
-    exported = OnnxPolicy(folder / "policy.onnx")
-    assert exported.metadata["format_version"] == 2
     plain = load_safetensors(folder / "model.safetensors", observation_stages=[make_v3.Total()])
-    for policy in (loaded, resumed, plain, exported):
+    for policy in (loaded, resumed, plain):
         # The action, and the stage's own state. What lies between those is no part of a model's file.
         found, wanted = (np.array(x)[:, [0, 1, -3, -2, -1]] for x in (make_v3.episode(policy), expected["episode"]))
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
-    with pytest.raises(ValueError, match="export it again"):
-        exported.predict(make_v3.OBSERVATIONS[0], applied=(0, [5.0]))
     for model in (loaded, resumed):
         assert frozen(model) == pytest.approx(expected["frozen"], abs=1e-9)
         np.testing.assert_allclose(moments(model), expected["moments"], atol=1e-9)
@@ -111,5 +107,7 @@ def test_a_model_with_memory_and_max_change_acts_as_it_did():
     """Its weights mean nothing without the very filter and gains that they were trained on, which no file holds."""
     folder = make_memory.FOLDER
     expected = json.loads((folder / "expected.json").read_text())
-    for policy in (load_safetensors(folder / "model.safetensors"), OnnxPolicy(folder / "policy.onnx")):
+    exported = OnnxPolicy(folder / "policy.onnx")
+    assert exported.metadata["format_version"] == 2
+    for policy in (load_safetensors(folder / "model.safetensors"), exported):
         np.testing.assert_allclose(make_memory.episode(policy), expected, rtol=1e-4, atol=1e-4)

@@ -12,6 +12,7 @@ from sb3_axiom.data.transitions import errors_from
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.runtime.frames import FrameStack
 from sb3_axiom.runtime.policy import STATE_KEY, describe_leaf
+from sb3_axiom.runtime.state import override
 from sb3_axiom.spaces import MASK_KEY, Arrays, ObservationCodec
 from sb3_axiom.spaces.description import build, describe, flatten
 
@@ -95,7 +96,7 @@ def _states(policy: OnnxPolicy, steps: Any) -> np.ndarray:
     while len(rows := rows[~steps.ends[rows]]):
         batch = _flat_mask({key: values[rows] for key, values in steps.observations.items()})
         following = policy.run(batch | {STATE_KEY: states[rows]})["next_state"]
-        states[rows + 1] = policy.override(following, codec.decode(steps.actions[rows]))
+        states[rows + 1] = override(following, codec.decode(steps.actions[rows]), True, codec)
         rows = rows + 1
     return states
 

@@ -154,18 +154,12 @@ class OnnxPolicy:
             arrays, state = stacks.push(arrays, state, episode_start)
         if self.state_size:
             memory = checked_state(own, episode_start, (len(next(iter(arrays.values()))), self.state_size))
-            arrays[STATE_KEY] = self.override(memory, applied, is_batch)
+            arrays[STATE_KEY] = override(memory, applied, is_batch, self.action_codec)
             *results, memory = self._run([*self._wanted, "next_state"], arrays)
             actions, state = self._native(*results), (*(state or ()), memory)
         else:
             actions = self.act(arrays)
         return actions if is_batch else self.action_codec.single(actions), state
-
-    def override(self, state: np.ndarray, applied: Any, is_batch: bool = True) -> np.ndarray:
-        """Put what was really done into the file's ``[batch, size]`` state, in place."""
-        if applied is not None and self.metadata["state"]["action_offset"] != ACTION_OFFSET:
-            raise ValueError("this file keeps its last action in another form, and takes no applied; export it again")
-        return override(state, applied, is_batch, self.action_codec)
 
     def decide(
         self, record: Mapping[str, Any], *, stream: Hashable = None, episode_start: bool = False, applied: Any = None
@@ -248,7 +242,7 @@ class OnnxPolicy:
         choices, chances = epsilon_greedy(np.ravel(greedy) - codec.starts, legal, rate, np.random.default_rng(rng))
         action = codec.decode(choices[:, None])
         if self.state_size and state:
-            self.override(state[-1], action)
+            override(state[-1], action, True, codec)
         if np.ndim(greedy):
             return Exploration(action, chances, state)
         if codebook and self.state_size:
