@@ -1,6 +1,11 @@
-PYTHON ?= python3
 VENV ?= .venv
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := $(VENV)/Scripts
+else
+PYTHON ?= python3
 BIN := $(VENV)/bin
+endif
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 # Pinned for development only: the package itself declares a range.
 TORCH ?= torch==2.13.0
@@ -11,14 +16,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # Importing onnxruntime otherwise starts its telemetry.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: quickstart test pytest gpu lint format docs
+.PHONY: quickstart test pytest gpu lint format docs wheels
 
 quickstart: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
-	$(MAKE) -j lint docs pytest
-	$(MAKE) gpu
+	"$(MAKE)" -j lint docs pytest
+	"$(MAKE)" gpu
 
 pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=10
@@ -40,8 +45,13 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-$(VENV)/.package: pyproject.toml
+wheels: | $(VENV)/pyvenv.cfg
+	$(BIN)/pip wheel -q --no-deps --wheel-dir dist . ./runtime
+
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q --no-compile $(TORCH)
 	$(BIN)/pip install -q --no-compile -e .
 	touch $@

@@ -41,4 +41,4 @@ nav:
       - plugins/plants/README.md
       - plugins/munchausen/README.md
       - plugins/iql/README.md
-  - Reference: [api.md, benchmarks.md, engines.md, architecture.md, CHANGELOG.md]
+  - Reference: [api.md, benchmarks.md, engines.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]

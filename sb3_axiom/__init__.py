@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from sb3_axiom.replay.rules import PriorityRule as PriorityRule
     from sb3_axiom.replay.terms import RewardTerm as RewardTerm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Before anything imports onnxruntime, which otherwise reports to its makers. See runtime/telemetry.py.
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

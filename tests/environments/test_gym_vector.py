@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from packaging.version import Version
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -65,6 +66,8 @@ def test_an_ended_env_is_reset_with_no_options(cls, mode):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_gymnasium_s_own_statistics_are_right(mode):
+    if mode == "SameStep" and Version(gym.__version__) < Version("1.4"):
+        pytest.skip("this release's own wrapper drops the first step of each episode")
     env = gym.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv(COUNTERS, autoreset_mode=mode))
     model = small(AxiomDQN, env, learning_starts=0, gradient_steps=0).learn(48)
     assert {(episode["l"], episode["r"]) for episode in model.ep_info_buffer} == {(3, 6), (4, 10)}

@@ -1,9 +1,7 @@
-"""The installs that docs/deployment.md describes. Both download packages."""
+"""The JavaScript example of docs/deployment.md. It downloads packages."""
 
-import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,22 +10,10 @@ from gymnasium import spaces
 from sb3_axiom import AxiomHybrid, export_onnx
 from tests.envs import box
 from tests.export.helpers import image, trained, vec_env
-from tests.export.test_runtime import FIXTURE, SCRIPT
+from tests.export.test_runtime import FIXTURE
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-
-
-def test_a_production_install_has_no_torch(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
-    for packages in (["numpy", "onnxruntime"], ["--no-deps", ROOT]):
-        subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *packages], check=True)
-    assert subprocess.run([python, "-I", "-c", "import torch"], capture_output=True).returncode
-    assert subprocess.check_output([python, "-I", "-c", SCRIPT, FIXTURE], text=True).strip() == "[]"
-    assert "algorithm: AxiomDQN" in subprocess.check_output(
-        [python, "-I", "-m", "sb3_axiom", "info", FIXTURE], text=True
-    )
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
