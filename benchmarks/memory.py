@@ -236,10 +236,10 @@ def picture(args):
     import matplotlib.pyplot as plt
 
     oven, policy = plants.Oven(), trained(TASKS["Oven"], args.seeds[0])[0]
-    figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(8, 5), layout="constrained", height_ratios=[3, 2])
+    figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(9, 3.8), layout="constrained", height_ratios=[2, 1])
     for label, rule, colour in (
-        ("PI", plants.OvenPI(), "tab:orange"),
-        ("memory=True", plants.as_rule(policy), "tab:blue"),
+        ("tuned PI", plants.OvenPI(), "tab:orange"),
+        ("AxiomSAC, memory=True", plants.as_rule(policy), "tab:blue"),
     ):
         temperatures = []
 
@@ -251,7 +251,7 @@ def picture(args):
         top.plot(temperatures, color=colour, label=f"{label}: a return of {episode['rewards'].sum():.0f}")
         bottom.plot(episode["actions"], color=colour, drawstyle="steps-post")
     top.plot(episode["observations"][:, 1], "k--", linewidth=1, drawstyle="steps-post", label="set point")
-    top.set(ylabel="true temperature, °C", title="An oven with 8 steps of dead time and an unmeasured load")
+    top.set(ylabel="true temperature, °C")
     bottom.set(ylabel="heater, %", xlabel="step", ylim=(-3, 103))
     top.legend(frameon=False)
     figure.savefig(PICTURE, dpi=100)
