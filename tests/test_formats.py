@@ -11,7 +11,7 @@ from sb3_axiom.learner import files
 from sb3_axiom.replay import buffer as buffer_module
 from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import ALGORITHMS, Random, actions_of
-from tests.fixtures import make_memory, make_v2, make_v3
+from tests.fixtures import make_memory, make_sets, make_v2, make_v3
 from tests.released.cases_v2 import frozen, moments, weights
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models_v1"
@@ -111,3 +111,12 @@ def test_a_model_with_memory_and_max_change_acts_as_it_did():
     assert exported.metadata["format_version"] == 2
     for policy in (load_safetensors(folder / "model.safetensors"), exported):
         np.testing.assert_allclose(make_memory.episode(policy), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_chooses_from_a_set_values_the_rows_as_it_did():
+    folder = make_sets.FOLDER
+    expected = json.loads((folder / "expected.json").read_text())
+    model, exported = load_safetensors(folder / "model.safetensors"), OnnxPolicy(folder / "policy.onnx")
+    for values in (model.q_values(make_sets.QUEUE), exported.outputs(make_sets.QUEUE)["q_values"]):
+        np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-4)
+    assert exported.predict(make_sets.QUEUE)[0] == np.argmax(expected)
