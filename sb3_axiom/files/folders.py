@@ -1,15 +1,26 @@
-"""Replacing a set of files together, so that a failure leaves the earlier set whole."""
+"""Replacing a set of files together, so that a failure leaves the earlier set whole; and keeping a folder to one writer."""
 
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+
+import filelock
 
 from sb3_axiom.files.atomic import PathLike, copy_permissions, replace
 from sb3_axiom.files.partials import abandoned, partial_path
 
 #: A folder with this suffix exists only while files are being renamed, and holds copies of those that were there.
 _BACKUP = ".earlier"
+_LOCK_SECONDS = 3
+
+
+def lock(folder: Path, refusal: str = "") -> AbstractContextManager[object]:
+    """Hold a folder against a second writer. Any thread may release it, and the system frees a dead process's lock."""
+    try:
+        return filelock.FileLock(folder / ".lock", thread_local=False).acquire(timeout=_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise ValueError(refusal or f"another process is still training in {folder}") from None
 
 
 @contextmanager

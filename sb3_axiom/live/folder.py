@@ -6,9 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from sb3_axiom import registry
+from sb3_axiom.files.folders import lock
 from sb3_axiom.learner import files, saving
 from sb3_axiom.learner.trial import fingerprint
 from sb3_axiom.live import journal
@@ -30,14 +29,9 @@ class Folder:
         self._due, self._saved = time.monotonic() + save_every, -1
 
     def lock(self) -> Any:
-        """A context that holds it against a second run. The system frees a dead one's lock."""
+        """A context that holds it against a second run."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            return filelock.FileLock(self.path / ".lock", thread_local=False).acquire(timeout=2)
-        except filelock.Timeout:
-            raise ValueError(
-                f"another agent is live in {self.path}; close it, or give this one its own folder"
-            ) from None
+        return lock(self.path, f"another agent is live in {self.path}; close it, or give this one its own folder")
 
     def stamp(self) -> Any:
         """It changes with each checkpoint."""

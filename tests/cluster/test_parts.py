@@ -11,8 +11,8 @@ import ray._private.accelerators.tpu as tpu
 from stable_baselines3 import DQN
 
 from sb3_axiom.callbacks import CheckpointCallback
+from sb3_axiom.files import folders
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.runs import folder as runs
 from sb3_axiom.zoo.search import cluster, run_copy
 from sb3_axiom.zoo.search.guard import loopback_only
 from sb3_axiom.zoo.search.run_copy import RunCopy
@@ -155,9 +155,9 @@ def test_a_copy_sends_what_has_changed_and_the_result_last(copy, monkeypatch):
 
 
 def test_a_copy_overwrites_no_other_trainer(copy, monkeypatch):
-    monkeypatch.setattr(runs, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(folders, "_LOCK_SECONDS", 0)
     (copy.folder / "checkpoint.zip").write_text("ours")
-    with runs.lock(copy.original), pytest.raises(ValueError, match="still training"):
+    with folders.lock(copy.original), pytest.raises(ValueError, match="still training"):
         copy.send()
     (copy.original / "checkpoint.zip").write_text("theirs")
     with pytest.raises(ValueError, match="another process has written"):

@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_axiom import AxiomDQN
 from sb3_axiom.callbacks import CheckpointCallback, load_checkpoint
 from sb3_axiom.cli import main
+from sb3_axiom.files import folders
 from sb3_axiom.zoo.config.experiment import Experiment
-from sb3_axiom.zoo.runs import folder as runs
 from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.trained import load_trained
 from tests.zoo.helpers import Signal, Ticker, assert_whole_curve, moments, signal_param, tiny
@@ -87,9 +87,9 @@ def test_runs_started_at_once_get_their_own_folders(tmp_path):
 
 
 def test_a_run_has_one_trainer(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(runs, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(folders, "_LOCK_SECONDS", 0)
     run = Run.create(Experiment.from_config("dqn", "CartPole-v1"), tmp_path)
-    with runs.lock(run.folder):
+    with folders.lock(run.folder):
         assert main(["train", "--resume", str(run.folder)]) == 1
     assert "still training" in capsys.readouterr().err
 

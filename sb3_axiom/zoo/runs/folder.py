@@ -5,12 +5,9 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from sb3_axiom.files import PathLike, atomic_write, check_format_version
 from sb3_axiom.files.partials import partial_path
@@ -20,7 +17,6 @@ from sb3_axiom.zoo.config.paths import map_paths
 from sb3_axiom.zoo.config.yaml_files import read_yaml, write_yaml
 
 FORMAT_VERSION = 1
-_LOCK_SECONDS = 3
 
 
 class Run:
@@ -110,17 +106,6 @@ class Run:
 
     def snapshot(self, step: int) -> Path:
         return self.folder / f"rl_model_{step}_steps.zip"
-
-
-@contextmanager
-def lock(folder: Path) -> Iterator[None]:
-    """Hold a folder against a second writer. The system frees a dead one's lock."""
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(timeout=_LOCK_SECONDS)
-    except filelock.Timeout:
-        raise ValueError(f"another process is still training in {folder}") from None
-    with held:
-        yield
 
 
 def _args_file(folder: Path) -> Path | None:

@@ -21,6 +21,7 @@ from sb3_axiom.export import export_onnx, save_safetensors
 from sb3_axiom.export.safetensors_file import read_header
 from sb3_axiom.files import PathLike, atomic_write
 from sb3_axiom.files.atomic import copy_permissions
+from sb3_axiom.files.folders import lock
 from sb3_axiom.runtime import OnnxPolicy
 from sb3_axiom.stock.views import view_of
 from sb3_axiom.stock.zips import read_attributes
@@ -30,7 +31,7 @@ from sb3_axiom.zoo.plots.figures import save_run_curve
 from sb3_axiom.zoo.runs.building import Setup, build
 from sb3_axiom.zoo.runs.callbacks import Evaluate, ProgressBar, RunCheckpoint, RunRecorder
 from sb3_axiom.zoo.runs.findings import keep_findings, kept_findings, report
-from sb3_axiom.zoo.runs.folder import Run, lock
+from sb3_axiom.zoo.runs.folder import Run
 from sb3_axiom.zoo.runs.history import SECONDS, History, read_evaluations, read_metrics
 from sb3_axiom.zoo.runs.limits import limits_of
 from sb3_axiom.zoo.runs.trained import best_score, find_model, is_whole, load_trained, save_model

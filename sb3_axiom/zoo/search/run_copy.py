@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sb3_axiom.files import atomic_write
-from sb3_axiom.zoo.runs.folder import lock
+from sb3_axiom.files.folders import lock
 from sb3_axiom.zoo.search.home import Home
 
 #: The size of each file and the time of its last change, by its name in the folder.

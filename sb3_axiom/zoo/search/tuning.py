@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.logger import Logger
 
 from sb3_axiom.files import check_format_version
+from sb3_axiom.files.folders import lock
 from sb3_axiom.learner.bounds import tolerated
 from sb3_axiom.zoo.config.blocks import Config, override, tidy
 from sb3_axiom.zoo.config.experiment import Experiment
@@ -19,7 +20,6 @@ from sb3_axiom.zoo.runs import measures
 from sb3_axiom.zoo.runs.building import build
 from sb3_axiom.zoo.runs.callbacks import Evaluate
 from sb3_axiom.zoo.runs.evaluation import Episode
-from sb3_axiom.zoo.runs.folder import lock
 from sb3_axiom.zoo.runs.limits import limits_of
 from sb3_axiom.zoo.search import space as search
 from sb3_axiom.zoo.search.cluster import capacity, reservation
