@@ -51,10 +51,10 @@ def fitted():
         steps = plants.play(plants.Oven(), lambda x, rule=rule: np.clip(rule(x) + rng.normal(0, 5), 0, 100), day)
         table = np.column_stack([steps[key] for key in ("observations", "actions", "rewards")])
         rows += [",".join(map(str, [*row, day])) for row in table]
-    columns = {"observations": ["measured", "wanted"], "actions": "power", "rewards": "reward", "episode": "day"}
+    columns = {"observations": ["measured", "wanted"], "actions": "power", "rewards": "reward"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "log.csv").write_text("\n".join(rows))
-        return fit({"path": Path(folder, "log.csv"), "columns": columns}, gamma=0.9, memory=True).model
+        return fit({"path": Path(folder, "log.csv"), "columns": columns, "episode": "day"}, gamma=0.9, memory=True).model
 
 
 def both(model, folder):

@@ -17,7 +17,7 @@ from sb3_axiom.runtime import OnnxPolicy
 from tests.envs import box
 from tests.export.c_cases import CASES, build, drive, episodes, largest_gap
 from tests.export.helpers import Extractor, trained, vec_env
-from tests.export.test_decide import made, source, table
+from tests.export.test_decide import FIXTURES, made, source, table
 
 COMPILER = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
 QUICK = {"masks", "risk", "budget", "hybrid", "whole-numbers", "sequence", "padded-rows", "frames", "image-frames"}
@@ -81,6 +81,14 @@ def test_a_logs_policy_is_served_from_its_header_alone(tmp_path):
     decision = policy.decide({"Stock": 30.5, "Weather": "sun", "Staff": 1_700_000_003})
     assert codes.tolist() == [0, 1] and f"{action[place(repr('Order'))]:g} is {decision['Order']!r}" in header
     assert action[place(f"'Dose' under {decision['Order']!r}")] == pytest.approx(decision["Dose"], abs=1e-4)
+
+
+def test_a_fits_folder_decides_as_its_own_onnx_file(tmp_path, succeed):
+    succeed("export", FIXTURES / "fit_v2", "-o", tmp_path / "policy.c")
+    policy, ages = OnnxPolicy(FIXTURES / "fit_v2" / "policy.onnx"), range(20, 80, 3)
+    expected = [policy.decide({"Age": age, "Town": ["Bath", "Ayr"][age % 2]}) for age in ages]
+    _, actions = drive(build(tmp_path / "policy.c", COMPILER), [[1, age, age % 2, 1 - age % 2] for age in ages])
+    assert [["call", "letter", "nothing"][int(x)] for x in actions.ravel()] == expected and len(set(expected)) > 1
 
 
 def test_two_policies_link_and_an_override_binds_the_next_step(tmp_path, model):
