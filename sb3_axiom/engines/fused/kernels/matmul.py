@@ -19,6 +19,8 @@ from sb3_axiom.native.jit import CPU_FEATURES, typed_kernel
 ROWS = 256
 #: Skipping pays up to this share of terms that are not 0. With AVX2, a row's loads keep pace with its multiplications.
 DENSITY = 0.75 if "+avx2" in CPU_FEATURES and LANES == 8 else 0.3
+#: An operand with more entries is not in the cache, and its next block is asked for while this one is multiplied.
+FAR = 2**17
 _ZEROS = np.zeros(BLOCK, np.float32)
 
 
@@ -80,9 +82,11 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, gate: np.ndarray, out
                 start = to if k else (address(bias) + 4 * j if len(bias) else address(_ZEROS), 0)
                 shut = _place(gate, i, j) if len(gate) and k + depth == full_depth else (0, 0)
                 skips = is_sparse and width == BLOCK and simd.are_finite((*right, depth))  # 0 times infinity is NaN.
-                n = 0
+                next_left = _place(a, i, k + BLOCK) if k + BLOCK < full_depth else _place(a, i + ROWS, 0)
+                next_right = _place(b, k, j + BLOCK) if j + BLOCK < n_columns else _place(b, k + BLOCK, 0)
+                n, pace = 0, -(-BLOCK // height)
                 while n < height:
-                    places = _row(left, n) + right + _row(start, n) + _row(shut, n) + _row(to, n)
+                    places, first = _row(left, n) + right + _row(start, n) + _row(shut, n) + _row(to, n), n
                     if skips:
                         simd.sparse_row((masks[n], *places))
                         n += 1
@@ -95,3 +99,7 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, gate: np.ndarray, out
                     else:
                         simd.one_row((depth, width, *places))
                         n += 1
+                    if b.size > FAR:
+                        simd.prefetch((next_right[0], max(b.strides), first * pace, min(n * pace, BLOCK)))
+                    if a.size > FAR and a.strides[1] == 4 and j + BLOCK >= n_columns:
+                        simd.prefetch((*next_left, first, n))

@@ -202,6 +202,18 @@ def are_finite(builder: ir.IRBuilder, address: Any, stride: Any, n_rows: Any) ->
     return builder.zext(builder.icmp_unsigned("==", flags, flags.type(0)), _INT64)
 
 
+@_on_words
+def prefetch(builder: ir.IRBuilder, address: Any, stride: Any, start: Any, stop: Any) -> None:
+    """Ask for some rows of ``BLOCK`` floats. It does no harm if there are none."""
+    pointer = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    with _each(builder, start, stop) as row:
+        for j in range(0, 4 * BLOCK, 64):
+            line = builder.inttoptr(_at(builder, _at(builder, address, row, stride), j, 1), pointer)
+            builder.call(function, [line, _INT32(0), _INT32(2), _INT32(1)])  # To read, into the second-level cache.
+
+
 def _transposed(builder: ir.IRBuilder, source: Any, stride: Any) -> list[Any]:
     """Four vectors from ``LANES`` rows of four floats. The loads place groups of four, since shuffling those is slow."""
 
