@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
-import numpy as np
 import torch as th
 from torch.nn import functional as F
 
+from sb3_axiom.engines.fused.kernels.simd import SKIPS_HALF
+
+#: The most floats that a convolution's patches have at a time.
+PATCHES = 2**19
 #: For these, torch's own decomposition is used.
 FROM_TORCH = {
     *("silu", "silu_backward", "gelu", "gelu_backward", "elu", "elu_backward", "mish", "mish_backward"),
@@ -35,20 +39,20 @@ def _norm(x: th.Tensor, order: float = 2, dim: Any = None, keepdim: bool = False
     return (x * x).sum(dim, keepdim=keepdim).sqrt() if order == 2 and dtype is None else NotImplemented
 
 
-def _extreme(reduce: Callable[..., th.Tensor], x: th.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(reduction: Callable[..., th.Tensor], x: th.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """``max`` or ``min``. Along an axis: the value and its first place, NaN being the most extreme."""
     if not x.dim():
         return NotImplemented
     if dim is None:
-        return reduce(x)
-    best, size = reduce(x, dim, keepdim=True), x.shape[dim]
+        return reduction(x)
+    best, size = reduction(x, dim, keepdim=True), x.shape[dim]
     places = th.arange(size, dtype=th.int32).view(size, *[1] * (x.dim() - 1 - dim % x.dim()))
     first = th.where((x == best) | (x != x), places, size).amin(dim, keepdim=keepdim)
     return best.view_as(first), first.long()
 
 
-def _place_of(reduce: Callable[..., th.Tensor], x: th.Tensor, dim: Any, keepdim: bool) -> Any:
-    return NotImplemented if dim is None or not x.dim() else _extreme(reduce, x, dim, keepdim)[1]
+def _place_of(reduction: Callable[..., th.Tensor], x: th.Tensor, dim: Any, keepdim: bool) -> Any:
+    return NotImplemented if dim is None or not x.dim() else _extreme(reduction, x, dim, keepdim)[1]
 
 
 def _logsumexp(x: th.Tensor, dim: list[int], keepdim: bool) -> th.Tensor:
@@ -115,33 +119,46 @@ def _patches(
     )
 
 
-def _is_small_convolution(x: th.Tensor, weight: th.Tensor, *options: Any) -> bool:
-    """For a large one, torch's own kernels are the quicker."""
+def _images_at_once(x: th.Tensor, weight: th.Tensor, *options: Any) -> int:
+    """As many as have their patches in the cache together; or 0, where torch's own kernels are the quicker."""
     stride, padding, dilation, is_transposed, _, groups = options[:6]
     is_plain = x.dim() == 4 and len(stride) == len(padding) == 2 and set(dilation) == {1} and groups == 1
-    return is_plain and not is_transposed and x.numel() * weight[0, 0].numel() <= 2**19 * math.prod(stride)
+    if not is_plain or is_transposed or not x.numel():
+        return 0
+    size = x[0].numel() * weight[0, 0].numel() / math.prod(stride)
+    if len(x) * size <= PATCHES:
+        return len(x)
+    # Ours gains by skipping a ReLU's zeros, and torch's by many threads.
+    pays = SKIPS_HALF and th.get_num_threads() <= 2 and size <= PATCHES and len(x) * size <= 64 * PATCHES
+    return 2 ** int(math.log2(PATCHES / size)) if pays else 0
 
 
 def _convolution(x: th.Tensor, weight: th.Tensor, bias: Any, *options: Any) -> Any:
-    if not _is_small_convolution(x, weight, *options):
+    if not (count := _images_at_once(x, weight, *options)):
         return NotImplemented
-    _, patches = _patches(x, weight, *options[:2])
-    y = F.linear(patches.reshape(-1, weight[0].numel()), weight.permute(0, 2, 3, 1).flatten(1), bias)
-    return y.view(*patches.shape[:3], -1).permute(0, 3, 1, 2)
+    (_, patches), kernel = _patches(x, weight, *options[:2]), weight.permute(0, 2, 3, 1).flatten(1)
+    parts = [F.linear(part.reshape(-1, kernel.shape[1]), kernel, bias) for part in patches.split(count)]
+    return (th.cat(parts) if len(parts) > 1 else parts[0]).view(*patches.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 def _convolution_backward(dy: th.Tensor, x: th.Tensor, weight: th.Tensor, _: Any, *options: Any) -> Any:
-    if not _is_small_convolution(x, weight, *options):
+    if not (count := _images_at_once(x, weight, *options)):
         return NotImplemented
     (stride, (top, left)), (image, patches) = options[:2], _patches(x, weight, *options[:2])
-    rows, kernel = dy.permute(0, 2, 3, 1).reshape(-1, len(weight)), weight.permute(0, 2, 3, 1)
-    dweight = (rows.T @ patches.reshape(len(rows), -1)).view_as(kernel).permute(0, 3, 1, 2)
-    dimage, dpatches = image.new_zeros(image.shape), (rows @ kernel.flatten(1)).view_as(patches)
+    errors, kernel = dy.permute(0, 2, 3, 1).contiguous(), weight.permute(0, 2, 3, 1)
+    dimage, matrix, terms = image.new_zeros(image.shape), kernel.flatten(1), []
     _, places = _patches(dimage.permute(0, 3, 1, 2), weight, stride, (0, 0))
-    for i, j in np.ndindex(weight.shape[2:]) if options[-1][0] else ():
-        places[:, :, :, i, j].add_(dpatches[:, :, :, i, j])
+    for error, part, place in zip(errors.split(count), patches.split(count), places.split(count), strict=True):
+        rows = error.flatten(0, 2)
+        terms.append(rows.T @ part.reshape(len(rows), -1))
+        if options[-1][0]:
+            dpatches = (rows @ matrix).view_as(part)
+            # Neighbouring patches overlap, but not in a piece that is as large as the stride.
+            for i, j in product(range(0, weight.shape[2], stride[0]), range(0, weight.shape[3], stride[1])):
+                piece = ..., slice(i, i + stride[0]), slice(j, j + stride[1]), slice(None)
+                place[piece].add_(dpatches[piece])
     dx = dimage[:, top : top + x.shape[2], left : left + x.shape[3]].permute(0, 3, 1, 2)
-    return dx, dweight, rows.sum(0)
+    return dx, reduce(th.add, terms).view_as(kernel).permute(0, 3, 1, 2), errors.sum((0, 1, 2))
 
 
 #: One that gives ``NotImplemented`` leaves the operation to torch.

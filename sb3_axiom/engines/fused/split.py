@@ -2,11 +2,11 @@
 
 import math
 
-from sb3_axiom.engines.fused.kernels.simd import BLOCK
+from sb3_axiom.engines.fused.kernels.simd import BLOCK, LANES
 from sb3_axiom.engines.fused.loops import Expr, Loop, MatMul, Step, View
 
 #: The least that pays for handing a part to another thread: multiplications of a product, and values of a loop.
-PRODUCT_SIZE, LOOP_SIZE = 2**20, 2**15
+PRODUCT_SIZE, LOOP_SIZE = 2**17, 2**15
 #: The multiplications below which a program stays whole: its weights would spend longer moving between the cores' caches.
 PROGRAM_SIZE = 2**24
 MAX_LOOP_PARTS = 8
@@ -31,24 +31,29 @@ def _parts_of(step: Step, n_threads: int) -> list[Step]:
 def _product_parts(product: MatMul, n_threads: int) -> list[Step]:
     """Each entry is summed in one order, however the product is cut. Rows keep a thread's activations in its own cache."""
     (a, b, bias, gate), (out,) = product.inputs, product.outputs
-    axis = int(out.shape[0] < min(out.shape[1], 64 * n_threads))
-    unit = (8, BLOCK)[axis]
-    n_units = math.ceil(out.shape[axis] / unit)
-    n_parts = max(1, min(n_threads, n_units, _size_of(product) // PRODUCT_SIZE))
-    parts: list[Step] = []
-    for n in range(n_parts):
-        cut = unit * (n_units * n // n_parts), unit * (n_units * (n + 1) // n_parts)
-        inputs = (a, _narrowed(b, 1, *cut), _narrowed(bias, 0, *cut)) if axis else (_narrowed(a, 0, *cut), b, bias)
-        parts.append(
-            product._replace(inputs=(*inputs, _narrowed(gate, axis, *cut)), outputs=(_narrowed(out, axis, *cut),))
+    (n_rows, n_columns), n_parts = out.shape, max(1, min(n_threads, _size_of(product) // PRODUCT_SIZE))
+    # Each part copies the blocks of ``b`` that it meets, which takes too long for fewer rows than a block has.
+    columns = _cuts(n_columns, BLOCK, n_parts // min(n_parts, max(n_rows // BLOCK, 1)))
+    return [
+        product._replace(
+            inputs=(_narrowed(a, i), _narrowed(b, slice(None), j), _narrowed(bias, j), _narrowed(gate, i, j)),
+            outputs=(_narrowed(out, i, j),),
         )
-    return parts
+        for i in _cuts(n_rows, LANES, n_parts // len(columns))
+        for j in columns
+    ]
 
 
-def _narrowed(view: View, axis: int, start: int, stop: int) -> View:
-    shape = list(view.shape)
-    start, shape[axis] = min(start, shape[axis]), max(min(stop, shape[axis]) - start, 0)
-    return view._replace(offset=view.offset + start * view.strides[axis], shape=tuple(shape))
+def _cuts(size: int, unit: int, most: int) -> list[slice]:
+    n_units = math.ceil(size / unit)
+    count = min(most, n_units)
+    return [slice(unit * (n_units * n // count), unit * (n_units * (n + 1) // count)) for n in range(count)]
+
+
+def _narrowed(view: View, *cuts: slice) -> View:
+    kept = [range(size)[cut] for size, cut in zip(view.shape, (*cuts, slice(None)), strict=False)]
+    offset = view.offset + sum(each.start * stride for each, stride in zip(kept, view.strides, strict=True))
+    return view._replace(offset=offset, shape=tuple(map(len, kept)))
 
 
 def _loop_parts(loop: Loop) -> list[Step]:

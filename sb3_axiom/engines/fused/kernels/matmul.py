@@ -13,12 +13,12 @@ import numpy as np
 from sb3_axiom.engines.fused.kernels import simd
 from sb3_axiom.engines.fused.kernels.lookup import look_up
 from sb3_axiom.engines.fused.kernels.simd import BLOCK, LANES, TILE_ROWS, address
-from sb3_axiom.native.jit import CPU_FEATURES, typed_kernel
+from sb3_axiom.native.jit import typed_kernel
 
 #: So many rows of the left operand meet each block of the right one.
 ROWS = 256
-#: Skipping pays up to this share of terms that are not 0. With AVX2, a row's loads keep pace with its multiplications.
-DENSITY = 0.75 if "+avx2" in CPU_FEATURES and LANES == 8 else 0.3
+#: Skipping pays up to this share of terms that are not 0.
+DENSITY = 0.75 if simd.SKIPS_HALF else 0.3
 #: An operand with more entries is not in the cache, and its next block is asked for while this one is multiplied.
 FAR = 2**17
 _ZEROS = np.zeros(BLOCK, np.float32)

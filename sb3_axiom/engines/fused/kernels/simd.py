@@ -18,6 +18,8 @@ from sb3_axiom.native.jit import CPU_FEATURES
 LANES, TILE_ROWS = (16, 8) if "+avx512f" in CPU_FEATURES else (8, 6)
 #: The side of a block of the right operand, which stays in the first-level cache. It is also the bits in a row's mask.
 BLOCK = 64
+#: Whether skipping zeros pays where half of all entries are 0. With AVX2, a row's loads keep pace with its multiplications.
+SKIPS_HALF = "+avx2" in CPU_FEATURES and LANES == 8
 
 # An intrinsic is called without its first parameter, which type checkers cannot know.
 intrinsic: Any = extending.intrinsic
