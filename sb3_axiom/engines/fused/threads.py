@@ -109,9 +109,11 @@ def _take_part(control: np.ndarray) -> bool:
 @threaded_kernel
 def _share(control: np.ndarray, entries: np.ndarray, most_waits: int) -> int:
     control[PARTS], control[FINISHED], control[FAILED] = entries.ctypes.data, 0, 0
-    _exchange(control, UNCLAIMED, len(entries))
-    n_waits = 0
-    while _load(control, FINISHED, 0) < len(entries):
+    last, n_waits = len(entries) - 1, 0
+    _exchange(control, UNCLAIMED, last)
+    if call_address(entries[last, 0], (entries[last, 1], 0)):  # Always the caller's, whose cache has the same rows.
+        control[FAILED] = 1
+    while _load(control, FINISHED, 0) < last:
         if not _take_part(control):
             n_waits += 1
             _pause()
