@@ -186,7 +186,8 @@ def _quantile_terms(outs: Sequence[View], theta: View, target: View, kappa: floa
     tau = (Expr("load", th.int64, data=Access(None, 0, (0, 1, 0))).to(theta.dtype) + 0.5) / n_quantiles
     u = _at(target, (target.strides[0], 0, target.strides[1])).to(theta.dtype) - _at(theta, (*theta.strides, 0))
     clipped = clamp(u, -kappa, kappa)
-    pull = clipped * where(u < 0, 1 - tau, tau)
+    bits = Expr("bitcast", th.int32 if theta.dtype == th.float32 else th.int64, (u,))  # A CPU selects by the sign bit.
+    pull = clipped * where(bits < 0, 1 - tau, tau)
     terms = (pull * clipped.apply("fmuladd", -0.5, u), pull, abs(u))
     places = [_at(out, (*out.strides, 0)) for out in outs]
     yield Loop((*theta.shape, n_samples), tuple(map(Store, places, terms, ["sum"] * 3)))  # type: ignore[arg-type]
