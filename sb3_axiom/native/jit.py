@@ -146,13 +146,14 @@ def threaded_kernel(function: Function) -> Function:
     return _compile(function, nogil=True)
 
 
-def vector_kernel(function: Function) -> Function:
-    """As ``kernel``, for float32 arithmetic whose order of summation does not matter."""
-    return _compile(function, fastmath=_REORDERED)
+def inner_kernel(function: Function) -> Function:
+    """A part of a ``typed_kernel``, which is compiled and cached along with that. Python cannot call it."""
+    options: Any = {"error_model": "numpy", "fastmath": _REORDERED, "no_cpython_wrapper": True}
+    return function if NUMBA_FAILURE else numba.njit(no_cfunc_wrapper=True, **options)(function)
 
 
 def typed_kernel(signature: str) -> Callable[[Function], Function]:
-    """As ``vector_kernel``, but compiled at once, and only for this signature."""
+    """As ``kernel``, but compiled at once and only for this signature, for sums whose order does not matter."""
     return lambda function: _compile(function, signature, fastmath=_REORDERED)
 
 

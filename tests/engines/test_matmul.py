@@ -1,7 +1,11 @@
 import numpy as np
+import pytest
+import torch as th
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sb3_axiom import compat
+from sb3_axiom.engines.fused.kernels import bind_lookup
 from sb3_axiom.engines.fused.kernels.lookup import look_up
 from sb3_axiom.engines.fused.kernels.matmul import matmul
 
@@ -38,20 +42,22 @@ def test_looking_rows_up_gives_the_bits_of_the_whole_product(rows, depth, column
     rng = np.random.default_rng(0)
     sparse, dense = np.zeros((rows + 1, depth), np.float32), matrix(rng, depth, columns, layout)
     sparse[np.arange(rows + 1), rng.integers(depth, size=rows + 1)] = rng.standard_normal(rows + 1)
-    crowded = sparse.copy()
-    crowded[0], dense[0, 0] = 1, odd_weight
-    if is_left:  # A layer's output, and then its weights' gradient.
-        bias, outs = rng.standard_normal(columns, np.float32), np.empty((3, rows + 1, columns), np.float32)
-        assert look_up(sparse, dense, bias, outs[2]) == (odd_weight == 0 and 4 in dense.strides)
-        for inputs, out in zip((sparse, crowded), outs, strict=False):
-            matmul(inputs, dense, bias, out[:0], out)
-        np.testing.assert_array_equal(outs[0, 1:], outs[1, 1:])
-    else:
-        errors, outs = matrix(rng, rows + 1, columns, layout), np.empty((2, columns, depth), np.float32)
-        errors[0] = 0
-        for inputs, out in zip((sparse, crowded), outs, strict=True):
-            matmul(errors.T, inputs, np.empty(0, np.float32), out[:0], out)
-        np.testing.assert_array_equal(*outs)
+    dense[0, 0], bias = odd_weight, rng.standard_normal(columns * is_left, np.float32)
+    # A layer's output, or its weights' gradient.
+    a, b = (sparse, dense) if is_left else (matrix(rng, rows + 1, columns, layout).T, sparse)
+    whole, looked_up = np.empty((2, len(a), b.shape[1]), np.float32)
+    matmul(a, b, bias, whole[:0], whole)
+    gate = looked_up if b.shape[1] % 16 == 0 else looked_up[:0]
+    bind_lookup(*map(th.from_numpy, (a, b, bias, gate, looked_up)))()
+    np.testing.assert_array_equal(looked_up, np.maximum(whole, 0) if len(gate) else whole)
+
+
+@pytest.mark.parametrize(("env", "count"), [("CartPole-v1", 0), ("FrozenLake8x8-v1", 3)])
+def test_only_the_layer_that_gets_one_hot_inputs_looks_rows_up(env, count):
+    model = compat.DQN("MlpPolicy", env, learning_starts=0, device="cpu").learn(20)
+    (program,) = model._axiom.updater.engine._programs.values()
+    calls = [call for part in program.replay._parts for call in part.calls]
+    assert sum(call.kernel is look_up for call in calls) == count
 
 
 @settings(max_examples=60)

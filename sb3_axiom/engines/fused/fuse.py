@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 
-from sb3_axiom.engines.fused.kernels.simd import LANES
+from sb3_axiom.engines.fused.kernels import bind_lookup
+from sb3_axiom.engines.fused.kernels.simd import LANES, RARITY
 from sb3_axiom.engines.fused.loops import Access, Buffer, Expr, ExternCall, Loop, MatMul, Step, View, is_same_place
 from sb3_axiom.engines.fused.verify import Verifier
 
@@ -11,7 +12,16 @@ from sb3_axiom.engines.fused.verify import Verifier
 def optimized(steps: list[Step]) -> list[Step]:
     """Each pass is verified, so a fault in one sends the function to torch."""
     verifier, prune = Verifier(steps), _without_dead_steps
-    for rewrite in (prune, _with_relus_fused, prune, _inlined, _with_copies_elided, prune, _with_buffers_reused):
+    for rewrite in (
+        prune,
+        _with_lookups,
+        _with_relus_fused,
+        prune,
+        _inlined,
+        _with_copies_elided,
+        prune,
+        _with_buffers_reused,
+    ):
         verifier.check(steps := rewrite(steps), rewrite.__name__)
     return steps
 
@@ -26,6 +36,19 @@ def _without_dead_steps(steps: list[Step]) -> list[Step]:
             wanted |= step.reads
             kept.append(step)
     return kept[::-1]
+
+
+def _with_lookups(steps: list[Step]) -> list[Step]:
+    """Only what a product gets from the batch, through no layer, may be one-hot. Most programs then compile no lookup."""
+    learned, steps = {buffer for step in steps for buffer in step.writes if buffer.storage is not None}, steps.copy()
+    for n, step in enumerate(steps):
+        if isinstance(step, MatMul):
+            a, b, bias, _ = step.inputs
+            if any(x.buffer not in learned and x.shape[1] >= RARITY for x in ((a,) if bias.shape[0] else (a, b))):
+                steps[n] = step._replace(bind=bind_lookup)
+        if isinstance(step, MatMul) or step.reads & learned:
+            learned |= step.writes
+    return steps
 
 
 def _whole_buffer(step: Step) -> Loop | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 
+import numpy as np
 import torch as th
 
 from sb3_axiom.native.calls import Call
@@ -18,6 +19,14 @@ def binder(name: str) -> Callable[..., Call]:
         return Call(kernel, *(tensor.numpy() for tensor in tensors), on_failure=refuse_index)
 
     return bind
+
+
+def bind_lookup(*tensors: th.Tensor) -> Call:
+    """The call of ``matmul`` for operands that may be nearly all zeros."""
+    whole = binder("matmul")(*tensors)
+    call = Call(import_module(f"{__name__}.lookup").look_up, *whole.arguments, np.array(whole.entry, np.int64))
+    call.owners = whole
+    return call
 
 
 class OutOfRangeError(IndexError, RuntimeError):

@@ -6,7 +6,7 @@ Row ``i * actions + a`` of ``weight`` is quantile i of action a.
 import numpy as np
 
 from sb3_axiom.engines.fused.kernels.matmul import matmul
-from sb3_axiom.native.jit import typed_kernel, vector_kernel
+from sb3_axiom.native.jit import inner_kernel, typed_kernel
 
 Array = np.ndarray
 
@@ -16,7 +16,7 @@ def _product(a: Array, b: Array, out: Array) -> None:
     matmul(a, b, np.empty(0, np.float32), out[:0], out)
 
 
-@vector_kernel
+@inner_kernel
 def _rows_that_chose(actions: Array, action: int, rows: Array) -> Array:
     count = 0
     for i in range(len(actions)):
@@ -27,7 +27,7 @@ def _rows_that_chose(actions: Array, action: int, rows: Array) -> Array:
     return rows[:count]
 
 
-@vector_kernel
+@inner_kernel
 def _gather(x: Array, rows: Array, out: Array) -> Array:
     for i in range(len(rows)):
         row = rows[i]
@@ -36,7 +36,7 @@ def _gather(x: Array, rows: Array, out: Array) -> Array:
     return out[: len(rows)]
 
 
-@vector_kernel
+@inner_kernel
 def _scatter_add(x: Array, rows: Array, out: Array) -> None:
     for i in range(len(rows)):
         row = rows[i]

@@ -2,14 +2,11 @@
 
 import numpy as np
 
-from sb3_axiom.engines.fused.kernels.simd import LANES, address, contiguous, nonzero_mask
-from sb3_axiom.native.jit import typed_kernel
-
-#: It pays where at most one entry in so many is not 0.
-RARITY = 48
+from sb3_axiom.engines.fused.kernels.simd import LANES, RARITY, address, contiguous, nonzero_mask
+from sb3_axiom.native.jit import call_address, inner_kernel, typed_kernel
 
 
-@typed_kernel("i8(f4[:])")
+@inner_kernel
 def _count(row: np.ndarray) -> int:
     count = 0
     for value in contiguous(row):
@@ -17,7 +14,7 @@ def _count(row: np.ndarray) -> int:
     return count
 
 
-@typed_kernel("b1(f4[:, :])")
+@inner_kernel
 def _is_finite(x: np.ndarray) -> bool:
     rows, count = x if x.strides[1] == 4 else x.T, 0
     if rows.strides[1] != 4:
@@ -28,8 +25,8 @@ def _is_finite(x: np.ndarray) -> bool:
     return count == x.size
 
 
-@typed_kernel("b1(f4[:, :], f4[:, :], f4[::1], f4[:, :])")
-def look_up(a: np.ndarray, b: np.ndarray, bias: np.ndarray, out: np.ndarray) -> bool:
+@inner_kernel
+def _look_up(a: np.ndarray, b: np.ndarray, bias: np.ndarray, out: np.ndarray) -> bool:
     """As ``matmul``, to the bit, if ``a`` is sparse enough. Returns whether it was."""
     is_transposed = a.strides[1] != 4
     rows = a.T if is_transposed else a
@@ -57,3 +54,17 @@ def look_up(a: np.ndarray, b: np.ndarray, bias: np.ndarray, out: np.ndarray) -> 
         for j in range(out.shape[1]):
             out[i, j] += a[i, k] * b[k, j]
     return True
+
+
+@typed_kernel("i8(f4[:, :], f4[:, :], f4[::1], f4[:, :], f4[:, :], i8[::1])")
+def look_up(
+    a: np.ndarray, b: np.ndarray, bias: np.ndarray, gate: np.ndarray, out: np.ndarray, whole: np.ndarray
+) -> int:
+    """As ``matmul``. Where neither operand is sparse enough, it calls that, whose entry is ``whole``."""
+    if not (_look_up(a, b, bias, out) or (not len(bias) and _look_up(b.T, a.T, bias, out.T))):
+        return call_address(whole[0], (whole[1], 0))
+    for i in range(len(gate)):
+        gates, values = contiguous(gate[i]), contiguous(out[i])
+        for j in range(len(values)):
+            values[j] = 0 if gates[j] <= 0 else values[j]
+    return 0

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from sb3_axiom.engines.fused.kernels import simd
-from sb3_axiom.engines.fused.kernels.lookup import look_up
 from sb3_axiom.engines.fused.kernels.simd import BLOCK, LANES, TILE_ROWS, address
-from sb3_axiom.native.jit import typed_kernel
+from sb3_axiom.native.jit import inner_kernel, typed_kernel
 
 #: So many rows of the left operand meet each block of the right one.
 ROWS = 256
@@ -24,18 +23,18 @@ FAR = 2**17
 _ZEROS = np.zeros(BLOCK, np.float32)
 
 
-@typed_kernel("UniTuple(i8, 2)(f4[:, :], i8, i8)")
+@inner_kernel
 def _place(matrix: np.ndarray, i: int, j: int) -> Any:
     """The part that begins at an entry, as an address and the stride of its rows."""
     return address(matrix) + i * matrix.strides[0] + j * matrix.strides[1], matrix.strides[0]
 
 
-@typed_kernel("UniTuple(i8, 2)(UniTuple(i8, 2), i8)")
+@inner_kernel
 def _row(place: Any, i: int) -> Any:
     return place[0] + i * place[1], place[1]
 
 
-@typed_kernel("b1(UniTuple(i8, 2), i8, i8, i8[::1])")
+@inner_kernel
 def _find_terms(left: Any, height: int, depth: int, masks: np.ndarray) -> bool:
     """Note for each row which entries are not 0. It gives up as soon as it seems that too many are."""
     count, most = 0, int(DENSITY * depth)
@@ -56,11 +55,6 @@ def matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray, gate: np.ndarray, out
         and in a ReLU's backward pass. Its rows are whole vectors.
     """
     (n_rows, full_depth), n_columns = a.shape, b.shape[1]
-    if look_up(a, b, bias, out) or (not len(bias) and look_up(b.T, a.T, bias, out.T)):
-        for i in range(len(gate)):
-            for j in range(n_columns):
-                out[i, j] = 0 if gate[i, j] <= 0 else out[i, j]
-        return
     # The rows' masks, and then room for a copy of a block of each operand.
     masks = np.empty(ROWS + 8 + BLOCK // 2 * (BLOCK + (a.strides[1] != 4) * min(ROWS, n_rows)), np.int64)
     room = (address(masks) + 8 * ROWS + 63) & -64

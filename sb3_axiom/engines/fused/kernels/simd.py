@@ -20,6 +20,8 @@ LANES, TILE_ROWS = (16, 8) if "+avx512f" in CPU_FEATURES else (8, 6)
 BLOCK = 64
 #: Whether skipping zeros pays where half of all entries are 0. With AVX2, a row's loads keep pace with its multiplications.
 SKIPS_HALF = "+avx2" in CPU_FEATURES and LANES == 8
+#: Looking rows up pays where at most one entry in so many is not 0.
+RARITY = 48
 
 # An intrinsic is called without its first parameter, which type checkers cannot know.
 intrinsic: Any = extending.intrinsic
