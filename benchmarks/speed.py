@@ -1,26 +1,28 @@
-"""Whole ``learn()`` steps, in µs, beside SB3's and, if sbx-rl is installed, SBX's, with
-the same network, batch, number of updates and threads.
+"""Whole ``learn()`` steps, in µs, beside SB3's and, if they are installed, SBX's and RLtools', with the same network, batch,
+number of updates and threads.
 
     python benchmarks/speed.py                      # every workload, one thread, one env
     python benchmarks/speed.py dqn-64 --threads 2 --envs 16
-    python benchmarks/speed.py --before FOLDER      # and beside another checkout of this package
+    python benchmarks/speed.py --rltools PYTHON --before FOLDER   # RLtools' venv, and another checkout of this package
 
-The contestants take turns, a slice each, so that a change in the machine's load falls on all of them; the figure is
-the median slice. Construction, compilation and the first updates are timed apart, as the warm-up.
+The contestants take turns, a slice each, so that a change in the machine's load falls on all of them. A time is that of the
+median slice, and a ratio that of the median round. Construction, compilation and the first updates come before.
 """
 
 import argparse
 import importlib.util
+import operator
 import os
+import platform
 import statistics
 import subprocess
 import sys
 import time
 import timeit
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
@@ -30,7 +32,7 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
-import sb3_axiom
+from sb3_axiom import compat
 from sb3_axiom.networks.extractors import GridExtractor
 
 SWITCHES = {"double": True, "dueling": True, "per": True, "n_steps": 3}
@@ -74,8 +76,6 @@ class Workload:
     ours: dict = field(default_factory=dict)
     #: For every library.
     policy_kwargs: dict = field(default_factory=dict)
-    #: A class, as "module:name", that runs with its own defaults and no peer.
-    alone: str | None = None
 
 
 WORKLOADS = {
@@ -83,6 +83,7 @@ WORKLOADS = {
     "dqn-64-switches": Workload("DQN", [64, 64], 32, ours=SWITCHES),
     "dqn-256": Workload("DQN", [256, 256], 64),
     "dqn-256-switches": Workload("DQN", [256, 256], 64, ours=SWITCHES),
+    "qrdqn-64": Workload("QRDQN", [64, 64], 32),
     "qrdqn-256": Workload("QRDQN", [256, 256], 64),
     "td3-64": Workload("TD3", [64, 64], 64, "Pendulum-v1"),
     "td3-256": Workload("TD3", [256, 256], 256, "Pendulum-v1"),
@@ -94,31 +95,12 @@ WORKLOADS = {
         "DQN", [], 32, Grid, "CnnPolicy", policy_kwargs={"features_extractor_class": GridExtractor, "net_arch": []}
     ),
     "dqn-taxi": Workload("DQN", [128, 128], 64, "Taxi-v4"),
-    "dqn-default": Workload("DQN", [], 64, alone="sb3_axiom:AxiomDQN"),
-    "dqn-silu": Workload(
-        "DQN", [], 64, ours={"policy_kwargs": {"activation_fn": th.nn.SiLU}}, alone="sb3_axiom:AxiomDQN"
-    ),
-    "munchausen": Workload("DQN", [], 64, alone="axiom_munchausen:MunchausenDQN"),
-    "iql": Workload("TD3", [64, 64], 64, "Pendulum-v1", alone="axiom_iql:IQL"),
-    "qrdqn-default": Workload("QRDQN", [], 64, alone="sb3_axiom:AxiomQRDQN"),
-    "fleet": Workload(
-        "QRDQN",
-        [],
-        32,
-        "axiom_fleet:BridgeFleet-v0",
-        ours={"policy_kwargs": {"shared_components": True}},
-        alone="sb3_axiom:AxiomQRDQN",
-    ),
 }
 
 
 def libraries(workload):
     """A constructor for each library that has this workload."""
-    if workload.alone:
-        module, name = workload.alone.split(":")
-        return {"ours": partial(getattr(import_module(module), name), **workload.ours)}
-    ours = getattr(sb3_axiom, f"Axiom{workload.family}")  # By name, since an older checkout may lack some.
-    found = {"ours": partial(ours.with_sb3_defaults, **workload.ours), "SB3": STOCK[workload.family]}
+    found = {"ours": partial(getattr(compat, workload.family), **workload.ours), "SB3": STOCK[workload.family]}
     if importlib.util.find_spec("sbx") and workload.family != "QRDQN" and not workload.policy_kwargs:
         found["SBX"] = lambda *args, **kwargs: getattr(import_module("sbx"), workload.family)(*args, **kwargs)
     return found
@@ -133,34 +115,45 @@ def build(constructor, workload, n_envs):
     return constructor(workload.policy, env, batch_size=workload.batch_size, device="cpu", **options)
 
 
-def floor(workload):
-    """Seconds for the matrix products of one plain update, with our kernel, which is the fastest we know for them."""
-    from sb3_axiom.engines.fused.kernels.matmul import matmul
+def peak():
+    """The most FLOP/s that torch or NumPy reach on this process's cores in a large float32 product."""
+    matrix = th.rand(768, 768)
+    return (
+        2
+        * 768**3
+        / min(min(timeit.repeat(partial(operator.matmul, x, x), number=1, repeat=20)) for x in (matrix, matrix.numpy()))
+    )
 
-    def ones(*shape):
-        return th.ones(shape).numpy()  # torch starts an array on a cache line.
 
-    def passes(n_inputs, n_outputs):
-        """Seconds for the forward pass, the weights' gradients and the hidden layers' gradients."""
-        sizes, total = [n_inputs, *workload.widths, n_outputs], np.zeros(3)
-        for layer, (fan_in, width) in enumerate(pairwise(sizes)):
-            x, weight, y = ones(workload.batch_size, fan_in), ones(width, fan_in), ones(workload.batch_size, width)
-            for kind, (a, b, out) in enumerate(
-                [(x, weight.T, y), (y.T, x, weight), (y, weight, x)][: 3 if layer else 2]
-            ):
-                total[kind] += (
-                    min(
-                        timeit.repeat(partial(matmul, a, b, ones(0), ones(0, 0), ones(*out.shape)), number=20, repeat=5)
-                    )
-                    / 20
-                )
-        return total
+def products(model, n_updates=20):
+    """The seconds and the FLOP of the matrix products in one update, with each of its kernels timed in its place.
 
-    if workload.family == "TD3":
-        return passes(3, 1) @ [1.5, 0.5, 0.5] + passes(4, 1) @ [4.5, 2, 2.5]
-    if workload.family == "SAC":
-        return passes(3, 2) @ [2, 1, 1] + passes(4, 1) @ [6, 2, 4]
-    return passes(4, 200 if workload.family == "QRDQN" else 2) @ [2, 1, 1]
+    A product of m×k and k×n counts as 2mkn, though the kernel skips the zeros of a ReLU.
+    """
+    from sb3_axiom.native.calls import Chain
+
+    seconds, flop, loop, idle = [], 0, model._axiom.updater.loop, Chain([])
+    overhead = min(timeit.repeat(idle, number=1, repeat=100))
+    for number in range(1, n_updates + 1):
+        if not (update := loop.chain(number, 1)) or not update.is_native:
+            return None
+        seconds.append(0)
+        for call, step in [(call, Chain([call])) for call in update._parts[0].calls]:
+            start = time.perf_counter()
+            step()
+            if getattr(call.kernel, "__name__", "") == "matmul":
+                seconds[-1] += time.perf_counter() - start - overhead
+                flop += 2 * call.arguments[0].size * call.arguments[1].shape[-1]
+    return statistics.median(np.reshape(seconds, (-1, 2)).mean(axis=1)), flop / n_updates  # TD3's updates alternate.
+
+
+def python_calls(model, steps):
+    """How many Python functions a step calls, the env's included."""
+    events = Counter()
+    sys.setprofile(lambda frame, event, _: events.update([event]))
+    model.learn(steps, reset_num_timesteps=False)
+    sys.setprofile(None)
+    return events["call"] / steps
 
 
 def timed(model, steps):
@@ -198,27 +191,43 @@ def contestants(name, args):
     if args.before:
         command = [sys.executable, __file__, name, "--serve", f"--threads={args.threads}", f"--envs={args.envs}"]
         found["before"] = partial(Elsewhere, command, PYTHONPATH=args.before)
-    if args.rltools and name.startswith("td3") and args.envs == args.threads == 1:
+    if args.rltools and name.startswith(("td3", "sac")) and args.envs == args.threads == 1:
         script = Path(__file__).with_name("rltools_peer.py")
         found["RLtools"] = partial(
-            Elsewhere, [args.rltools, script, workload.env, workload.widths[0], workload.batch_size]
+            Elsewhere, [args.rltools, script, workload.family, workload.env, workload.widths[0], workload.batch_size]
         )
     return found
 
 
-def race(makers, args):
-    """For each contestant: the seconds of warm-up, and the seconds for each step."""
-    runners, warm_ups, steps = {}, {}, {}
-    for name, make in makers.items():
-        start = time.perf_counter()
-        runners[name] = make()
-        runners[name](8 * args.envs)
-        warm_ups[name] = time.perf_counter() - start
+def race(runners, args):
+    """For each contestant, the seconds for a step in each round."""
+    steps = {}
+    for name, run in runners.items():
+        run(8 * args.envs)
         steps[name] = 16
         for share in (0.3, 1):  # A short call is mostly its own start.
-            steps[name] = max(16, int(share * args.slice / runners[name](steps[name])))
+            steps[name] = max(16, int(share * args.slice / run(steps[name])))
     slices = [{name: run(steps[name]) for name, run in runners.items()} for _ in range(args.rounds)]
-    return {name: (warm_ups[name], statistics.median(times[name] for times in slices)) for name in runners}
+    return {name: np.array([times[name] for times in slices]) for name in runners}
+
+
+def row(name, peers, most_flops, args):
+    runners = {library: make() for library, make in contestants(name, args).items()}
+    times, model = race(runners, args), runners["ours"].args[0]
+    ours = np.median(times["ours"])
+    cells = [f"{np.median(times[x]) * 1e6:,.0f}" if x in times else "" for x in ("ours", *peers)]
+    cells += [f"{np.median(times[x] / times['ours']):.2f}×" if x in times else "" for x in peers]
+    cells.append(f"{python_calls(model, max(16, int(args.slice / ours))):.0f}")
+    measured = products(model) if args.threads == 1 and model.active_engine == "fused" else None
+    return cells + (
+        [f"{measured[0] / ours:.0%}", f"{measured[1] / measured[0] / most_flops:.0%}"] if measured else ["", ""]
+    )
+
+
+def cpu_name():
+    from llvmlite.binding import get_host_cpu_name
+
+    return f"{get_host_cpu_name()} with {th.backends.cpu.get_cpu_capability()}"
 
 
 def main():
@@ -228,9 +237,10 @@ def main():
     parser.add_argument("--envs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--slice", type=float, default=0.3, help="seconds that a contestant runs in each round")
-    parser.add_argument("--together", action="store_true", help="let the workloads take turns too, to compare them")
     parser.add_argument("--before", metavar="FOLDER", help="another checkout of this package, as one more contestant")
-    parser.add_argument("--rltools", metavar="PYTHON", help="of a venv for rltools_peer.py, as one more for TD3")
+    parser.add_argument(
+        "--rltools", metavar="PYTHON", help="of a venv for rltools_peer.py, as one more for TD3 and SAC"
+    )
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     th.set_num_threads(args.threads)
@@ -239,21 +249,13 @@ def main():
     if args.serve:
         return serve(WORKLOADS[args.workloads[0]], args.envs)
     peers = ["SB3", "SBX", *["RLtools"] * bool(args.rltools), *["before"] * bool(args.before)]
-    titles = ["workload", "floor", "ours", *peers, *(f"against {peer}" for peer in peers), "warm-up, s"]
+    titles = ["workload", "ours", *peers, *(f"against {peer}" for peer in peers)]
+    titles += ["Python calls", "in products", "their rate, of the peak"]
+    most_flops = peak()
+    print(f"{cpu_name()}, Python {platform.python_version()}; the peak is {most_flops / 1e9:.0f} GFLOP/s\n")
     print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|")
-    groups = [args.workloads] if args.together else [[name] for name in args.workloads]
-    for group in groups:
-        everyone = race({(name, key): x for name in group for key, x in contestants(name, args).items()}, args)
-        for name in group:
-            workload, results = WORKLOADS[name], {key: x for (owner, key), x in everyone.items() if owner == name}
-            steps = [
-                floor(workload) if workload.widths and not (workload.ours or workload.alone or "taxi" in name) else None
-            ]
-            steps += [results[library][1] if library in results else None for library in ("ours", *peers)]
-            cells = [f"{seconds * 1e6:,.0f}" if seconds else "" for seconds in steps]
-            cells += [f"{seconds / steps[1]:.2f}×" if seconds else "" for seconds in steps[2:]]
-            warm_ups = ", ".join(f"{warm_up:.1f}" for warm_up, _ in results.values())
-            print(f"| {name} | {' | '.join(cells)} | {warm_ups} |", flush=True)
+    for name in args.workloads:
+        print(f"| {name} | {' | '.join(row(name, peers, most_flops, args))} |", flush=True)
 
 
 if __name__ == "__main__":
