@@ -12,7 +12,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -28,7 +28,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_axiom import checks, diagnosis
-from sb3_axiom.algorithms import arguments, building, contests, defaults, live
+from sb3_axiom.algorithms import arguments, building, contests, defaults, fast_loop, live
 from sb3_axiom.algorithms.looks import Looks
 from sb3_axiom.checks import check_flag, check_integer, check_number, check_option, optional
 from sb3_axiom.data import prepare
@@ -45,9 +45,8 @@ from sb3_axiom.learner.phases import Loss, Phase
 from sb3_axiom.learner.progress import DEFAULT_TIMESTEPS, FallingRate
 from sb3_axiom.learner.race import Horizon
 from sb3_axiom.learner.trial import Trial
-from sb3_axiom.learner.updater import Settings
+from sb3_axiom.learner.updater import Settings, set_rate
 from sb3_axiom.live.agent import LiveAgent
-from sb3_axiom.networks.layers import training_pass
 from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.policies.keywords import check_policy_kwargs
@@ -305,6 +304,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     def __setattr__(self, name: str, value: Any) -> None:
         parts, schema = self._axiom, self._schema
+        parts.n_assignments += 1
         if parts.is_built and name in schema.arguments:
             if parts.learns_elsewhere:
                 parts.refuse_if_live(f"changing {name}")
@@ -629,8 +629,10 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
                 math.ceil(total_timesteps), callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             started(callback, locals(), globals())
+            is_watched = not runs.is_no_callback(callback)
             while self.num_timesteps < total_timesteps:
-                rollout = self.collect_rollouts(
+                rollout = None if is_watched else fast_loop.run(self, _OUR_CALLS, total_timesteps, looks, log_interval)
+                rollout = rollout or self.collect_rollouts(
                     self.env,  # type: ignore[arg-type]
                     train_freq=self.train_freq,
                     action_noise=self.action_noise,
@@ -705,8 +707,7 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         parts, attributes, n_envs = self._axiom, vars(self), env.num_envs
         num_collected_steps = num_collected_episodes = 0
         in_steps, continue_training = train_freq.unit is _STEP, True
-        # The latter is what SB3 makes of no callback.
-        if is_watched := not (type(callback) is ConvertCallback and callback.callback is None):
+        if is_watched := not runs.is_no_callback(callback):
             callback.on_rollout_start()
         while (num_collected_steps if in_steps else num_collected_episodes) < train_freq.frequency:
             if self.use_sde:
@@ -720,17 +721,10 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             if is_watched:
                 callback.update_locals(locals())
                 continue_training = bool(callback.on_step())
-            has_ended = any(dones.tolist())
-            with self.policy.shared.lock:
-                if has_ended or getattr(self._update_info_buffer, "__func__", None) is not _SB3S_UPDATE_INFO_BUFFER:
-                    self._update_info_buffer(infos, dones)
-                self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
-                self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-                self._on_step()
-            if has_ended:
-                num_collected_episodes += runs.end_episodes(self, dones, action_noise, log_interval)
-            elif step - parts.last_logged >= runs.LONGEST_SILENCE and log_interval is not None:
-                runs.log_endless(self)
+            outcome = new_obs, rewards, dones, infos
+            num_collected_episodes += runs.take_in(
+                self, replay_buffer, buffer_actions, outcome, action_noise, log_interval
+            )
             if not continue_training:
                 break
         if continue_training and is_watched:
@@ -768,8 +762,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         else:
             state: Any = {"state": (streams.state,)} if streams else {}
             chosen, _ = self.predict(given, deterministic=is_greedy, **state)
-            rows = behaviour.adopt(observations, chosen, action_noise)
-            actions = behaviour.constraints.decode(observations, rows)
+            rows = (inference := building.inference(self)).adopt(observations, chosen, action_noise)
+            actions = behaviour.constraints.decode(observations, rows, inference.in_units)
         # As in SB3, a Discrete action is stored from the very array that the env gets, and that a callback may edit.
         return actions, actions if behaviour.stores_actions_as_given else rows
 
@@ -787,11 +781,14 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             contests.record(self, reward, dones)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        progress, attributes = self._axiom.progress, vars(self)
-        attributes["_current_progress_remaining"] = max(1 - num_timesteps / max(progress.rate_end, 1), 0.0)
+        progress, metrics, attributes = self._axiom.progress, self._axiom.metrics, self.__dict__
+        end = progress.rate_end or 1
+        attributes["_current_progress_remaining"] = 1 - num_timesteps / end if num_timesteps < end else 0.0
         if "exploration_fraction" in self._schema.arguments:
-            attributes["exploration_rate"] = self.exploration_schedule(1 - progress.of_exploration(num_timesteps))  # type: ignore[attr-defined]
-            self._logger.record("rollout/exploration_rate", self.exploration_rate)
+            rate = self.exploration_schedule(1 - progress.of_exploration(num_timesteps))  # type: ignore[attr-defined]
+            attributes["exploration_rate"] = metrics.rates["rollout/exploration_rate"] = rate
+            if not metrics.is_lazy:
+                metrics.hand_over(self._logger)
 
     # Learning in a loop of the user's own
 
@@ -829,13 +826,9 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
     ) -> None:
         parts, metrics, end = self._axiom, self._axiom.metrics, self._n_updates + count
         updater = parts.updater or building.updater(self)
-        normalizer = self._vec_normalize_env and building.collector(self).normalizer
         updater.begin_round(self._n_updates, self.num_timesteps)
         while self._n_updates < end:
-            settings = Settings(
-                batch_size, self.gamma, self.n_steps, self.tau, self._beta() if self.per else 1.0, self.trap_penalty,
-                self.reward_scale, self.max_grad_norm, self.max_grad_value, normalizer, not is_challenger,
-            )  # fmt: skip
+            settings = self._settings(batch_size, not is_challenger)
             with self.policy.shared.lock:
                 try:  # Where Python has something to do after each update, they go one at a time.
                     updater.run(1 if after_each or self.per_beta_steps else end - self._n_updates, settings)
@@ -847,6 +840,13 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         if not metrics.is_lazy:
             metrics.hand_over(self._logger)
 
+    def _settings(self, batch_size: int, measures: bool = True) -> Settings:
+        return Settings(
+            batch_size, self.gamma, self.n_steps, self.tau, self._beta() if self.per else 1.0, self.trap_penalty,
+            self.reward_scale, self.max_grad_norm, self.max_grad_value,
+            self._vec_normalize_env and building.collector(self).normalizer, measures,
+        )  # fmt: skip
+
     def _beta(self) -> float:
         """The exponent of the importance weights, now."""
         steps = self.per_beta_steps
@@ -855,10 +855,10 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         rate = self.lr_schedule(self._current_progress_remaining)  # SB3's asks again for each optimiser.
-        self._logger.record("train/learning_rate", rate)
-        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+        (metrics := self._axiom.metrics).rates["train/learning_rate"] = rate
+        if not metrics.is_lazy:
+            metrics.hand_over(self._logger)
+        set_rate(optimizers if isinstance(optimizers, list) else [optimizers], rate)
 
     @property
     def active_engine(self) -> str:
@@ -969,27 +969,35 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
         """
         policy, codec, parts = self.policy, self.policy.action_codec, self._axiom
         observation = parts.codebook.centred(observation) if parts.codebook else observation
-        # A policy's own predict may take SB3's arguments alone.
-        extras = {name: x for name, x in (("action_masks", action_masks), ("applied", applied)) if x is not None}
-        if deterministic or not (codec.n_branches or self.acting_noise()):
-            return policy.predict(observation, state, episode_start, deterministic, **extras)
+        is_greedy = deterministic or not (codec.n_branches or self.acting_noise())
+        inference = parts.inference or building.inference(self)
+        if getattr(policy.predict, "__func__", None) is not _OUR_PREDICTS[1]:  # It may take SB3's arguments alone.
+            extras = {name: x for name, x in (("action_masks", action_masks), ("applied", applied)) if x is not None}
+            chosen, following = policy.predict(observation, state, episode_start, deterministic, **extras)
+            if is_greedy:
+                return chosen, following
+        else:
+            chosen, following = None, state
         with policy.between_updates():
-            arrays, is_batch, memory = policy.observe(observation, state, episode_start, action_masks, applied)
-            rows = None
-            if getattr(policy.predict, "__func__", None) is not AxiomPolicy.predict:
-                chosen, state = policy.predict(observation, state, episode_start, False, **extras)
-                rows = codec.encode(codec.split(chosen if is_batch else [chosen]))
-            rows = building.behaviour(self).once(arrays, self.exploration_rate, parts.predict_rng, rows)
-        return policy.answer(arrays, rows, is_batch, memory, state)
+            policy.set_training_mode(False)
+            arrays, is_batch, memory = policy.observe(
+                observation, state, episode_start, action_masks, applied, inference.staged
+            )
+            if is_greedy:
+                rows = inference.greedy(arrays)
+            else:
+                rows = None if chosen is None else codec.encode(codec.split(chosen if is_batch else [chosen]))
+                rows = inference.explore(arrays, self.exploration_rate, parts.predict_rng, rows)
+        return policy.answer(arrays, rows, is_batch, memory, following, inference.in_units)
 
     def _values(self, observation: Any, state: Any, name: str) -> np.ndarray:
         """One of the policy's outputs, in the environment's reward units."""
-        policy, codebook = self.policy, self._axiom.codebook
+        policy, codebook, inference = self.policy, self._axiom.codebook, building.inference(self)
         observation = codebook.centred(observation) if codebook else observation
-        arrays, is_batch = policy.seen(observation, state)
-        with policy.between_updates(), th.no_grad(), training_pass():
+        arrays, is_batch = policy.seen(observation, state, inference.staged)
+        with policy.between_updates():
             policy.set_training_mode(False)
-            values = policy.outputs(policy.to_tensors(arrays), name == "quantiles")[name].cpu().numpy()
+            values = inference.output(arrays, name)
         values = values * np.float32(reward_unit(self.vec_normalize_statistics()))
         return values if is_batch else values[0]
 
@@ -1080,4 +1088,4 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
 # To tell an override by.
 _OUR_PREDICTS = AxiomAlgorithm.predict, AxiomPolicy.predict
-_SB3S_UPDATE_INFO_BUFFER = BaseAlgorithm._update_info_buffer
+_OUR_CALLS = fast_loop.own_calls(AxiomAlgorithm)

@@ -21,6 +21,7 @@ from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.config import differs
 from sb3_axiom.learner.devices import quicker_device
 from sb3_axiom.learner.exploration import has_own_sample
+from sb3_axiom.learner.inference import Inference
 from sb3_axiom.learner.parts import WeakCall, method_of
 from sb3_axiom.learner.streams import Streams
 from sb3_axiom.learner.updater import Updater
@@ -380,6 +381,13 @@ def behaviour(model: Any) -> Behaviour:
         )
         follow_action_space(model)
     return parts.behaviour
+
+
+def inference(model: Any) -> Inference:
+    parts = model._axiom
+    if (part := parts.inference) is None:
+        part = parts.inference = Inference(behaviour(model), model.engine)
+    return part
 
 
 def follow_action_space(model: Any) -> None:

@@ -112,7 +112,7 @@ class QLearningAlgorithm(AxiomAlgorithm, is_abstract=True):
 
     def _on_step(self) -> None:
         # The interval counts steps over all envs, so it holds for any number of them, and across a reload.
-        progress, interval, attributes = self._axiom.progress, self.target_update_interval, vars(self)
+        progress, interval, attributes = self._axiom.progress, self.target_update_interval, self.__dict__
         if progress.lifetime_steps == self._counted_steps:  # A loop of the user's own has stepped the env.
             progress.lifetime_steps += self.n_envs
         attributes["_counted_steps"], attributes["_n_calls"] = progress.lifetime_steps, self._n_calls + 1

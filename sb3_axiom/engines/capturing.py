@@ -84,6 +84,10 @@ class CapturingEngine(TorchEngine):
         self._pause: float = 0
         self._circumstances: Guards | None = None
 
+    @property
+    def replays(self) -> bool:
+        return not self._pause and self.device.type == "cpu"
+
     def compile(self, recording: Recording) -> Run:
         raise NotImplementedError
 
@@ -94,7 +98,7 @@ class CapturingEngine(TorchEngine):
         program = self._programs.get(run.args[0])
         if program is None or program.runs_until_check <= 0 or program.guards.change():
             return None
-        if not isinstance(replay := program.replay, Executable):
+        if type(replay := program.replay) is not Executable:
             return None
         if replay.prepare:
             replay.prepare()
@@ -183,6 +187,9 @@ class CapturingEngine(TorchEngine):
         with Snapshot(self.device) as after:
             for buffer in before.buffers:
                 after.add(buffer)
+            if not any(th.Tag.nondeterministic_seeded in call.op.tags for call in program.recording.calls):
+                before.forget_generators()
+                after.forget_generators()
             agrees = False
             try:
                 before.restore()

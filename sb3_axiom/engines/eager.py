@@ -62,6 +62,11 @@ class TorchEngine:
     def __init__(self, function: Function, device: th.device) -> None:
         self.function, self.device = function, device
 
+    @property
+    def replays(self) -> bool:
+        """Whether ``replay_of`` may give anything."""
+        return False
+
     def __call__(self, *arguments: Any) -> Arrays:
         """Run it once, through torch. It gets copies, which it may keep."""
         device = self.device

@@ -35,6 +35,10 @@ class Snapshot:
                 self._file.write(bytearray(chunk.cpu().numpy()))
             self.buffers[buffer] = chunks
 
+    def forget_generators(self) -> None:
+        """For a run that has drawn nothing: whatever has moved them is another thread, whose draws must stand."""
+        self._states.clear()
+
     def restore(self) -> None:
         for generator, state in self._states.items():
             generator.set_state(state)

@@ -1,5 +1,7 @@
 """Stepping a VecEnv for training: what comes back is checked, and can be had as it was before ``VecNormalize``."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,14 +14,15 @@ from sb3_axiom.envs.normalization import observation_moments
 from sb3_axiom.envs.probes import layers
 from sb3_axiom.envs.raw_stack import RawStack
 from sb3_axiom.envs.values import BadValue, fitted, one_each, part, warn_of_lost_ends
+from sb3_axiom.native.calls import Call, Step
 from sb3_axiom.native.jit import kernel
-from sb3_axiom.spaces import Leaf, ObservationCodec
+from sb3_axiom.spaces import Arrays, Leaf, ObservationCodec
 
 _LARGEST = float(np.finfo(np.float32).max)
 #: After so many time limits whose last observation looks lost, and none whose does not, the user is told.
 _SUSPECT_ENDS = 3
 
-_Moments = list[tuple[Any, dict[str, Any]]]
+_Moments = Sequence[tuple[Any, dict[str, Any]]]
 
 
 class CheckedEnv:
@@ -45,7 +48,7 @@ class CheckedEnv:
             self.normalizer = None
         base = layers(env)[-1]
         self.has_reset_steps = isinstance(base, GymVectorEnv) and base.has_reset_steps
-        self._n_envs, self._is_lean = env.num_envs, type(env) is LeanVecEnv
+        self._n_envs, self.is_lean = env.num_envs, type(env) is LeanVecEnv
         self._limits = [(leaf, limits) for leaf in codec.leaves if (limits := _limits(leaf)) is not None]
         self._ends_to_watch = 0 if isinstance(base, LeanVecEnv) else _SUSPECT_ENDS
         self._previous: Any = None
@@ -55,37 +58,49 @@ class CheckedEnv:
         before = self._moments()
         try:
             observation, self._previous = self._owned(self.env.reset())
-            self._check_observation(self._previous)
+            _check_observation(self._limits, self.codec.to_arrays(self._previous))
         except BadValue as fault:
-            _refuse(fault, step, before)
+            refuse(fault, step, before)
         return observation
 
     def step(self, actions: Any, step: int) -> VecEnvStepReturn:
+        """:param actions: None for a ``LeanVecEnv`` that has already advanced."""
         before = self._moments()
         try:
-            observation, rewards, dones, infos = self.env.step(actions)
+            observation, rewards, dones, infos = self.env.outcome() if actions is None else self.env.step(actions)  # type: ignore[attr-defined]
             raw = observation
-            if not self._is_lean:
+            if not self.is_lean:
                 observation, raw = self._owned(observation)
                 rewards = one_each("reward", rewards, self._n_envs).astype(np.float32, copy=False)
                 dones = one_each("done", dones, self._n_envs).astype(np.bool_, copy=False)
-            self._check_observation(raw)
+            _check_observation(self._limits, self.codec.to_arrays(raw))
             _check_rewards(rewards if self.vec_normalize is None else np.ravel(self.vec_normalize.old_reward))
-            if any(dones.tolist()):
-                self._check_observation(last := self.next_observations(raw, dones, infos))
+            if True in dones.tolist():
+                last = self.next_observations(raw, dones, infos)
+                _check_observation(self._limits, self.codec.to_arrays(last))
                 if self._ends_to_watch:
                     self._watch_ends(last, raw, dones, infos)
         except BadValue as fault:
-            _refuse(fault, step, before)
+            refuse(fault, step, before)
         self._previous = raw
         return observation, rewards, dones, infos
+
+    def checking(self) -> list[Step]:
+        """The steps that check what a bare ``LeanVecEnv`` has in its buffers, and raise ``BadValue``."""
+        env: Any = self.env
+        arrays = self.codec.to_arrays(env.buf_obs.get(None, env.buf_obs))
+        limited = [
+            (arrays[x.name], limits, partial(_check_observation, self._limits, arrays)) for x, limits in self._limits
+        ]
+        limited.append((env.buf_rews, np.array([[-_LARGEST], [_LARGEST]]), partial(_check_rewards, env.buf_rews)))
+        return [Call(_is_outside, x.reshape(-1), limits, on_failure=explain) for x, limits, explain in limited]
 
     def next_observations(self, observation: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
         """Where each env's step really led: a VecEnv has already reset those that are done.
 
         :param observation: The step's observation, from before ``normalizer``.
         """
-        if not any(dones.tolist()):
+        if True not in dones.tolist():
             return observation
         arrays = {key: values.copy() for key, values in self.codec.to_arrays(observation).items()}
         for index in dones.nonzero()[0].tolist():
@@ -139,14 +154,14 @@ class CheckedEnv:
             (x, vars(x).copy()) for x in (*observation_moments(self.vec_normalize).values(), self.vec_normalize.ret_rms)
         ]
 
-    def _check_observation(self, observation: Any) -> None:
-        arrays = self.codec.to_arrays(observation)
-        for leaf, limits in self._limits:
-            values = arrays[leaf.name]
-            if values.dtype.char != "e" and _within(values.ravel(), limits):  # numba has no float16.
-                continue
-            if fault := leaf.first_fault(values):
-                raise BadValue(f"the observation {leaf.name!r} of env {fault[0]}: {fault[1]}")
+
+def _check_observation(limited: list[tuple[Leaf, np.ndarray]], arrays: Arrays) -> None:
+    for leaf, limits in limited:
+        values = arrays[leaf.name]
+        if values.dtype.char != "e" and not _is_outside(values.ravel(), limits):  # numba has no float16.
+            continue
+        if fault := leaf.first_fault(values):
+            raise BadValue(f"the observation {leaf.name!r} of env {fault[0]}: {fault[1]}")
 
 
 def _check_rewards(rewards: np.ndarray) -> None:
@@ -155,7 +170,7 @@ def _check_rewards(rewards: np.ndarray) -> None:
             raise BadValue(f"the reward of env {index} is {reward}, not a finite number")
 
 
-def _refuse(fault: BadValue, step: int, before: _Moments) -> NoReturn:
+def refuse(fault: BadValue, step: int, before: _Moments = ()) -> NoReturn:
     for moments, state in before:  # They may have taken in the bad value.
         moments.__dict__.update(state)
     raise ValueError(f"at step {step}, {fault}") from fault.__cause__
@@ -169,9 +184,9 @@ def _limits(leaf: Leaf) -> np.ndarray | None:
 
 
 @kernel
-def _within(values: np.ndarray, limits: np.ndarray) -> bool:
+def _is_outside(values: np.ndarray, limits: np.ndarray) -> bool:
     within, size = True, limits.shape[1]
     for start in range(0, len(values), max(size, 1)):
         for j in range(size):
             within &= (limits[0, j] <= values[start + j]) & (values[start + j] <= limits[1, j])
-    return within
+    return not within

@@ -33,27 +33,35 @@ class LeanVecEnv(DummyVecEnv):
         return self._obs_from_buf()
 
     def step_wait(self) -> VecEnvStepReturn:
-        infos = []
+        self.advance(self.actions)
+        return self.outcome()
+
+    def outcome(self) -> VecEnvStepReturn:
+        """What the buffers hold, in new arrays."""
+        # Wrappers replace an info's last observation, and ``last_before`` wants it as it is.
+        infos = [dict(info) if "terminal_observation" in info else info for info in self.buf_infos]
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
+
+    def advance(self, actions: Any) -> bool:
+        """Step each env, and leave what it gives in the buffers. Returns whether an episode has ended."""
+        has_ended = False
         for index, env in enumerate(self.envs):
             try:
-                observation, reward, terminated, truncated, info = env.step(self.actions[index])
+                observation, reward, terminated, truncated, info = env.step(actions[index])
             except ValueError as error:
                 refuse_old_step(error)
                 raise
             self.buf_rews[index] = reward if isinstance(reward, NUMBERS) else one_each("reward", reward, 1)[0]
-            is_simple = not info or all(isinstance(value, _IMMUTABLE) for value in info.values())
-            info = self.buf_infos[index] = dict(info) if is_simple else deepcopy(info)
+            info = self.buf_infos[index] = _copied(info) if info else {}
             info["TimeLimit.truncated"] = not terminated and bool(truncated)
             self.buf_dones[index] = done = terminated or truncated
             self._save_obs(index, observation)
             if done:
                 last: Any = {key: buffer[index].copy() for key, buffer in self.buf_obs.items()}
-                info["terminal_observation"] = dict_to_obs(self.observation_space, last)
+                info["terminal_observation"], has_ended = dict_to_obs(self.observation_space, last), True
                 observation, self.reset_infos[index] = env.reset()
                 self._save_obs(index, observation)
-                info = dict(info)  # Wrappers replace its last observation, and ``last_before`` wants it as it is.
-            infos.append(info)
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
+        return has_ended
 
     def _save_obs(self, env_idx: int, obs: Any) -> None:
         for key, buffer in self.buf_obs.items():
@@ -68,6 +76,17 @@ class LeanVecEnv(DummyVecEnv):
             return self.buf_obs[None].copy()  # type: ignore[index]
         arrays = {key: buffer.copy() for key, buffer in self.buf_obs.items()}
         return dict_to_obs(self.observation_space, arrays)
+
+
+def _copied(info: Any) -> dict[str, Any]:
+    """As ``deepcopy``, which takes longer over the numbers of an ``info`` than a small env takes over its step."""
+    if type(info) is not dict:
+        return deepcopy(info)
+    copy = info.copy()
+    for key, value in info.items():
+        if not isinstance(value, _IMMUTABLE):
+            copy[key] = _copied(value)
+    return copy
 
 
 def last_before(normalizer: VecNormalize, index: int, normalized: Any) -> Any:

@@ -49,30 +49,52 @@ def randomize(
 
     Each row has its own coin, and so has each branch of a discrete action. An action with parameters is drawn whole.
     """
-    legal = None if mask is None else np.ascontiguousarray(mask, np.bool_)
-    randomizing(rows, np.array([epsilon], float), codec, legal, rng)()
+    if mask is None and not epsilon:
+        return
+    uniform = rng.random((len(rows), 2, codec.width))
+    if mask is not None or min(uniform[:, 0].flat, default=1) < epsilon:
+        legal = None if mask is None else np.ascontiguousarray(mask, np.bool_)
+        _replacing(rows, np.array([epsilon], float), codec, legal, uniform)()
 
 
 def randomizing(
     rows: np.ndarray, epsilon: np.ndarray, codec: ActionCodec, mask: np.ndarray | None, rng: np.random.Generator
-) -> Step:
+) -> list[Step]:
     """``randomize``, for whatever the arrays hold by then."""
+    uniform = np.zeros((len(rows), 2, codec.width))
+    drawing = Call(_draw, epsilon, int(mask is not None), rng, uniform.reshape(-1))
+    return [drawing, _replacing(rows, epsilon, codec, mask, uniform)]
+
+
+def _replacing(
+    rows: np.ndarray, epsilon: np.ndarray, codec: ActionCodec, mask: np.ndarray | None, uniform: np.ndarray
+) -> Step:
+    """:param uniform: ``[rows, 2, width]``: the coins, and the draws for the new actions."""
     legal = _NO_MASK if mask is None else mask.reshape(len(rows), -1)
     offsets = np.array([0, legal.shape[1]]) if codec.by_row and mask is not None else codec.offsets
-    uniform, refuse = np.zeros((2, codec.width)), partial(codec.check_mask, legal)
-    return Call(_randomize, rows, epsilon, offsets, legal, rng, uniform, int(codec.by_row), on_failure=refuse)
+    refuse = partial(codec.check_mask, legal)
+    return Call(_replace, rows, epsilon, offsets, legal, uniform, int(codec.by_row), on_failure=refuse)
 
 
 @kernel
-def _randomize(
-    rows: np.ndarray, chance: np.ndarray, offsets: np.ndarray, legal: np.ndarray, rng: np.random.Generator,
-    uniform: np.ndarray, may_choose_none: int,
-) -> bool:  # fmt: skip
+def _draw(chance: np.ndarray, has_mask: int, rng: np.random.Generator, uniform: np.ndarray) -> None:
+    for i in range(len(uniform) if chance[0] or has_mask else 0):
+        uniform[i] = rng.random()
+
+
+@kernel
+def _replace(
+    rows: np.ndarray,
+    chance: np.ndarray,
+    offsets: np.ndarray,
+    legal: np.ndarray,
+    draws: np.ndarray,
+    may_choose_none: int,
+) -> bool:
     """Returns whether a branch had no legal action, and needs one."""
     n_branches, width, epsilon = len(offsets) - 1, rows.shape[1], chance[0]
     for i in range(len(rows) if epsilon or len(legal) else 0):
-        for n in range(2 * width):
-            uniform[n // width, n % width] = rng.random()
+        uniform = draws[i]
         for k in range(n_branches):
             count = 0
             for a in range(offsets[k], offsets[k + 1]):

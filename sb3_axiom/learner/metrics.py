@@ -31,6 +31,8 @@ class Metrics:
         self.has_news = False
         #: Whether they wait until the logger is next asked for.
         self.is_lazy = False
+        #: The schedules' values that have yet to be recorded, by the logger's keys.
+        self.rates: dict[str, float] = {}
 
     @property
     def n_updates(self) -> int:
@@ -64,6 +66,8 @@ class Metrics:
 
     def hand_over(self, logger: Logger) -> None:
         """Record what is new."""
+        while self.rates:
+            logger.record(*self.rates.popitem())
         if self.has_news:
             for key, cell in self._cells.items():
                 total, count, number = cell.tolist()

@@ -14,6 +14,8 @@ from sb3_axiom.envs.normalization import Statistics
 from sb3_axiom.learner.behaviour import Behaviour
 from sb3_axiom.learner.collector import Collector
 from sb3_axiom.learner.imitation import Imitation
+from sb3_axiom.learner.in_place import InPlace
+from sb3_axiom.learner.inference import Inference
 from sb3_axiom.learner.metrics import Metrics
 from sb3_axiom.learner.own_layers import Layers
 from sb3_axiom.learner.progress import Progress
@@ -32,6 +34,8 @@ class Parts:
     named: set[str] = field(default_factory=set)
     is_built: bool = False
     is_learning: bool = False
+    #: How often an attribute of the model has been assigned. Our own counters go straight into its ``__dict__``.
+    n_assignments: int = 0
     #: Whether an agent of ``live`` has the model, and whether a copy in another process makes its updates.
     is_live: bool = False
     learns_elsewhere: bool = False
@@ -86,9 +90,11 @@ class Parts:
     behaviour: Behaviour | None = None
     collector: Collector | None = None
     updater: Updater | None = None
+    inference: Inference | None = None
+    in_place: InPlace | None = None
 
     def drop_engines(self) -> None:
-        self.behaviour = self.updater = None
+        self.behaviour = self.updater = self.inference = self.in_place = None
 
     def refuse_if_live(self, action: str) -> None:
         if self.is_live:
@@ -105,7 +111,7 @@ class Parts:
             contest.forget_copies()
 
     def __getstate__(self) -> dict[str, Any]:
-        engines = dict.fromkeys(["behaviour", "collector", "updater"])  # They hold addresses.
+        engines = dict.fromkeys(["behaviour", "collector", "updater", "inference", "in_place"])  # They hold addresses.
         return vars(self) | engines | {"is_live": False, "learns_elsewhere": False}
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common import utils
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
@@ -177,6 +178,33 @@ def redraw_sde(model: Any, n_collected: int, n_envs: int) -> None:
         model.actor.reset_noise(n_envs)
 
 
+def is_no_callback(callback: BaseCallback) -> bool:
+    """Whether it is what SB3 makes of None."""
+    return type(callback) is ConvertCallback and callback.callback is None
+
+
+def take_in(
+    model: Any, replay_buffer: Any, actions: Any, outcome: Any, action_noise: Any, log_interval: int | None
+) -> int:
+    """Store a step, and move the schedules and the log on. Gives the number of episodes that it has ended.
+
+    :param outcome: What the VecEnv's ``step`` gave.
+    """
+    new_obs, rewards, dones, infos = outcome
+    has_ended = True in dones.tolist()
+    with model.policy.shared.lock:
+        if has_ended or getattr(model._update_info_buffer, "__func__", None) is not BaseAlgorithm._update_info_buffer:
+            model._update_info_buffer(infos, dones)
+        model._store_transition(replay_buffer, actions, new_obs, rewards, dones, infos)
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        model._on_step()
+    if has_ended:
+        return end_episodes(model, dones, action_noise, log_interval)
+    if model.num_timesteps - model._axiom.last_logged >= LONGEST_SILENCE:
+        log_endless(model, log_interval)
+    return 0
+
+
 def watch_rewards(model: Any, rewards: np.ndarray) -> None:
     """Have the scaling look at rewards that it is not ready for, before an update does."""
     if model.reward_scale == "auto" and model.policy.shared.reward_scale.is_surprised(rewards):
@@ -192,7 +220,7 @@ def updates_due(model: Any, n_collected: int) -> int:
 
 def end_episodes(model: Any, dones: np.ndarray, action_noise: Any, log_interval: int | None) -> int:
     """Count them, reset their noise, and write the log where that is due. Gives their number."""
-    parts, ended = model._axiom, np.flatnonzero(dones).tolist()
+    parts, ended = model._axiom, dones.nonzero()[0].tolist()
     parts.last_logged = model.num_timesteps
     for index in ended:
         vars(model)["_episode_num"] += 1
@@ -204,9 +232,9 @@ def end_episodes(model: Any, dones: np.ndarray, action_noise: Any, log_interval:
     return len(ended)
 
 
-def log_endless(model: Any) -> None:
+def log_endless(model: Any, log_interval: int | None) -> None:
     """For a plant whose episodes do not end: it has no return to show, but a reward for each step."""
-    if model.num_timesteps - model._axiom.last_logged > LONG_EPISODE * model.n_envs:
+    if log_interval is not None and model.num_timesteps - model._axiom.last_logged > LONG_EPISODE * model.n_envs:
         log_steps(model)
 
 

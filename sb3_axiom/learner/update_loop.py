@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,23 @@ from sb3_axiom.spaces import Arrays
 
 #: Python hears Ctrl-C only between native calls, so one of those is planned to take no more seconds than this.
 LONGEST_CALL = 0.1
+#: How many chains of several updates are kept.
+MAX_ROUNDS = 16
+
+
+class _Round:
+    """Updates that follow one another, and the chain that was last made of them."""
+
+    def __init__(self, plans: list[Plan]) -> None:
+        self.plans, self.counts = plans, list(Counter(plans).items())
+        self.updates: list[Chain | None] = []
+        self.chain: Chain | None = None
+
+    def join(self, updates: list[Any]) -> None:
+        """:param updates: For each of the ``counts``, one update or None."""
+        by_plan = {plan: update for (plan, _), update in zip(self.counts, updates, strict=True)}
+        is_whole = all(update and (update.is_native or len(self.plans) == 1) for update in updates)
+        self.updates, self.chain = updates, Chain(map(by_plan.__getitem__, self.plans)) if is_whole else None
 
 
 class UpdateLoop:
@@ -41,11 +59,13 @@ class UpdateLoop:
         self.engine, self.metrics, self.drawn, self.noise, self._numbers = engine, metrics, drawn, noise, numbers
         self._cadences = [(phase.every, phase.target_every) for phase in phases]
         self._period = math.lcm(*[n for cadence in self._cadences for n in cadence if n])
-        self._plans: dict[int, Plan] = {}
         self._runs: dict[Plan, Run] = {}
         self._chains: dict[Plan, tuple[Executable, Chain]] = {}
+        #: By the place of the first update in the period, and the number of updates.
+        self._rounds: dict[tuple[int, int], _Round] = {}
         self._key: Any = None
-        self._stride = 2
+        #: The most updates for one native call.
+        self.stride = 2
 
     def connect(self, replay: Any, rng: np.random.Generator, normalizer: VecNormalize | None) -> None:
         """Draw from this buffer, as it is now."""
@@ -54,25 +74,32 @@ class UpdateLoop:
             self._replay, self._chains, self._key = replay, {}, key
 
     def _plan(self, number: int) -> Plan:
-        if (plan := self._plans.get(turn := number % self._period)) is None:
-            plan = tuple((not number % every, not number % (moves or math.inf)) for every, moves in self._cadences)
-            self._plans[turn] = plan
-        return plan
+        return tuple((not number % every, not number % (moves or math.inf)) for every, moves in self._cadences)
 
     def replay(self, first: int, count: int) -> bool:
         """Make up to ``count`` updates from the one with the number ``first``, if the engine has them recorded."""
         if count > 1:
-            plans = [self._plan(first + n) for n in range(min(count, self._stride))]
-            chains: Any = {plan: self._chain(plan, plans.count(plan)) for plan in dict.fromkeys(plans)}
-            if all(chain and chain.is_native for chain in chains.values()):
+            if chain := self.chain(first, count := min(count, self.stride)):
                 start = time.perf_counter()
-                Chain([chains[plan] for plan in plans])()
-                self._stride = max(2, int(LONGEST_CALL * len(plans) / (time.perf_counter() - start)))
+                chain()
+                self.stride = max(2, int(LONGEST_CALL * count / (time.perf_counter() - start)))
                 return True
-            self._stride = 2
-        if chain := self._chain(self._plan(first), 1):
+            self.stride = 2
+        if chain := self.chain(first, 1):
             chain()
         return chain is not None
+
+    def chain(self, first: int, count: int) -> Chain | None:
+        """So many updates, if the engine vouches for them now. Several have no Python between them."""
+        if (key := (first % self._period, count)) not in self._rounds:
+            self._rounds = dict(list(self._rounds.items())[1 - MAX_ROUNDS :])
+            self._rounds[key] = _Round([self._plan(first + n) for n in range(count)])
+        round_, updates = self._rounds[key], []
+        for plan, n_runs in round_.counts:
+            updates += [self._update(plan, n_runs)]
+        if updates != round_.updates:
+            round_.join(updates)
+        return round_.chain
 
     def run_once(self, number: int) -> None:
         """Make an update step by step. The engine may record it, or hold its recording against torch."""
@@ -82,8 +109,7 @@ class UpdateLoop:
         for step in self._ending(plan, self._runs[plan]()):
             step()
 
-    def _chain(self, plan: Plan, n_runs: int) -> Chain | None:
-        """A whole update."""
+    def _update(self, plan: Plan, n_runs: int) -> Chain | None:
         if plan not in self._runs or (phases := self.engine.replay_of(self._runs[plan], n_runs)) is None:
             return None
         made_for, chain = self._chains.get(plan, (None, None))

@@ -17,6 +17,7 @@ from sb3_axiom.learner.phases import Phase
 from sb3_axiom.learner.progress import Progress
 from sb3_axiom.learner.update import Update
 from sb3_axiom.learner.update_loop import UpdateLoop
+from sb3_axiom.native.calls import Chain
 from sb3_axiom.policies import AxiomPolicy
 from sb3_axiom.replay import Drawn
 
@@ -44,6 +45,12 @@ class Settings:
     measures: bool = True
 
 
+def set_rate(optimizers: Sequence[th.optim.Optimizer], rate: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+
+
 class Updater:
     """
     :param replay: Our replay buffer, or what stands for one of SB3's. It may be replaced.
@@ -55,7 +62,8 @@ class Updater:
     update: Update
     engine: TorchEngine
     _aimed: list[float]
-    _loop: UpdateLoop
+    #: That of the last ``run``.
+    loop: UpdateLoop = None  # type: ignore[assignment]
     _loops: dict[Any, UpdateLoop]
 
     def __init__(
@@ -75,7 +83,8 @@ class Updater:
         self.policy, self.replay, self.phases, self.noise, self.rng = policy, replay, phases, noise, rng
         self.set_rates, self.progress, self.metrics = set_rates, progress or Progress(), metrics or Metrics()
         self._asked_engine, self._mixed_precision, self._verbose = engine, mixed_precision, verbose
-        self._optimizers: list[th.optim.Optimizer] = []
+        #: Those of the phases, as they were at the last update.
+        self.optimizers: list[th.optim.Optimizer] = []
         self._phases_key: Any = None
         self._loop_key: Any = None
         self.prepare()
@@ -90,8 +99,8 @@ class Updater:
             obstacles += ["it has no mixed precision"] if self._mixed_precision and device.type == "cpu" else []
             self.engine = make_engine(update.run, device, asked, self._verbose, next(filter(None, obstacles), None))
             mover = make_engine(update.move_targets, device, "torch" if self.engine.obstacle else asked, 0)
-            self._tau, self._optimizers = np.zeros((), np.float32), [phase.optimizer for phase in phases]
-            self._numbers = np.zeros(1 + sum(len(x.param_groups) for x in self._optimizers), np.float32)
+            self._tau, self.optimizers = np.zeros((), np.float32), [phase.optimizer for phase in phases]
+            self._numbers = np.zeros(1 + sum(len(x.param_groups) for x in self.optimizers), np.float32)
             self._move, self._loops, self._loop_key, self._aimed = mover.bind(self._tau), {}, None, []
             self.update, self._phases_key = update, key
         return phases
@@ -104,46 +113,60 @@ class Updater:
         """
         self.metrics.begin_round(n_updates, step)
         if self.set_rates:
-            self.set_rates(self._optimizers.copy())
+            self.set_rates(self.optimizers.copy())
 
     def run(self, most: int, settings: Settings) -> None:
         """Make one update, or up to ``most`` where they are one native call. ``metrics.n_updates`` counts them."""
-        replay, normalizer, done = self.replay, settings.normalizer, self.metrics.n_updates
-        replay.gamma, replay.n_steps, replay.trap_penalty = settings.gamma, settings.n_steps, settings.trap_penalty
+        done, key = self.metrics.n_updates, self._take_up(settings)
         self.policy.set_training_mode(False)
         if settings.measures and (self.progress.scaling_is_due or not done % SCALING_INTERVAL):
             self._measure(settings, everything=done == 0)
-        normalized = () if normalizer is None else tuple(observation_moments(normalizer))
-        key = settings.batch_size, normalizer, normalized, replay.layout
         # The engine vouches for a recording only while all that ``phases`` reads is as it was.
         if (
             key == self._loop_key
-            and self._aim(settings)
-            and self._loop.replay(done + 1, min(most, SCALING_INTERVAL - done % SCALING_INTERVAL))
+            and self.aim(settings)
+            and self.loop.replay(done + 1, min(most, SCALING_INTERVAL - done % SCALING_INTERVAL))
         ):
             return
-        optimizers, phases = self._optimizers, self.prepare()
-        if self.set_rates and optimizers != self._optimizers:
-            self.set_rates(self._optimizers.copy())
-        self._loop = self._loop_for(settings.batch_size, normalized, phases)
-        self._loop.connect(replay, self.rng, normalizer)
+        optimizers, phases = self.optimizers, self.prepare()
+        if self.set_rates and optimizers != self.optimizers:
+            self.set_rates(self.optimizers.copy())
+        self.loop = self._loop_for(*key[:2], phases)
+        self.loop.connect(self.replay, self.rng, settings.normalizer)
         self._loop_key = key
-        self._aim(settings)
-        self._loop.run_once(done + 1)
+        self.aim(settings)
+        self.loop.run_once(done + 1)
 
-    def _aim(self, settings: Settings) -> bool:
+    def resume(self, settings: Settings) -> bool:
+        """Whether ``whole_round`` can go on from the last ``run`` with these settings."""
+        return self._take_up(settings) == self._loop_key and self.aim(settings)
+
+    def whole_round(self, done: int, count: int) -> Chain | None:
+        """The ``count`` updates after the first ``done`` as one chain, unless ``run`` has more to do than replay them."""
+        if self.progress.scaling_is_due or not 0 < done % SCALING_INTERVAL <= SCALING_INTERVAL - count:
+            return None
+        return self.loop.chain(done + 1, count) if count <= self.loop.stride else None
+
+    def _take_up(self, settings: Settings) -> tuple[int, tuple[str, ...], Any, Any]:
+        """Give the buffer its settings. Returns what the steps of an update are tied to."""
+        replay, normalizer = self.replay, settings.normalizer
+        replay.gamma, replay.n_steps, replay.trap_penalty = settings.gamma, settings.n_steps, settings.trap_penalty
+        normalized = () if normalizer is None else tuple(observation_moments(normalizer))
+        return settings.batch_size, normalized, normalizer, replay.layout
+
+    def aim(self, settings: Settings) -> bool:
         """Put the settings where the steps read them. Returns whether the optimisers still have the same groups."""
         numbers, update = [settings.tau], self.update
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                numbers.append(float(group["lr"]))
-        if len(numbers) != len(self._numbers):
-            return False
+                numbers += [float(group["lr"])]
         if numbers != self._aimed:
+            if len(numbers) != len(self._numbers):
+                return False
             self._numbers[:] = self._aimed = numbers
         if (limits := (settings.max_grad_norm, settings.max_grad_value)) != update.limits:
             update.limits = limits
-        self.replay.aim(self._loop.drawn, settings.beta, settings.normalizer, self.policy.shared.reward_scale.factor)
+        self.replay.aim(self.loop.drawn, settings.beta, settings.normalizer, self.policy.shared.reward_scale.factor)
         return True
 
     def _loop_for(self, batch_size: int, normalized: tuple[str, ...], phases: Sequence[Phase]) -> UpdateLoop:

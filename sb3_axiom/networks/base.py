@@ -1,5 +1,6 @@
 """What a policy and each of its networks can do alone, as in SB3: predict, and be saved."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from threading import RLock
@@ -18,7 +19,7 @@ from sb3_axiom.networks.extractors import Encoder
 from sb3_axiom.networks.layers import is_training_pass, submodule, training_pass
 from sb3_axiom.networks.preprocessing import Preprocessor, Tensors
 from sb3_axiom.networks.reward_scale import RewardScale
-from sb3_axiom.networks.stages import Stages
+from sb3_axiom.networks.stages import Stages, Staging
 from sb3_axiom.runtime.state import State
 from sb3_axiom.spaces import MASK_KEY, ActionCodec, Arrays, ByLeaf, ObservationCodec
 
@@ -58,7 +59,13 @@ class Predictor(BasePolicy):
     shared: Shared
 
     def observe(
-        self, observation: Any, state: State | None, episode_start: Any, action_masks: Any, applied: Any = None
+        self,
+        observation: Any,
+        state: State | None,
+        episode_start: Any,
+        action_masks: Any,
+        applied: Any = None,
+        staging: Staging | None = None,
     ) -> tuple[Arrays, bool, np.ndarray | None]:
         """From the arguments of ``predict`` to a checked batch, with all that is legal as its mask.
 
@@ -70,17 +77,23 @@ class Predictor(BasePolicy):
         if MASK_KEY in arrays:
             shared.action_codec.check_mask(arrays[MASK_KEY])
         if shared.stages is not None:
-            arrays, memory = shared.stages.resume(arrays, state, episode_start, applied, is_batch)
+            arrays, memory = shared.stages.resume(arrays, state, episode_start, applied, is_batch, staging)
         if shared.constraints.binds_exploration:
             shared.constraints.check(arrays := shared.constraints.with_mask(arrays))
         return arrays, is_batch, memory
 
     def answer(
-        self, observations: Arrays, rows: np.ndarray, is_batch: bool, memory: np.ndarray | None, state: State | None
+        self,
+        observations: Arrays,
+        rows: np.ndarray,
+        is_batch: bool,
+        memory: np.ndarray | None,
+        state: State | None,
+        in_units: Callable[..., np.ndarray] | None = None,
     ) -> tuple[Any, State | None]:
         """From encoded actions to what ``predict`` returns."""
         codec, stages = self.shared.action_codec, self.shared.stages
-        actions = self.shared.constraints.decode(observations, rows)
+        actions = self.shared.constraints.decode(observations, rows, in_units)
         state = state if stages is None or memory is None else stages.set_action(memory, rows)
         return actions if is_batch else codec.single(actions), state
 
@@ -92,12 +105,14 @@ class Predictor(BasePolicy):
         arrays, is_batch = self.seen(observation)
         return self.shared.observation_codec.from_arrays(self.to_tensors(arrays)), is_batch
 
-    def seen(self, observation: Any, state: State | None = None) -> tuple[Arrays, bool]:
+    def seen(self, observation: Any, state: State | None = None, staging: Staging | None = None) -> tuple[Arrays, bool]:
         """A checked batch, with the stages' features. With no ``state``, it is an episode's first observation."""
         shared, stages = self.shared, self.shared.stages
         arrays, is_batch = shared.env_codec.batch(observation, None, shared.action_codec.n_actions or None, pads=False)
         n_rows = len(next(iter(arrays.values())))
-        return arrays if stages is None else stages.resume(arrays, state, [state is None] * n_rows)[0], is_batch
+        return arrays if stages is None else stages.resume(arrays, state, [state is None] * n_rows, run=staging)[
+            0
+        ], is_batch
 
     def act(self, observations: Tensors, deterministic: bool = True) -> th.Tensor:
         """``_predict`` as encoded actions, for observations by leaf name."""

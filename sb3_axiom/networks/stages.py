@@ -1,6 +1,6 @@
 """What a policy sees beside the observation: the protocol of an observation stage, and the chain that holds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from sb3_axiom.networks.preprocessing import Tensors
 from sb3_axiom.runtime.state import ACTION_OFFSET, State, StateWatch, checked_state, override
 from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec, by_name
 from sb3_axiom.spaces.description import describe
+
+#: ``Stages.as_function`` on arrays, as an engine runs it.
+Staging = Callable[[Arrays, np.ndarray], Arrays]
 
 
 class ObservationStage(nn.Module):
@@ -156,20 +159,31 @@ class Stages(nn.Module):
         faults = (th.cat([*features.values(), following], dim=1) * 0).sum().reshape(1)
         return {name: x.contiguous() for name, x in (features | {"\0state": following, "\0faults": faults}).items()}
 
-    def on_arrays(self, observations: Arrays, state: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        """The observations with the features, and the next state."""
+    def _through_torch(self, observations: Arrays, state: np.ndarray) -> Arrays:
         device = self._anchor.device
         tensors = {key: as_tensor(values, device) for key, values in observations.items()}
-        results = {name: x.cpu().numpy() for name, x in self.as_function(tensors, as_tensor(state, device)).items()}
+        return {name: x.cpu().numpy() for name, x in self.as_function(tensors, as_tensor(state, device)).items()}
+
+    def on_arrays(
+        self, observations: Arrays, state: np.ndarray, run: Staging | None = None
+    ) -> tuple[Arrays, np.ndarray]:
+        """The observations with the features, and the next state."""
+        results = (run or self._through_torch)(observations, state)
         return observations | {key: results[key] for key in self.keys}, results["\0state"]
 
     def resume(
-        self, observations: Arrays, state: State | None, episode_start: Any, applied: Any = None, is_batch: bool = True
+        self,
+        observations: Arrays,
+        state: State | None,
+        episode_start: Any,
+        applied: Any = None,
+        is_batch: bool = True,
+        run: Staging | None = None,
     ) -> tuple[Arrays, np.ndarray]:
         """The same, from the arguments of ``predict``."""
         self.watch.note(state, episode_start, applied)
         values = checked_state(state, episode_start, (len(next(iter(observations.values()))), self.size))
-        return self.on_arrays(observations, override(values, applied, is_batch, self.action_codec))
+        return self.on_arrays(observations, override(values, applied, is_batch, self.action_codec), run)
 
     def on_log(self, steps: Any, carried: np.ndarray | None = None) -> Any:
         """``EncodedSteps``, with the features in both observations. The episodes are run side by side.

@@ -199,19 +199,38 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         arrival = reader.read(obs, next_obs, action, reward, done, infos, self.handle_timeout_termination, envs)
         if self.terms.by_name:
             steps = arrival.steps if as_given is None else reader.as_given(arrival, *as_given)
-            reader.measure(arrival, steps, infos if envs is None else [infos[index] for index in envs])
-            self._newest = arrival
+            self._measure(arrival, steps, infos if envs is None else [infos[index] for index in envs])
         self.put(arrival, len(infos))
+
+    def _measure(self, arrival: Arrival, steps: EncodedSteps, infos: list[dict[str, Any]]) -> None:
+        self.reader.measure(arrival, steps, infos)
+        self._newest = arrival
 
     def put(self, arrival: Arrival, n_lanes: int, is_demo: bool = False) -> None:
         """Add steps that have been read and measured, one for each of some of the ``n_lanes`` episodes under way."""
-        sampler, terms = self.reserve_demos(len(arrival.slots)) if is_demo else self.experience, self.terms
+        sampler = self.reserve_demos(len(arrival.slots)) if is_demo else self.experience
         sampler.storage.make_room(n_lanes, 2 * len(arrival.slots))
         layout, chain = self._chains.get(key := (id(arrival), is_demo), (None, None))
         if layout != (now := (sampler, sampler.storage.version)):
             self._chains[key] = _, chain = now, Chain([self.reader.checking(arrival), *sampler.adding(arrival)])
         chain()
-        if self.rules.own or self.rules.cap.active:
+        self._announce(sampler, arrival)
+
+    def adding(self, arrival: Arrival, infos: list[dict[str, Any]]) -> list[Step]:
+        """The steps with which ``add`` goes on once it has filled an arrival, and its storage has made room."""
+        steps = [self.reader.checking(arrival), *self.experience.adding(arrival)]
+        if self.terms.by_name:
+            steps.insert(0, partial(self._measure, arrival, arrival.steps, infos))
+        return (
+            [*steps, partial(self._announce, self.experience, arrival)]
+            if self.terms.by_name or self.rules.own
+            else steps
+        )
+
+    def _announce(self, sampler: Sampler, arrival: Arrival) -> None:
+        """Tell the priority rules and the reward terms of the steps that have just been stored."""
+        terms, is_demo = self.terms, sampler is self.demos
+        if self.rules.own or (self.rules.cap.active and True in arrival.is_trap.tolist()):
             self.rules.admit(sampler, arrival.slots, arrival.is_trap, is_demo, self.n_steps)
         if terms.listeners:
             terms.announce(arrival.amounts, arrival.lanes, arrival.steps.ends)
@@ -307,7 +326,8 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
         """The steps hold for as long as this stays equal."""
         td, sampler = self.rules.td, self.experience
         rules = td.alpha, td.eps, td.demo_bonus, self.rules.cap.active, *self.rules.own
-        return sampler, sampler.storage.version, self.demos, rules, self.sample, self.draw, self.update_priorities
+        versions = sampler.storage.version, self.demos and self.demos.storage.version
+        return sampler, self.demos, versions, rules, self.sample, self.draw, self.update_priorities
 
     def _overridden(self) -> set[str]:
         """The calls that a subclass, a patch or a wrapper on the instance has replaced."""

@@ -12,7 +12,7 @@ from sb3_axiom.native.calls import Cache, Call, Step
 from sb3_axiom.native.jit import kernel
 from sb3_axiom.replay.storage import TRAP, Arrival, Storage
 from sb3_axiom.replay.terms import RewardTerm, RewardTerms
-from sb3_axiom.spaces import ActionCodec, Arrays, ObservationCodec
+from sb3_axiom.spaces import PLAIN_KEY, ActionCodec, Arrays, ObservationCodec
 
 
 class ExperienceReader:
@@ -42,28 +42,27 @@ class ExperienceReader:
         envs: np.ndarray | None = None,
     ) -> Arrival:
         """One row for each env, or for each of ``envs``, in arrays that the next call for as many overwrites."""
-        to_arrays, key = self.observation_codec.to_arrays, (len(infos), None if envs is None else len(envs))
-        first, last = to_arrays(obs), to_arrays(next_obs)
-        if self.observation_codec.sets:
-            first, last = map(self.observation_codec.for_training, (first, last))
-        arrival = self._arrivals.get(key) or self._arrivals.setdefault(
-            key, self.blank(len(infos if envs is None else envs))
-        )
+        codec, key = self.observation_codec, (len(infos), None if envs is None else len(envs))
+        first, last = (obs, next_obs) if codec.is_dict else ({PLAIN_KEY: obs}, {PLAIN_KEY: next_obs})
+        if codec.sets:
+            first, last = map(codec.for_training, (first, last))
+        if key not in self._arrivals:
+            self._arrivals[key] = self.blank(len(infos if envs is None else envs))
+        arrival = self._arrivals[key]
         if envs is not None:
             first, last, infos = _of_envs(first, envs), _of_envs(last, envs), [infos[index] for index in envs]
             action, reward, done, arrival.lanes[:] = action[envs], reward[envs], done[envs], envs
         observations, actions, rewards, next_observations, terminated, ends, fields = arrival.steps
-        for name, out in observations.items():
-            _fill(out, first[name])
-            _fill(next_observations[name], last[name])
-        _fill(actions, action)
-        _fill(rewards, reward)
-        _fill(ends, done)
-        terminated[...] = ends
-        if handle_timeouts and any(ends.tolist()):
+        pairs = [(actions, action), (rewards, reward), (ends, done), (terminated, done)]
+        for name in observations:
+            pairs += (observations[name], first[name]), (next_observations[name], last[name])
+        for out, values in pairs:  # Never by broadcasting.
+            is_alike = type(values) is np.ndarray and values.shape == out.shape
+            out[...] = values if is_alike else np.asarray(values).reshape(out.shape)
+        if handle_timeouts and True in ends.tolist():
             terminated &= ~np.array([info.get("TimeLimit.truncated", False) for info in infos], np.bool_).ravel()
-        for name, out in fields.items():
-            out[:] = _field(infos, name)
+        for name in fields:
+            fields[name][:] = _field(infos, name)
         return arrival
 
     def blank(self, size: int) -> Arrival:
@@ -184,11 +183,6 @@ def _has_bad_action(actions: np.ndarray, least: int, branches: np.ndarray) -> bo
             if not abs(actions[i, j]) <= 1.0001:  # Scaling rounds.
                 return True
     return False
-
-
-def _fill(out: np.ndarray, values: Any) -> None:
-    """Never by broadcasting."""
-    out[...] = values if getattr(values, "shape", None) == out.shape else np.asarray(values).reshape(out.shape)
 
 
 def _of_envs(observations: Arrays, envs: np.ndarray) -> Arrays:

@@ -32,10 +32,6 @@ class Pool:
         grown[:n_used] = self.values[:n_used]
         self.values = grown
 
-    def reserve(self, n_used: int, n_new: int) -> bool:
-        """For values whose size varies: have room for so many new ones. Returns whether that has replaced an array."""
-        return False
-
     def writing(self, rows: np.ndarray, values: np.ndarray) -> Step:
         """The step that puts whatever ``values`` holds by then into those rows. It holds until the pool grows."""
         return Call(_put, as_table(self.values).view(np.uint8), rows, as_table(values).view(np.uint8))

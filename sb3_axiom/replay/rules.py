@@ -10,6 +10,11 @@ from sb3_axiom.native.calls import Call, Step
 from sb3_axiom.native.jit import kernel
 from sb3_axiom.replay.batch import Rows
 from sb3_axiom.replay.sampler import Sampler
+from sb3_axiom.replay.storage import FOLLOWING, PREVIOUS
+from sb3_axiom.replay.sum_tree import SUM, set_leaves
+
+# The entries of a trap cap's counts: the priorities that have entered its ring, and those that it has lowered.
+SEEN, CAPPED = range(2)
 
 
 class PriorityRule:
@@ -69,7 +74,7 @@ class TdPriority:
         return Call(_from_errors, td_errors, rows.is_demo, *numbers, out, on_failure=_refuse_errors)
 
 
-class TrapCap(PriorityRule):
+class TrapCap:
     """Caps a trap's priority at the median of the ordinary priorities of recent batches.
 
     Neither traps nor demonstrations enter the median, so traps cannot raise their own cap.
@@ -80,40 +85,36 @@ class TrapCap(PriorityRule):
 
     def __init__(self, active: bool, window: int = 512) -> None:
         self.active = active
-        self.recent = np.zeros(window)
-        self.n_seen = np.zeros(1, np.int64)
-        self.n_capped = 0
-        self._median = 0, 1.0  # With the ``n_seen`` that it is of.
+        #: A ring of priorities, and room in which to find their median.
+        self.recent, self._room = np.zeros(window), np.zeros(window)
+        self._counts = np.zeros(2, np.int64)
+
+    @property
+    def n_capped(self) -> int:
+        return self._counts.item(CAPPED)
 
     @property
     def median(self) -> float:
         """The cap in force. It starts at 1, the priority of the first transitions."""
-        if (n_seen := self.n_seen.item()) != self._median[0]:
-            ordered = np.sort(self.recent[:n_seen])
-            self._median = n_seen, float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
-        return self._median[1]
+        return float(_median(self.recent, np.empty_like(self.recent), self._counts))
 
     def applying(self, priorities: np.ndarray, rows: Rows) -> list[Step]:
         """In place."""
-        remember = Call(_remember, priorities, rows.is_trap, rows.is_demo, self.recent, self.n_seen)
-        return [remember, partial(self._cap, priorities, rows)] if self.active else [remember]
+        remember = Call(_remember, priorities, rows.is_trap, rows.is_demo, self.recent, self._counts)
+        cap = Call(_cap, priorities, rows.is_trap, self.recent, self._room, self._counts)
+        return [remember, cap] if self.active else [remember]
 
-    def _cap(self, priorities: np.ndarray, rows: Rows) -> None:
-        priorities[:] = self.on_insert(priorities, rows)
-
-    def on_insert(self, priorities: np.ndarray, rows: Rows) -> np.ndarray:
-        if not (self.active and rows.is_trap.any()):
-            return priorities
-        capped = rows.is_trap & (priorities > self.median)
-        self.n_capped += int(np.count_nonzero(capped))
-        return np.where(capped, self.median, priorities)
+    def lower(self, sampler: Sampler, slots: np.ndarray, is_trap: np.ndarray, nearest: int, farthest: int) -> None:
+        """Cap the stored steps that lie from ``nearest`` to ``farthest`` steps before a trap among these slots."""
+        if self.active and sampler.tree:
+            state = self.recent, self._room, self._counts
+            _cap_before(sampler.tree.nodes, sampler.storage.links, slots[is_trap], nearest, farthest, *state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": self.recent, "n_seen": self.n_seen.item(), "n_capped": self.n_capped}
+        return {"recent": self.recent, "n_seen": self._counts.item(SEEN), "n_capped": self.n_capped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.recent[:], self.n_seen[:], self.n_capped = state["recent"], state["n_seen"], state["n_capped"]
-        self._median = 0, 1.0
+        self.recent[:], self._counts[:] = state["recent"], (state["n_seen"], state["n_capped"])
 
 
 class PriorityChain:
@@ -133,17 +134,16 @@ class PriorityChain:
         storage, tree = sampler.storage, sampler.tree
         if tree is None or not len(slots):
             return
-        infos = {key: storage.infos[slots, column] for column, key in enumerate(storage.info_keys)}
-        rows = Rows(slots.copy(), np.full(len(slots), is_demo), is_trap.copy(), infos)
-        priorities = tree.priorities[slots]
-        for rule in (self.cap, *self.own):
-            priorities = np.asarray(rule.on_insert(priorities, rows))
-        tree.set(slots, priorities)
-        if self.cap.active and n_steps > 1 and is_trap.any():
-            # The windows that begin just before a trap have become traps too.
-            earlier = np.unique(storage.predecessors(slots[is_trap], n_steps - 1))
-            rows = Rows(earlier, np.zeros(len(earlier), np.bool_), np.ones(len(earlier), np.bool_), {})
-            tree.set(earlier, self.cap.on_insert(tree.priorities[earlier], rows))
+        if self.own:
+            self.cap.lower(sampler, slots, is_trap, 0, 0)
+            infos = {key: storage.infos[slots, column] for column, key in enumerate(storage.info_keys)}
+            rows = Rows(slots.copy(), np.full(len(slots), is_demo), is_trap.copy(), infos)
+            priorities = tree.priorities[slots]
+            for rule in self.own:
+                priorities = np.asarray(rule.on_insert(priorities, rows))
+            tree.set(slots, priorities)
+        # The windows that begin just before a trap have become traps too.
+        self.cap.lower(sampler, slots, is_trap, int(bool(self.own)), n_steps - 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"trap_cap": self.cap.state_dict(), "rules": [[type(x).__name__, x.state_dict()] for x in self.own]}
@@ -172,10 +172,61 @@ def _from_errors(
 
 @kernel
 def _remember(
-    priorities: np.ndarray, is_trap: np.ndarray, is_demo: np.ndarray, recent: np.ndarray, n_seen: np.ndarray
+    priorities: np.ndarray, is_trap: np.ndarray, is_demo: np.ndarray, recent: np.ndarray, counts: np.ndarray
 ) -> None:
     """Write the ordinary priorities into the ring ``recent``."""
     for i in range(len(priorities)):
         if not (is_trap[i] or is_demo[i]):
-            recent[n_seen[0] % len(recent)] = priorities[i]
-            n_seen[0] += 1
+            recent[counts[SEEN] % len(recent)] = priorities[i]
+            counts[SEEN] += 1
+
+
+@kernel
+def _median(recent: np.ndarray, room: np.ndarray, counts: np.ndarray) -> float:
+    """By Hoare's selection, in a tenth of the time of a sort."""
+    size = min(counts[SEEN], len(recent))
+    for i in range(size):
+        room[i] = recent[i]
+    low, high, middle = 0, size - 1, size // 2
+    while low < high:
+        pivot, i, j = room[middle], low, high
+        while i <= j:
+            while room[i] < pivot:
+                i += 1
+            while pivot < room[j]:
+                j -= 1
+            if i <= j:
+                room[i], room[j], i, j = room[j], room[i], i + 1, j - 1
+        low, high = i if j < middle else low, j if middle < i else high
+    below = room[middle] if size % 2 else 0.0
+    for i in range(middle):
+        below = max(below, room[i])
+    return (below + room[middle]) / 2 if size else 1.0
+
+
+@kernel
+def _cap(priorities: np.ndarray, is_trap: np.ndarray, recent: np.ndarray, room: np.ndarray, counts: np.ndarray) -> None:
+    median = 0.0
+    for i in range(len(priorities)):
+        if is_trap[i]:
+            median = median or _median(recent, room, counts)
+            counts[CAPPED] += priorities[i] > median
+            priorities[i] = min(priorities[i], median)
+
+
+@kernel
+def _cap_before(
+    nodes: np.ndarray, links: np.ndarray, traps: np.ndarray, nearest: int, farthest: int, recent: np.ndarray,
+    room: np.ndarray, counts: np.ndarray,
+) -> None:  # fmt: skip
+    """``traps`` is used up."""
+    room[0] = _median(recent, room, counts)
+    for i in range(len(traps)):
+        for distance in range(farthest + 1):
+            if distance >= nearest and nodes[len(nodes) // 2 + traps[i], SUM] > room[0]:
+                set_leaves(nodes, traps[i : i + 1], room[:1])
+                counts[CAPPED] += 1
+            previous = links[traps[i], PREVIOUS]
+            if previous < 0 or links[previous, FOLLOWING] != traps[i]:
+                break
+            traps[i] = previous

@@ -29,6 +29,7 @@ class SetPool(Pool):
         self._end = np.zeros(1, np.int64)
 
     def reserve(self, n_used: int, n_new: int) -> bool:
+        """Have room for so many new observations. Returns whether that has replaced an array."""
         needed = n_new * self.shape[0]
         if self._end.item() + needed <= len(self.runs):
             return False

@@ -74,6 +74,7 @@ class Storage:
         self.info_keys, self.term_names = list(info_keys), list(term_names)
         # Shorter episodes than 32 steps make the pool grow.
         self.columns = {leaf.name: make_pool(leaf, capacity + capacity // 32 + 64) for leaf in leaves}
+        self._set_pools = [pool for pool in self.columns.values() if isinstance(pool, SetPool)]
         self.links = np.zeros((capacity, 7), np.int32)
         self.actions = np.zeros((capacity, action_width), np.float32)
         self.rewards = np.zeros(capacity, np.float32)
@@ -105,9 +106,10 @@ class Storage:
             self.cut()
             self.lanes, self.version = np.full((n_lanes, 2), CLOSED), self.version + 1
         n_used = self.counts.item(USED)
-        for column in self.columns.values():
-            self.version += column.reserve(n_used, n_rows)
-        self.grow(n_used + n_rows)
+        for pool in self._set_pools:
+            self.version += pool.reserve(n_used, n_rows)
+        if n_used + n_rows > self._n_rows:
+            self.grow(n_used + n_rows)
 
     def grow(self, n_rows: int) -> None:
         """Have so many rows for observations. Those that are not in use take no memory yet."""
@@ -162,15 +164,6 @@ class Storage:
         is_trap = np.empty(count, np.bool_)
         walk(self.links, self.rewards, self.amounts, np.zeros(1), slots, 0, count, rule, rows, numbers, is_trap)
         return is_trap
-
-    def predecessors(self, slots: np.ndarray, distance: int) -> np.ndarray:
-        """The slots up to ``distance`` steps before these in their episodes."""
-        found = [slots[:0]]
-        for _ in range(distance):
-            previous = self.links[slots, PREVIOUS].astype(np.int64)
-            slots = previous[(previous >= 0) & (self.links[previous, FOLLOWING] == slots)]
-            found.append(slots)
-        return np.concatenate(found)
 
     def in_order(self) -> np.ndarray:
         """The slots in use, episode after episode."""

@@ -11,6 +11,7 @@ from axiom_munchausen import MunchausenDQN
 from gymnasium import spaces
 
 from sb3_axiom import AxiomDDPG, AxiomDQN, AxiomHybrid, AxiomQRDQN, AxiomSAC, AxiomTD3, record_demos
+from sb3_axiom.learner.inference import Inference
 from sb3_axiom.stock.defaults import sb3_defaults
 from tests.envs import Masked, Random, actions_of, box, small
 
@@ -175,5 +176,5 @@ def test_the_engines_make_the_same_update(cls, names):
     behaviour = fused._axiom.behaviour
     behaviour.perturb = None
     for _ in range(3):  # The first two are recorded.
-        expected = behaviour.once(observations, 0.0, copy.deepcopy(behaviour.rng))
+        expected = Inference(behaviour, "torch").explore(observations, 0.0, copy.deepcopy(behaviour.rng))
         close(behaviour.act(observations, 0.0), expected, 1e-5)

@@ -10,7 +10,9 @@ from scipy.stats import chisquare
 
 from sb3_axiom import AxiomDQN, PriorityRule, Transitions
 from sb3_axiom.builtin.traps import InfoTrap
+from sb3_axiom.native.calls import Chain
 from sb3_axiom.replay import AxiomReplayBuffer, Rows
+from sb3_axiom.replay.rules import TrapCap
 from sb3_axiom.replay.storage import USED
 
 NUMBERS, ACTIONS = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
@@ -187,6 +189,13 @@ def replay_with_traps(trap_aware, n_steps=1):
         if trap_aware:
             assert tree.priorities[rows.slots[rows.is_trap]].max(initial=0) <= buffer.rules.cap.median < 1.3
     return buffer.stats()
+
+
+@given(st.lists(st.sampled_from([0.5, 1.0, 2.0]) | st.floats(0.1, 9), min_size=1, max_size=12))
+def test_the_cap_is_the_median_of_the_last_ordinary_priorities(priorities):
+    cap, flags = TrapCap(True, window=7), np.zeros(len(priorities), bool)
+    Chain(cap.applying(np.array(priorities), Rows(np.arange(len(flags)), flags, flags, {})))()
+    assert cap.median == np.median(priorities[-7:])
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])

@@ -42,6 +42,8 @@ class ObservationCodec:
         self.sets = [leaf for leaf in self.inputs if leaf.has_rows]
         self.chosen = next((leaf for leaf in self.sets if leaf.by_row), None)
         self._with_rows = [leaf for leaf in self.leaves if leaf.has_rows]
+        is_box = self.is_plain and self.inputs[0].kind == "box" and not (self.sets or self.inputs[0].is_image)
+        self._box_shape = self.inputs[0].shape if is_box else None
 
     def to_arrays(self, observations: Any) -> Arrays:
         """A VecEnv's batch by leaf name, unchecked."""
@@ -66,6 +68,10 @@ class ObservationCodec:
         :param pads: Give each set at least the rows that it has in training. Otherwise it has those of the batch's longest.
         :return: Each leaf with a batch axis, the mask as booleans, and whether the input was a batch.
         """
+        is_usual = type(observation) is np.ndarray and observation.shape == self._box_shape and action_masks is None
+        # A sum of squares is the quickest test that every entry is a finite float32.
+        if is_usual and observation.dtype.char in "fd" and np.vdot(observation, observation) < 1e38:
+            return {self.inputs[0].name: observation[None].astype(np.float32, "C")}, False
         observation = self._stacked(observation)
         arrays, leading, counts = {}, {}, list[int]()
         for leaf in self.inputs:
