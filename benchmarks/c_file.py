@@ -54,7 +54,8 @@ def fitted():
     columns = {"observations": ["measured", "wanted"], "actions": "power", "rewards": "reward"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "log.csv").write_text("\n".join(rows))
-        return fit({"path": Path(folder, "log.csv"), "columns": columns, "episode": "day"}, gamma=0.9, memory=True).model
+        log = {"path": Path(folder, "log.csv"), "columns": columns, "episode": "day"}
+        return fit(log, gamma=0.9, memory=True).model
 
 
 def both(model, folder):

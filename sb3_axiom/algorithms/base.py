@@ -986,8 +986,8 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             if is_greedy:
                 rows = inference.greedy(arrays)
             else:
-                rows = None if chosen is None else codec.encode(codec.split(chosen if is_batch else [chosen]))
-                rows = inference.explore(arrays, self.exploration_rate, parts.predict_rng, rows)
+                own = None if chosen is None else codec.encode(codec.split(chosen if is_batch else [chosen]))
+                rows = inference.explore(arrays, self.exploration_rate, parts.predict_rng, own)
         return policy.answer(arrays, rows, is_batch, memory, following, inference.in_units)
 
     def _values(self, observation: Any, state: Any, name: str) -> np.ndarray:

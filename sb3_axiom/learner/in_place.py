@@ -36,7 +36,7 @@ class InPlace:
             ]
         )
         #: Gives the behaviour that observation. None where it must be given by ``Behaviour.act``.
-        self.load = (steps := behaviour.loading(self.current)) and Chain(steps)
+        self.load = Chain(steps) if (steps := behaviour.loading(self.current)) else None
         self._joined: dict[tuple[Chain | None, Chain], Chain] = {}
 
     @staticmethod

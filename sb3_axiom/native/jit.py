@@ -148,8 +148,8 @@ def threaded_kernel(function: Function) -> Function:
 
 def inner_kernel(function: Function) -> Function:
     """A part of a ``typed_kernel``, which is compiled and cached along with that. Python cannot call it."""
-    options: Any = {"error_model": "numpy", "fastmath": _REORDERED, "no_cpython_wrapper": True}
-    return function if NUMBA_FAILURE else numba.njit(no_cfunc_wrapper=True, **options)(function)
+    options: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return function if NUMBA_FAILURE else numba.njit(error_model="numpy", fastmath=_REORDERED, **options)(function)
 
 
 def typed_kernel(signature: str) -> Callable[[Function], Function]:
