@@ -103,7 +103,10 @@ def test_save_and_load(cls, tmp_path):
         th.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict())
         assert loaded.info() == model.info()
     model.policy.save(tmp_path / "policy")
-    np.testing.assert_array_equal(greedy(type(model.policy).load(tmp_path / "policy")), greedy(model))
+    np.testing.assert_array_equal(greedy(type(model.policy).load(tmp_path / "policy")), greedy(model.policy))
+    np.testing.assert_allclose(
+        greedy(model.policy), greedy(model), atol=1e-6
+    )  # The one is torch's, the other the engine's.
 
 
 def test_a_copy_trains_by_itself(cls):
@@ -404,13 +407,14 @@ def test_memory_and_max_change_go_with_everything_and_through_every_file(cls, en
         cls.load_checkpoint(tmp_path / "checkpoint.zip"),
         load_safetensors(tmp_path / "model.safetensors"),
     ]
-    policies += [copy.deepcopy(model), type(model.policy).load(tmp_path / "policy")]
+    policies += [copy.deepcopy(model), model.policy, type(model.policy).load(tmp_path / "policy")]
     states = [None] * len(policies)
     for observation in OBSERVATIONS:
         states = [
             x.predict(observation, state, state is None, True)[1] for x, state in zip(policies, states, strict=True)
         ]
-    np.testing.assert_array_equal(states, [states[0]] * len(states))
+    np.testing.assert_array_equal(states, [states[0]] * 4 + [states[-1]] * 2)  # A policy alone has no engine.
+    np.testing.assert_allclose(states[0], states[-1], atol=1e-6)
     assert len(evaluate_policy(model, vec_env_of(cls, 2), 3, return_episode_rewards=True)[0]) == 3
     with pytest.raises(ValueError, match="memory shapes the weights"):
         cls.load(tmp_path / "checkpoint.zip", memory=False)

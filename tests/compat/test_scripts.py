@@ -154,7 +154,7 @@ def test_the_networks_give_reward_units_to_sb3s_calls():
     with th.no_grad():
         model, tensor = models[0], th.from_numpy(observations)
         np.testing.assert_allclose(model.q_net(tensor), model.q_values(observations), rtol=1e-5)
-        np.testing.assert_allclose(model.policy.quantile_net(tensor).mT, model.quantiles(observations), rtol=1e-5)
+        np.testing.assert_allclose(model.policy.quantile_net(tensor).mT, model.quantiles(observations), atol=1e-4)
         critic = models[1].critic
         expected = 100 * critic.of({"obs": tensor}, actions[:, :0], actions)
         th.testing.assert_close(

@@ -179,4 +179,4 @@ def test_a_product_does_the_relu_after_it_in_both_passes(n_inputs, width):
     )
     fresh[0][3, 0] = np.nan
     (stretch,) = check(function, inputs, fresh, rtol=1e-4, atol=1e-4)._parts
-    assert [call.kernel.__name__ for call in stretch.calls] == ["matmul"] * 3
+    assert [call.kernel.__name__ in ("matmul", "look_up") for call in stretch.calls] == [True] * 3

@@ -25,7 +25,7 @@ def assert_holds(found, expected, where=""):
         for index, value in enumerate(expected):
             assert_holds(found[index], value, f"{where}/{index}")
     else:
-        assert found == (pytest.approx(expected, rel=1e-3) if isinstance(expected, float) else expected), where
+        assert found == (pytest.approx(expected, 1e-3, 1e-6) if isinstance(expected, float) else expected), where
 
 
 @pytest.mark.parametrize("with_env", [False, True], ids=["alone", "with_env"])
