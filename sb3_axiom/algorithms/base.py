@@ -504,6 +504,9 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
 
     # Setting up
 
+    def _left_to_env(self) -> set[str]:
+        return defaults.left_to_env(self)
+
     def _check_arguments(self, given: Collection[str]) -> None:
         """:param given: The arguments that have just been set, and so must have an effect."""
         automatic = contests.fill_in(self)

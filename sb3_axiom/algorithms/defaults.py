@@ -86,23 +86,36 @@ def resolve(arguments: dict[str, Any], given: Collection[str], policy_name: str 
     return values
 
 
+def left_to_env(model: Any) -> set[str]:
+    """The arguments that were left out, and whose defaults are not known until there is an env."""
+    return _for_loop(model) | ({"learning_rate"} if _has_usual_rate(model) else set())
+
+
 def follow_spaces(model: Any) -> None:
     """Take the defaults that depend on the spaces, before the policy is built."""
-    named, usual = model._axiom.named, model.defaults()
     # A model that is being loaded got its memory from the file, and keeps the values that it was saved with.
-    if "memory" in named and _is_loop(model):
-        for name in FOR_LOOPS.keys() & usual.keys() - named:
-            if not differs(getattr(model, name), usual[name]):
-                setattr(model, name, FOR_LOOPS[name])
+    if "memory" in model._axiom.named and _is_loop(model):
+        for name in _for_loop(model):
+            setattr(model, name, FOR_LOOPS[name])
         model.default_network = model.default_network | deepcopy(LOOP_NETWORK)
         model._setup_lr_schedule()
 
 
+def _for_loop(model: Any) -> set[str]:
+    """Which of ``FOR_LOOPS`` the model would take, if it had one continuous action."""
+    usual = model.defaults()
+    left_out = FOR_LOOPS.keys() & usual.keys() - model._axiom.named if _may_be_loop(model) else set()
+    return {name for name in left_out if not differs(getattr(model, name), usual[name])}
+
+
+def _may_be_loop(model: Any) -> bool:
+    """``FOR_LOOPS`` goes with our actor-critics' own network."""
+    return bool(model.memory) and _is_ours(model, "default_network") and not model._follows_sb3
+
+
 def _is_loop(model: Any) -> bool:
-    """Whether ``FOR_LOOPS`` applies. It goes with our actor-critics' own network."""
     space = getattr(model, "action_space", None)
-    is_one_number = isinstance(space, spaces.Box) and space.low.size == 1
-    return bool(model.memory) and is_one_number and _is_ours(model, "default_network") and not model._follows_sb3
+    return isinstance(space, spaces.Box) and space.low.size == 1 and _may_be_loop(model)
 
 
 def _is_ours(model: Any, name: str) -> bool:
@@ -113,14 +126,20 @@ def _is_ours(model: Any, name: str) -> bool:
 
 def follow_network(model: Any) -> None:
     """Take the defaults that depend on the layers of a policy that has just been built, and so on the observation space."""
-    rate, policy = model.learning_rate, model.policy
-    is_left_to_us = rate is model.defaults()["learning_rate"] and "learning_rate" not in model._axiom.named
-    if is_left_to_us and rate == USUAL_RATE and not policy.plain and policy.has_large_convolution:
+    policy = model.policy
+    if _has_usual_rate(model) and not policy.plain and policy.has_large_convolution:
         model.learning_rate = CONVOLUTION_RATE
         model._setup_lr_schedule()
         for value in (x for module in policy.modules() for x in vars(module).values()):
             if isinstance(value, th.optim.Optimizer):
                 update_learning_rate(value, model.lr_schedule(1))
+
+
+def _has_usual_rate(model: Any) -> bool:
+    rate = model.learning_rate
+    return (
+        rate is model.defaults()["learning_rate"] and rate == USUAL_RATE and "learning_rate" not in model._axiom.named
+    )
 
 
 def follow_run(model: Any, n_steps: int) -> None:

@@ -71,12 +71,14 @@ class ModelView:
         return self.cls.defaults()
 
     def resolve(self, policy: Any, arguments: dict[str, Any], sb3_defaults: bool) -> dict[str, Any]:
-        """Check the constructor's arguments without an env, and give the value that each optional one would have."""
+        """Check the constructor's arguments without an env, and give each optional one's value, if it is known yet."""
         # Some defaults follow from other arguments, so they are read from a model that has no env or network.
         make = self.cls.with_sb3_defaults if sb3_defaults else self.cls
         model = make(policy, None, _init_setup_model=False, **arguments)
         values = {key: plain(getattr(model, key, default)) for key, default in self.defaults().items()}
         values |= dict.fromkeys(model._axiom.progress.sought, "auto")
+        for key in model._left_to_env():
+            del values[key]
         return values | {"policy_kwargs": values["policy_kwargs"] or None, "replay_buffer_kwargs": None}
 
     def wrap_env(self, env: gym.Env, arguments: Mapping[str, Any] = {}) -> gym.Env:

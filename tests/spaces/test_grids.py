@@ -9,8 +9,6 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from sb3_axiom import AxiomDQN, AxiomHybrid, AxiomSAC, Transitions, export_onnx, load_safetensors, save_safetensors
 from sb3_axiom.networks.extractors import GridExtractor
 from sb3_axiom.runtime import OnnxPolicy
-from sb3_axiom.zoo import Experiment, build
-from sb3_axiom.zoo.config.hyperparameters import arguments
 from tests.envs import ACTIONS, Bandit, Random, measure
 
 RNG = np.random.default_rng(0)
@@ -139,10 +137,3 @@ def test_a_large_convolution_has_a_lower_default_rate(cls, policy, space, option
     model.save(tmp_path / "model")
     for each in (model, cls.load(tmp_path / "model")):
         assert {each.lr_schedule(1), *(x.optimizer.param_groups[0]["lr"] for x in each.phases())} == {rate}
-
-
-def test_a_config_leaves_the_rate_to_the_model():
-    experiment = Experiment.from_config("dqn", "CartPole-v1", overrides={"learning_rate": "auto"}).resolved()
-    with build(experiment) as setup:
-        assert setup.model.learning_rate is AxiomDQN.defaults()["learning_rate"]
-    assert "learning_rate" not in arguments(Experiment.from_config("dqn", "Unlisted-v0").resolved().config)

@@ -10,7 +10,6 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_axiom import registry
-from sb3_axiom.algorithms.defaults import USUAL_RATE
 from sb3_axiom.checks import (
     check_flag,
     check_integer,
@@ -20,10 +19,9 @@ from sb3_axiom.checks import (
     keyword_defaults,
     suggestion,
 )
-from sb3_axiom.learner.summary import plain
 from sb3_axiom.spaces import ActionCodec
 from sb3_axiom.spaces.description import describe
-from sb3_axiom.stock.views import is_axiom, view_of
+from sb3_axiom.stock.views import view_of
 from sb3_axiom.zoo.config.blocks import CLASS_LISTS, ZOO_KEYS, Config, as_number
 from sb3_axiom.zoo.config.names import import_name, import_names
 
@@ -53,21 +51,15 @@ def typed(cls: Any, config: Config) -> Config:
 
 
 def resolve(cls: Any, config: Config, sb3_defaults: bool = False) -> Config:
-    """Check a typed config, and add the value that each argument it leaves out would have."""
+    """Check a typed config, and add the value that each argument it leaves out would have, unless the env decides that."""
     _check_zoo_keys(config)
     values = defaults(cls)
     if "noise_type" in config and "action_noise" not in values:
         raise ValueError(f"noise_type does not apply to {cls.__name__}, which takes no action noise")
     found = view_of(cls).resolve(policy(config), arguments(config), sb3_defaults)
-    values = {key: found[key] for key in values}
+    values = {key: found[key] for key in values if key in found}
     if values.get("policy_kwargs"):
         config = {**config, "policy_kwargs": values["policy_kwargs"] | (config.get("policy_kwargs") or {})}
-    if (
-        is_axiom(cls)
-        and (usual := defaults(cls)["learning_rate"]) == USUAL_RATE
-        and values["learning_rate"] == plain(usual)
-    ):
-        values["learning_rate"] = "auto"  # It depends on the env, which has not been built yet.
     if "noise_type" in config:
         del values["action_noise"]
     return typed(cls, {**values, **config})
@@ -114,7 +106,7 @@ def arguments(config: Config, action_space: spaces.Space | None = None) -> dict[
     """The constructor's keyword arguments. Action noise has the space's shape, or one entry where there is none yet."""
     kwargs = {}
     for key, value in config.items():
-        if key not in ZOO_KEYS and (key, value) != ("learning_rate", "auto"):
+        if key not in ZOO_KEYS:
             try:
                 kwargs[key] = _schedule(value) if key in _SCHEDULES else import_names(value, key, key == "demos")
             except ValueError as error:
