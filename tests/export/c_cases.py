@@ -94,7 +94,7 @@ def episodes(policy, env, n_steps):
 def build(source, compiler, *flags):
     """The driver for a ``policy.c``. Any warning fails."""
     program, driver = source.with_suffix(".exe"), Path(__file__).with_name("c_driver.c")
-    strict = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-DPOLICY_SELF_TEST"]
+    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-DPOLICY_SELF_TEST"]
     subprocess.run([compiler, *strict, *flags, "-I", source.parent, source, driver, "-o", program, "-lm"], check=True)
     return program
 

@@ -152,9 +152,11 @@ def test_what_cannot_be_written_is_refused_by_name(tmp_path, model, monkeypatch)
     for each, name, options, message in [
         (model, "mine.c", {}, "mine.h was not written by sb3-axiom"),
         (model, '2".c', {}, "must be a letter"),
+        (model, "policy.C", {}, "and then .c"),
+        (model, "Math.c", {}, "would hide the C library's header"),
         (model, "policy.c", {"max_rows": 3}, "no set of rows"),
         (model, "policy.c", {"units": {"ob": "m"}}, "did you mean 'obs'"),
-        (model, "policy.c", {"units": {"obs": ["m"]}}, "a list of 3"),
+        (model, "policy.c", {"units": {"obs": ["m"]}}, "for 'obs' must be a text or a list of 3"),
         (huge, "policy.c", {}, "'obs' has whole numbers beyond"),
         (picky, "policy.c", {}, "NonZero"),
     ]:

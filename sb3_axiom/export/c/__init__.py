@@ -23,6 +23,9 @@ from sb3_axiom.runtime import OnnxPolicy
 _MARK = "Written by sb3-axiom"
 #: Room for saved registers and for libm's own frames; and for an operator's instructions.
 _SPARE_STACK, _OPERATOR_BYTES = 1024, 80
+_STANDARD_HEADERS = {"assert", "complex", "ctype", "errno", "fenv", "float", "inttypes", "iso646", "limits", "locale"}
+_STANDARD_HEADERS |= {"math", "setjmp", "signal", "stdarg", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string"}
+_STANDARD_HEADERS |= {"tgmath", "time", "wchar", "wctype"}
 
 
 def export_c(
@@ -86,11 +89,13 @@ def export_c(
 
 
 def _check_paths(path: Path, header: Path) -> None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*\.[cC]", path.name):
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*\.c", path.name):
         raise ValueError(
             f"a C file's name is the prefix of its functions, so it must be a letter, then any letters, digits, _ or -, "
             f"and then .c; {path.name!r} is not"
         )
+    if path.stem.lower() in _STANDARD_HEADERS:
+        raise ValueError(f"{header.name} would hide the C library's header of that name; give another name")
     for file in (path, header):
         if file.exists() and not file.read_bytes().startswith(f"/* {_MARK}".encode()):
             raise FileExistsError(f"{file} was not written by sb3-axiom, so it is kept; move it, or give another name")

@@ -35,20 +35,20 @@ def legend(policy: OnnxPolicy, layout: Layout, units: Mapping[str, str | Sequenc
             texts = [f"{quoted(port.key)} {list(port.shape[1:])}: {_meaning(port, policy.metadata['masked'])}"]
         else:
             texts = _entries(leaf, is_split=not isinstance(units.get(port.key, ""), str))
-        lines += _placed("observation", port.start, port.size, texts, units.get(port.key))
+        lines += _placed("observation", port.start, port.size, texts, port.key, units.get(port.key))
     named = list(_decisions(codebook)) if codebook and codebook.actions else []
     for leaf in sorted((leaf for leaf in codec.leaves if leaf.size), key=lambda x: codec.columns[x.name].start):
         columns = codec.columns[leaf.name]
         texts = named[columns] or _entries(leaf, is_split=not isinstance(units.get(leaf.name, ""), str))
-        lines += _placed("action", columns.start, leaf.size, texts, units.get(leaf.name))
+        lines += _placed("action", columns.start, leaf.size, texts, leaf.name, units.get(leaf.name))
     return lines
 
 
-def _placed(array: str, start: int, size: int, texts: list[str], units: Any) -> list[str]:
+def _placed(array: str, start: int, size: int, texts: list[str], key: str, units: Any) -> list[str]:
     """:param texts: One for each entry, or one for all."""
     each = [units] * len(texts) if units is None or isinstance(units, str) else units
     if not isinstance(each, Sequence) or len(each) != len(texts):
-        raise ValueError(f"units for {texts[0]} must be a text or a list of {len(texts)}, not {units!r}")
+        raise ValueError(f"units for {key!r} must be a text or a list of {len(texts)}, not {units!r}")
     places = range(start, start + size) if len(texts) == size else [f"{start}..{start + size - 1}"]
     return [
         f"{f'{array}[{place}]':<20} {text}{'' if unit is None else f', in {quoted(unit)}'}"

@@ -34,7 +34,7 @@ def generate(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]], output
     """
     compiler, model = _compiler(), _anonymous(_folded(_fixed(model, shapes, outputs)))
     try:
-        source = _private(compiler.compile(model))
+        source = _strict(_private(compiler.compile(model)))
     except Exception as error:  # Besides its own errors, it raises those of onnx and of Python.
         reason = " ".join(str(error).partition("Hint:")[0].split())  # Its hints are about its own command line.
         raise ValueError(
@@ -118,3 +118,9 @@ def _private(source: str) -> str:
     ):
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE | re.DOTALL)
     return source.strip()
+
+
+def _strict(source: str) -> str:
+    """Pass arrays to the operators as ``void *``: C99 does not let an array of arrays become ``const`` in a call."""
+    call = re.compile(r"^( +node\d+_\w+\()(.+)\);$", re.MULTILINE)
+    return call.sub(lambda x: f"{x[1]}(void *){x[2].replace(', ', ', (void *)')});", source)
