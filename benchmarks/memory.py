@@ -66,6 +66,7 @@ TASKS = {
     "Dryer": Task(plants.Dryer, 50_000, "PI"),
     "Blender": Task(plants.Blender, 50_000, "PI"),
     "Oven, max_change=10": Task(plants.Oven, 50_000, "PI", {"max_change": 10}),
+    "Dryer, max_change=2": Task(plants.Dryer, 50_000, "PI", {"max_change": 2}),
     "Pendulum, no velocity": Task(partial(showing, "Pendulum-v1", [0, 1]), 20_000, "PendulumNoVel-v1"),
     "CartPole, no velocities": Task(partial(showing, "CartPole-v1", [0, 2]), 60_000, "CartPoleNoVel-v1", None, 100),
     "RepeatFirstEasy": Task(partial(popgym, "RepeatFirstEasy"), 60_000),

@@ -11,7 +11,6 @@ median slice, and a ratio that of the median round. Construction, compilation an
 
 import argparse
 import importlib.util
-import operator
 import os
 import platform
 import statistics
@@ -21,7 +20,7 @@ import time
 import timeit
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -115,14 +114,28 @@ def build(constructor, workload, n_envs):
     return constructor(workload.policy, env, batch_size=workload.batch_size, device="cpu", **options)
 
 
-def peak():
-    """The most FLOP/s that torch or NumPy reach on this process's cores in a large float32 product."""
-    matrix = th.rand(768, 768)
-    return (
-        2
-        * 768**3
-        / min(min(timeit.repeat(partial(operator.matmul, x, x), number=1, repeat=20)) for x in (matrix, matrix.numpy()))
-    )
+def peak(n_sums=12, n_rounds=10**6):
+    """One core's FLOP/s in a loop of multiply-adds that never leaves the registers."""
+    import numba
+    from llvmlite import ir
+    from numba.core import cgutils
+
+    from sb3_axiom.engines.fused.kernels.simd import LANES
+
+    vector = ir.VectorType(ir.FloatType(), LANES)
+
+    def generate(context, builder, signature, arguments):
+        sums = [cgutils.alloca_once_value(builder, vector([n + 2.0] * LANES)) for n in range(n_sums)]
+        with cgutils.for_range(builder, arguments[0]):
+            for total in sums:
+                product = builder.fmul(builder.load(total), vector([0.9] * LANES), flags=["contract"])
+                builder.store(builder.fadd(product, vector([1.0] * LANES), flags=["contract"]), total)
+        bits = builder.bitcast(reduce(builder.fadd, map(builder.load, sums)), ir.IntType(32 * LANES))
+        return builder.trunc(builder.ctpop(bits), ir.IntType(64))  # Every lane counts, so none is left out.
+
+    loop = numba.extending.intrinsic(lambda context, n: (numba.int64(n), generate))
+    run = partial(numba.njit(lambda n: loop(n)), n_rounds)
+    return 2 * LANES * n_sums * n_rounds / min(timeit.repeat(run, number=1, repeat=50))
 
 
 def products(model, n_updates=20):
@@ -252,7 +265,7 @@ def main():
     titles = ["workload", "ours", *peers, *(f"against {peer}" for peer in peers)]
     titles += ["Python calls", "in products", "their rate, of the peak"]
     most_flops = peak()
-    print(f"{cpu_name()}, Python {platform.python_version()}; the peak is {most_flops / 1e9:.0f} GFLOP/s\n")
+    print(f"{cpu_name()}, Python {platform.python_version()}; one core's peak is {most_flops / 1e9:.0f} GFLOP/s\n")
     print(f"| {' | '.join(titles)} |\n{'| --- ' * len(titles)}|")
     for name in args.workloads:
         print(f"| {name} | {' | '.join(row(name, peers, most_flops, args))} |", flush=True)

@@ -22,6 +22,9 @@ from sb3_axiom.replay import Batch
 from sb3_axiom.spaces import LAST_ACTION_KEY
 
 FALLING_RATE = FallingRate(1e-3, 2e-4)
+#: The weight on the squared distance from what the constraints allow. The gradient passes through them, so without it
+#: an actor that is held at a limit would push on for ever, as a PI controller's integral does.
+_ANTI_WINDUP = 10.0
 
 _check_noise = checks.instance_of(ActionNoise, 'an SB3 ActionNoise, "auto" or None')
 
@@ -130,12 +133,18 @@ class ActorCriticAlgorithm(AxiomAlgorithm, is_abstract=True):
         return Loss(total + penalty, metrics)
 
     def _with_moves(self, loss: Loss, batch: Batch, parameters: th.Tensor) -> Loss:
-        """Plus ``move_penalty · |a − a_last|²``, as in model predictive control. The values do not include it."""
-        if not (self.move_penalty and LAST_ACTION_KEY in batch.observations):
-            return loss
-        last = batch.observations[LAST_ACTION_KEY]
-        moves = ((parameters - last[:, :-1]) * (1 - last[:, -1:])).square().sum(dim=1).mean()
-        return Loss(loss.total + self.move_penalty * moves, {**loss.metrics, "move_loss": moves})
+        """Plus ``move_penalty · |a − a_last|²``, as in model predictive control, and a term against windup.
+
+        The values include neither.
+        """
+        total, metrics, constraints = loss.total, dict(loss.metrics), self.policy.constraints
+        if self.move_penalty and LAST_ACTION_KEY in batch.observations:
+            last = batch.observations[LAST_ACTION_KEY]
+            metrics["move_loss"] = ((parameters - last[:, :-1]) * (1 - last[:, -1:])).square().sum(dim=1).mean()
+            total = total + self.move_penalty * metrics["move_loss"]
+        if constraints.projecting:
+            total = total + _ANTI_WINDUP * constraints.overshoot(batch.observations, parameters).square().sum(1).mean()
+        return Loss(total, metrics)
 
     def _with_cloning(self, loss: Loss, batch: Batch, parameters: th.Tensor, q: th.Tensor) -> Loss:
         """With demonstrations or a log: the actor's loss in units of the values, plus its error on them."""

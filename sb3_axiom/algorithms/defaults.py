@@ -33,7 +33,7 @@ FOR_SETS = {"learning_rate": FallingRate(1e-3, 3e-5), "batch_size": 32}
 SET_HORIZONS = ((0.999, 1),)
 #: For a control loop: memory, and one continuous action. Its few episodes are noisy, and a larger network or more updates
 #: learn that noise. With less exploration some seeds end poorly.
-FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": -0.5}
+FOR_LOOPS = {"learning_rate": FallingRate(2e-3, 2e-5), "gradient_steps": 1, "target_entropy": "auto_0.5"}
 LOOP_NETWORK = {"net_arch": [64, 64], "optimizer_kwargs": {"weight_decay": 0.2}}
 #: What ``from_logs`` fills in. A longer window would follow the log's later actions, and so give the log's own values.
 FOR_LOGS = {"n_steps": 1, "per": False, "support": 0.1, "noisy": False}

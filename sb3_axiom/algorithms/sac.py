@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -19,6 +20,10 @@ from sb3_axiom.learner.phases import Loss, Phase, keeps_constraints
 from sb3_axiom.networks import GaussianActor, Tensors, losses
 from sb3_axiom.policies.sac import SDE_KEYS, SACPolicy
 from sb3_axiom.replay import Batch
+
+#: In [-1, 1]. Under a tighter ``max_change`` the noise shrinks in proportion: α would otherwise grow without bound, to
+#: keep up an entropy that never reaches the env.
+_WIDE_REACH = 0.2
 
 
 def _auto(value: Any) -> float | None:
@@ -42,8 +47,12 @@ def _take_up_ent_coef(model: "AxiomSAC") -> None:
 
 def _take_up_target_entropy(model: "AxiomSAC") -> None:
     """As in SB3, it becomes a number."""
-    each, size = _auto(model.target_entropy), model.policy.action_codec.n_parameters
-    vars(model)["target_entropy"] = float(model.target_entropy) if each is None else -each * size
+    if (each := _auto(model.target_entropy)) is None:
+        vars(model)["target_entropy"] = float(model.target_entropy)
+        return
+    half_span = model.policy.action_codec.half_span
+    reach = np.ravel(math.inf if model.max_change is None else model.max_change) / half_span.clip(1e-30)
+    vars(model)["target_entropy"] = float((np.log(np.minimum(reach / _WIDE_REACH, 1)) - each).sum())
 
 
 class AxiomSAC(ActorCriticAlgorithm):
@@ -53,7 +62,7 @@ class AxiomSAC(ActorCriticAlgorithm):
     :param ent_coef: The temperature α. A number is fixed, and in the environment's reward units. "auto_x" is learned,
         from x in the scaled units of training, and "auto" from 1.
     :param target_entropy: What a learned α steers the entropy to: a number, "auto_x" for −x for each dimension of the
-        action, or "auto" for −1 each.
+        action, or "auto" for −1 each. Both are lower where ``max_change`` is under a tenth of the range.
     :param target_update_interval: Move the critics' targets after every so many updates.
     :param actor_pessimism: As ``pessimism``, for the value that the actor maximises.
     :param use_sde: Explore with smooth, state-dependent noise (gSDE; Raffin et al. 2021).

@@ -187,6 +187,11 @@ class Constraints(nn.Module):
         moved = ((values - self.low) / self.half_span.clamp(min=1e-30) - 1).clamp(-1, 1)
         return moved + (parameters - parameters.detach()) if parameters.requires_grad else moved
 
+    def overshoot(self, observations: Tensors, parameters: th.Tensor) -> th.Tensor:
+        """How far each parameter lies from what is allowed, in [-1, 1]. Rounding to a whole number does not count."""
+        gaps = (parameters - self.project(observations, parameters.detach())).abs()
+        return (gaps - 0.5 * self.is_whole / self.half_span.clamp(min=1e-30)).relu() if self.rounds else gaps
+
     def in_units(self, observations: Tensors, values: th.Tensor) -> th.Tensor:
         """As ``project``, in the env's units. It comes last too, since the way back from [-1, 1] rounds."""
         if self.rounds:

@@ -21,7 +21,7 @@ from sb3_axiom.builtin.memory import time_constants
 from sb3_axiom.export import export_onnx, to_onnx
 from sb3_axiom.export.comparison import agreement, interface_changes
 from sb3_axiom.runtime import OnnxPolicy
-from tests.envs import Random, actions_of, box, small
+from tests.envs import Bandit, Random, actions_of, box, small
 
 MIXED = spaces.Dict(
     memory=box(2, 2), b=spaces.Discrete(3, start=1), c=spaces.MultiBinary(2), d=spaces.MultiDiscrete([2, 3])
@@ -254,6 +254,29 @@ def test_the_move_penalty_trades_reward_for_a_still_actuator(cls):
         evaluate_policy(model, env, 5)
         sizes.append(np.mean(moves))
     assert sizes[1] < 0.2 < 0.4 < sizes[0]  # Two uniform draws are 0.67 apart.
+
+
+class Ceiling(ActionConstraint):
+    def project(self, observations, parameters):
+        return parameters.clamp(max=-0.5)
+
+
+@pytest.mark.parametrize("cls", [AxiomSAC, AxiomTD3])
+def test_an_actor_that_is_held_at_a_limit_does_not_wind_up(cls):
+    env = Bandit(box(1), lambda observation, action, rng: action[0])
+    model = small(cls, env, constraints=[Ceiling()], batch_size=32, learning_rate=0.01).learn(500)
+    model.constraints = None
+    assert -0.6 < model.predict(np.linspace(-1, 1, 9)[:, None], deterministic=True)[0].mean() < 0
+
+
+def test_a_tight_limit_narrows_the_noise_that_is_asked_for():
+    env = Random(None, box(2, low=0.0, high=100.0))
+    for options, expected in (
+        ({"max_change": 10}, -2),
+        ({"max_change": [1, np.inf]}, -2 - np.log(10)),
+        ({"max_change": 1, "target_entropy": -3}, -3),
+    ):
+        assert small(AxiomSAC, env, **options).target_entropy == pytest.approx(expected)
 
 
 def test_memorys_own_defaults_give_way_to_the_users_and_to_a_saved_models(tmp_path):
