@@ -61,7 +61,7 @@ FEATURES = {
     "traps": ("dqn", "CostlyCartPole-v0", {"trap_aware": True}),
     "memory": ("dqn", "CostlyCartPole-v0", {"memory": True}),
     "choose_from": ("dqn", "Queue-v0", {"choose_from": "jobs"}),
-    "plugin": ("munchausen", "CostlyCartPole-v0", {}),
+    "plugin": ("munchausen", "CostlyCartPole-v0", {"n_steps": 1}),
     "sac": ("sac", "CostlyPendulum-v0", {"gradient_steps": 1}),
     "sac-limits": ("sac", "CostlyPendulum-v0", {"gradient_steps": 1, "limits": {"cost": 2}}),
     "max_change": ("sac", "CostlyPendulum-v0", {"gradient_steps": 1, "max_change": 0.5}),

@@ -763,9 +763,14 @@ class AxiomAlgorithm(OffPolicyAlgorithm):
             rows = behaviour.act(observations, self.exploration_rate, action_noise, not is_warming_up)
             actions = behaviour.decode(observations, rows)
         else:
-            state: Any = {"state": (streams.state,)} if streams else {}
-            chosen, _ = self.predict(given, deterministic=is_greedy, **state)
-            rows = (inference := building.inference(self)).adopt(observations, chosen, action_noise)
+            inference = self._axiom.inference or building.inference(self)
+            if predicts == _OUR_PREDICTS:
+                rows = inference.act_greedily(observations)
+            else:
+                state: Any = {"state": (streams.state,)} if streams else {}
+                rows = inference.adopt(
+                    observations, self.predict(given, deterministic=is_greedy, **state)[0], action_noise
+                )
             actions = behaviour.constraints.decode(observations, rows, inference.in_units)
         # As in SB3, a Discrete action is stored from the very array that the env gets, and that a callback may edit.
         return actions, actions if behaviour.stores_actions_as_given else rows

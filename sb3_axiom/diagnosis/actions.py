@@ -112,8 +112,9 @@ def _effective_range(run: Evidence, effects: _Effects, rows: np.ndarray, column:
     outer -= inner * (inner * outer).sum(axis=0) / ((inner**2).sum(axis=0) + 1e-9)
     within, further = effects.scores(inner, effects.plain), effects.scores(outer, effects.plain)
     clearest = within.max(axis=0).argmax()
-    within, further = within[:, clearest], further[:, clearest]
-    fits = (within > _CHANCE) & (further < _CHANCE) & ((beyond != 0).mean(axis=0) > 0.2)
+    # A few actions in a part that is hardly used may meet some outcome by chance, while the rest clearly moves another.
+    fits = (within[:, clearest] > further.max(axis=1).clip(_CHANCE)) & (further[:, clearest] < _CHANCE)
+    fits &= (beyond != 0).mean(axis=0) > 0.2
     if not fits.any():
         return None
     # The part that explains most, and for safety the next wider one if that fits too.

@@ -47,6 +47,14 @@ class Inference:
         """Encoded actions."""
         return self._greedy(observations)["rows"]
 
+    def act_greedily(self, observations: Arrays) -> np.ndarray:
+        """As ``Behaviour.act``, with no exploration."""
+        constraints = self.behaviour.constraints
+        if constraints.binds_exploration:
+            constraints.check(observations := constraints.with_mask(observations))
+        self.behaviour.policy.set_training_mode(False)
+        return self.greedy(observations)
+
     def output(self, observations: Arrays, name: str) -> np.ndarray:
         """One of the policy's ``outputs``."""
         return self._outputs[name](observations)[name]

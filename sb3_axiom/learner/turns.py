@@ -19,7 +19,7 @@ class Turns:
 
     def __init__(self, n_envs: int, n_terms: int, longest: int) -> None:
         self.longest, self.n_steps = longest, 0
-        self.starts, self._sums = [0] * n_envs, np.zeros((n_envs, 1 + n_terms))
+        self.starts, self._sums = [0] * n_envs, [[0.0] * (1 + n_terms) for _ in range(n_envs)]
         self._first_cut = longest
 
     def cut_at(self, longest: int) -> None:
@@ -27,16 +27,16 @@ class Turns:
 
     def add(self, rewards: np.ndarray, amounts: np.ndarray | None, dones: np.ndarray) -> list[Turn]:
         """Take in a step of each env, and give the turns that it ends."""
-        self._sums[:, 0] += rewards
-        if amounts is not None:
-            self._sums[:, 1:] += amounts
+        for column, values in enumerate([rewards.tolist(), *(() if amounts is None else amounts.T.tolist())]):
+            for env, value in enumerate(values):
+                self._sums[env][column] += value
         self.n_steps = now = self.n_steps + 1
         if now < self._first_cut and not any(dones.tolist()):
             return []
         ended = []
         for env, (start, done) in enumerate(zip(self.starts, dones.tolist(), strict=True)):
             if done or now - start >= self.longest:
-                ended.append(Turn(env, now - start, self._sums[env].copy()))
-                self.starts[env], self._sums[env] = now, 0
+                ended.append(Turn(env, now - start, np.array(self._sums[env])))
+                self.starts[env], self._sums[env] = now, [0.0] * len(self._sums[env])
         self.cut_at(self.longest)
         return ended

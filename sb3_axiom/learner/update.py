@@ -41,7 +41,7 @@ class Update:
         targets = [phase.target for phase in now if phase.target is not None]
         self.noise_layout = NoiseLayout(online, targets, policy.dropout)
         #: Of the gradient's norm, and of each of its entries.
-        self.limits: tuple[float | None, float | None] = None, None
+        self.clipping: tuple[float | None, float | None] = None, None
 
     def run(self, plan: Plan, numbers: th.Tensor, *fields: Any) -> Tensors:
         """Once a loss or a gradient is not finite, nothing more is changed.
@@ -59,7 +59,7 @@ class Update:
                     rates = list(islice(values, len(step.groups)))
                     if is_due:
                         loss = self._loss(phase, batch)
-                        norm, failed = step.step(loss.total, rates, *self.limits, failed)
+                        norm, failed = step.step(loss.total, rates, *self.clipping, failed)
                         results |= {**loss.metrics, phase.name + TOTAL: loss.total, phase.name + NORM: norm}
                         if loss.td_errors is not None:
                             results.setdefault(TD_ERRORS, loss.td_errors)

@@ -164,8 +164,8 @@ class Updater:
             if len(numbers) != len(self._numbers):
                 return False
             self._numbers[:] = self._aimed = numbers
-        if (limits := (settings.max_grad_norm, settings.max_grad_value)) != update.limits:
-            update.limits = limits
+        if (clipping := (settings.max_grad_norm, settings.max_grad_value)) != update.clipping:
+            update.clipping = clipping
         self.replay.aim(self.loop.drawn, settings.beta, settings.normalizer, self.policy.shared.reward_scale.factor)
         return True
 

@@ -248,6 +248,8 @@ class AxiomReplayBuffer(Tables, ReplayBuffer):  # type: ignore[override]
 
     def newest_amounts(self, n_envs: int) -> np.ndarray:
         """``[envs, terms]``: the reward terms' amounts in the last ``add``."""
+        if len(self._newest.lanes) == n_envs:
+            return self._newest.amounts
         amounts = np.zeros((n_envs, len(self.terms.by_name)))
         amounts[self._newest.lanes] = self._newest.amounts
         return amounts

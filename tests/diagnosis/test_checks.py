@@ -193,3 +193,20 @@ def test_two_choices_that_do_the_same_under_noise(forces, kinds):
     env = gym.wrappers.TransformAction(Cart(), lambda x: rng.normal([forces[x], 0], 0.1), gym.spaces.Discrete(3))
     findings = found(stepped(env)[0])
     assert list(findings) == kinds and all("action 0 and action 2 had the same" in x for x in findings.values())
+
+
+def test_a_range_is_not_too_wide_if_only_one_of_its_effects_saturates():
+    class Valve(gym.Env):
+        """A pilot light is full from 3%. Above 25% a flow runs, backwards at first."""
+
+        observation_space, action_space = gym.spaces.Box(-200, 200, (2,)), gym.spaces.Box(0, 100, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return np.zeros(2, np.float32), {}
+
+        def step(self, action):
+            light, flow = min(action[0], 3), (action[0] > 25) * (action[0] - 62.5)
+            return np.float32([light, flow]), self.np_random.normal(), False, self.np_random.random() < 0.02, {}
+
+    assert "action_range" not in found(stepped(Valve())[0])
