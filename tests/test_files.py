@@ -127,7 +127,7 @@ def test_the_owner_stays_and_another_group_gains_nothing(target, monkeypatch):
     write(target)
     assert (target.stat().st_uid, target.stat().st_gid, mode(target)) == (12, 34, 0o660)
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError
 
     monkeypatch.setattr(os, "chown", refuse)

@@ -33,6 +33,8 @@ class GradientStep:
         self._n_good_steps = th.zeros((), dtype=th.int32, device=device)
         if self.obstacle is None:
             self._prepare(self._trainable())
+        with th.enable_grad():  # torch 2.16 imports modules at the first call, which would spoil a recording.
+            th.autograd.grad((one := th.ones((), requires_grad=True)) * one, one)
 
     @staticmethod
     def key_of(optimizer: th.optim.Optimizer) -> Any:

@@ -169,6 +169,8 @@ def annealed(module, call=None):
 
 
 def scripted():
+    if not hasattr(th.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return th.jit.script(Tempered())

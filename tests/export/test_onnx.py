@@ -179,7 +179,9 @@ def test_metadata(tmp_path, path):
     policy = OnnxPolicy(export_onnx(model, path, metadata={"commit": "abc", "scores": [1, 2]}))
     found = policy.metadata
     assert (found["algorithm"], found["steps"], found["hyperparameters"]["gamma"]) == ("AxiomDQN", 24, 0.9)
-    assert found["user"] == {"commit": "abc", "scores": [1, 2]} and found["versions"]["torch"] == th.__version__
+    assert found["user"] == {"commit": "abc", "scores": [1, 2]} and th.__version__.startswith(
+        found["versions"]["torch"]
+    )
     assert policy.session.get_modelmeta().custom_metadata_map["commit"] == "abc"
     for folder in (tmp_path, Path(__file__).parent, Path(th.__file__).parent):
         assert json.dumps(str(folder))[1:-1].encode() not in path.read_bytes()

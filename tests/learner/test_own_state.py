@@ -123,6 +123,6 @@ def test_another_thread_waits_for_an_update_that_has_batch_norm_in_training_mode
             return super().critic_loss(batch, target)
 
     threads, options = [], {"engine": "torch", "policy_kwargs": {"features_extractor_class": Normed}}
-    ours, expected = (small(cls, **options).learn(24).policy.state_dict() for cls in (Interrupted, AxiomDQN))
+    ours = small(Interrupted, **options).learn(24).policy.state_dict()
     threads[0].join()
-    th.testing.assert_close(ours, expected, atol=0, rtol=0)
+    th.testing.assert_close(ours, small(AxiomDQN, **options).learn(24).policy.state_dict(), atol=0, rtol=0)
