@@ -120,7 +120,7 @@ def test_names_stay_text(tmp_path):
     both(model, tmp_path, metadata={names[0]: names[1]}, units={"int": names[0], "action": ["°C", "%"]})
     header, code = ((tmp_path / name).read_text(encoding="utf-8") for name in ("policy.h", "policy.c"))
     assert re.search(r"action\[0\] +'action'\[0\]: from -3 to 1, in '°C'", header) and "here" not in code
-    assert not re.search(r"malloc|^(extern|const)|static (?!const|inline|void|bool)", code, re.MULTILINE)
+    assert not re.search(r"malloc|^(extern|const)|static (?!const|inline|void|bool|__attribute__)", code, re.MULTILINE)
 
 
 def test_the_command_tests_what_it_writes(tmp_path, model, succeed, refuse, monkeypatch):
