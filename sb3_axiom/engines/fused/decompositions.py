@@ -9,7 +9,7 @@ from typing import Any
 import torch as th
 from torch.nn import functional as F
 
-from sb3_axiom.engines.fused.kernels.simd import SKIPS_HALF
+from sb3_axiom.native.jit import CPU_FEATURES
 
 #: The most floats that a convolution's patches have at a time.
 PATCHES = 2**19
@@ -128,8 +128,8 @@ def _images_at_once(x: th.Tensor, weight: th.Tensor, *options: Any) -> int:
     size = x[0].numel() * weight[0, 0].numel() / math.prod(stride)
     if len(x) * size <= PATCHES:
         return len(x)
-    # Ours gains by skipping a ReLU's zeros, and torch's by many threads.
-    pays = SKIPS_HALF and th.get_num_threads() <= 2 and size <= PATCHES and len(x) * size <= 64 * PATCHES
+    # torch's gain by many threads, and ours have been timed only on x86.
+    pays = "+avx2" in CPU_FEATURES and th.get_num_threads() <= 2 and size <= PATCHES and len(x) * size <= 64 * PATCHES
     return 2 ** int(math.log2(PATCHES / size)) if pays else 0
 
 
