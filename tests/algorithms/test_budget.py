@@ -271,7 +271,8 @@ def test_two_prices_for_two_switches_are_warned_of():
 
 def test_demonstrations_must_keep_a_new_limit_too():
     env = Random(SEEN, ACTIONS)
-    model = small(AxiomDQN, env, budget={"costs": COSTS, "limit": 8}, demos=record_demos(env, lambda _: [1] * 4, 1))
+    demos = record_demos(env, lambda _: [1] * 4, 1, seed=0)
+    model = small(AxiomDQN, env, budget={"costs": COSTS, "limit": 8}, demos=demos)
     model.budget = {"costs": COSTS, "limit": 7}
     with pytest.raises(ValueError, match="row 0 costs 8, and the limit is 7"):
         model.learn(1)

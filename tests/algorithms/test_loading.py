@@ -81,7 +81,7 @@ def test_masked_logs_for_a_model_without_masks_warn():
     env = Masked()
     with pytest.warns(UserWarning, match=r"wrap_env\(env\)"):
         AxiomDQN.from_spaces(
-            "MlpPolicy", box(3), env.action_space, demos=record_demos(env, lambda obs: env.legal_action(), 1)
+            "MlpPolicy", box(3), env.action_space, demos=record_demos(env, lambda obs: env.legal_action(), 1, seed=0)
         )
 
 

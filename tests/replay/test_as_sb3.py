@@ -160,7 +160,7 @@ def test_what_cannot_act_is_refused_by_name():
 
     for options, message in [
         ({"per": True}, r"sample\(\) has been replaced.*Give per=False"),
-        ({"per": False, "demos": record_demos(Random(), lambda _: 0, 1)}, "cannot serve for demos"),
+        ({"per": False, "demos": record_demos(Random(), lambda _: 0, 1, seed=0)}, "cannot serve for demos"),
         ({"replay_buffer_class": Inner}, r"does not draw through _get_samples\(\)"),
     ]:
         with pytest.raises(ValueError, match=message):
